@@ -1,0 +1,92 @@
+"""Checks of the public functions' arguments. None reads a tensor's values."""
+
+import operator
+
+import torch
+
+from flexattn.sparsity import states
+from flexattn.sparsity.block_mask import BlockMask, unassigned_mask_mod
+
+MAX_HEAD_DIM = 512
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} must be a tensor, not a {type(tensor).__name__}")
+        if tensor.is_nested or tensor.layout != torch.strided:
+            raise ValueError(f"{name} must be an ordinary dense tensor, not a nested or sparse one")
+        if tensor.ndim != 4:
+            raise ValueError(f"{name} must be (batch, heads, length, head dim), but its shape is {tuple(tensor.shape)}")
+        if tensor.device != query.device:
+            raise ValueError(f"query is on {query.device} and {name} on {tensor.device}; move them to one device")
+
+
+def check_dtypes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+    if query.dtype not in _DTYPES:
+        raise ValueError(f"query is {query.dtype}, but must be bfloat16, float16, float32 or float64")
+    for name, tensor in (("key", key), ("value", value)):
+        if tensor.dtype in FLOAT8:
+            if tensor.requires_grad and torch.is_grad_enabled():
+                raise ValueError(f"{name} is {tensor.dtype}, which gets no gradient; detach it")
+        elif tensor.dtype != query.dtype:
+            raise ValueError(f"query is {query.dtype} and {name} is {tensor.dtype}; cast them to one dtype")
+
+
+def check_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> None:
+    (batch, heads, q_len, dim), (kv_batch, kv_heads, kv_len, key_dim) = query.shape, key.shape
+    if key.shape[:3] != value.shape[:3]:
+        raise ValueError(
+            f"key is {tuple(key.shape)} and value is {tuple(value.shape)}; their batch, heads and length must agree"
+        )
+    if key_dim != dim:
+        raise ValueError(f"query has head dim {dim} and key has {key_dim}; they must agree")
+    for name, size in (("query", dim), ("value", value.shape[3])):
+        if not 1 <= operator.index(size) <= MAX_HEAD_DIM:  # `index` also has Dynamo compile for this size
+            raise ValueError(f"{name} has head dim {size}, but head dims run from 1 to {MAX_HEAD_DIM}")
+    if kv_batch != batch and kv_batch != 1:
+        raise ValueError(f"query has batch size {batch} and key has {kv_batch}; key's must be the same or 1")
+    if kv_heads != heads and not enable_gqa:
+        raise ValueError(f"query has {heads} heads and key has {kv_heads}; for grouped queries pass enable_gqa=True")
+    if kv_heads != heads and (kv_heads == 0 or heads % kv_heads != 0):
+        raise ValueError(f"query has {heads} heads, which must be a multiple of key's {kv_heads}")
+    if isinstance(q_len, int) and isinstance(kv_len, int) and not torch.compiler.is_compiling():
+        if max(q_len, kv_len) > 2**30:
+            raise ValueError(f"the lengths are {q_len} and {kv_len}, but positions are int32: at most 2**30")
+
+
+def check_align(align: str | None) -> None:
+    if align not in (None, "top_left", "bottom_right"):
+        raise ValueError(f"align is {align!r}, but must be 'top_left' or 'bottom_right'")
+
+
+def check_mask(mask: BlockMask, query: torch.Tensor, key: torch.Tensor, align: str | None) -> None:
+    if mask.mask_mod is unassigned_mask_mod:
+        unassigned_mask_mod()
+    q_len, kv_len = query.shape[2], key.shape[2]
+    if mask.seq_lengths[0] != q_len or mask.seq_lengths[1] != kv_len:
+        raise ValueError(
+            f"block_mask was built for lengths {mask.seq_lengths}, but query and key have {(q_len, kv_len)}; "
+            "build a mask for these lengths"
+        )
+    if align is not None and mask.align is not None and align != mask.align:
+        raise ValueError(f"align is {align!r}, but block_mask was built with {mask.align!r}; give both the same")
+    if mask._states is None:
+        states.check_shapes(mask._lists)
+    device = mask._tensors()[0].device
+    if device != query.device:
+        raise ValueError(f"query is on {query.device} and block_mask on {device}; use block_mask.to(query.device)")
+    batch, heads, rows = (1, 1, *mask._rows_shape())[-3:]
+    if (batch != 1 and batch != query.shape[0]) or (heads != 1 and heads != query.shape[1]):
+        raise ValueError(
+            f"block_mask has batch size and heads {(batch, heads)}, but query has {tuple(query.shape[:2])}; "
+            "each must be the same or 1"
+        )
+    columns = None if mask._states is None else mask._states.shape[3]
+    if rows * mask.BLOCK_SIZE[0] < q_len or (columns is not None and columns * mask.BLOCK_SIZE[1] < kv_len):
+        raise ValueError(
+            f"block_mask has too few blocks of size {mask.BLOCK_SIZE} for lengths {(q_len, kv_len)}: "
+            f"it has {rows} rows of them"
+        )

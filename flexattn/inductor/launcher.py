@@ -1,0 +1,109 @@
+"""Launches a template, eagerly or into the graph that `torch.compile` is building.
+
+Templates take tuples and functions. Inductor only takes kernels with flat arguments, so each launch goes through a
+generated entry kernel that packs those up again and names the mods.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from flexattn import torch_private
+from flexattn.inductor import cache
+from flexattn.inductor.codegen import ModSource
+from flexattn.inductor.target import interpreting
+
+
+class Literal(NamedTuple):
+    """An argument, or part of one, that is written into the entry kernel and so is known to the compiler."""
+
+    value: bool | int | float | str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Template:
+    """A kernel's body.
+
+    Its parameters in capitals are compile-time constants, `MODS` is the generated functions, and `sizes` and `walk` are
+    tuples of int32. Triton has no empty tuple to test for, so one arrives as `(0,)`.
+    """
+
+    function: Any
+    aligned: tuple[str, ...]  # Triton may compile for the alignment of these parameters, and of no other
+    gluon: bool = False
+
+    def launch(self, programs: int, mods: ModSource | None, options: dict[str, int], **arguments: Any) -> None:
+        flat: list[Any] = []
+        layout = tuple(
+            (name, Literal(value) if name.isupper() else _flatten(value, flat)) for name, value in arguments.items()
+        )
+        run(_entry(self, mods, layout), programs, flat, options)
+
+
+def run(kernel: Any, programs: int, arguments: list[Any], options: dict[str, int]) -> None:
+    if torch_private.is_being_traced(arguments[0]):
+        kernel = torch.library.wrap_triton(kernel)
+    kernel[(programs,)](*arguments, **options)
+
+
+def _flatten(value: Any, flat: list[Any]) -> Any:
+    """Append the run-time leaves of `value` to `flat`, and return its layout, which has None in their places."""
+    if type(value) is tuple:
+        return tuple([_flatten(item, flat) for item in value])
+    if type(value) is Literal:
+        return value
+    flat.append(value)
+    return None
+
+
+@functools.cache
+def _entry(template: Template, mods: ModSource | None, layout: tuple[tuple[str, Any], ...]) -> Any:
+    body = template.function.fn
+    parameters: dict[str, list[str]] = {name: [] for name, _ in layout}
+    arguments = [f"{name}={_spell(shape, _namer(name, parameters[name]))}" for name, shape in layout]
+    if mods is not None:
+        arguments.append(f"MODS={mods.bundle}")
+    flat = [leaf for leaves in parameters.values() for leaf in leaves]
+    loose = [leaf for name, leaves in parameters.items() if name not in template.aligned for leaf in leaves]
+    sections = [
+        "\n".join(_imports(template)),
+        mods.text if mods else "",
+        f"@{'gluon' if template.gluon else 'triton'}.jit(do_not_specialize={loose})\n"
+        f"def flexattn_{body.__name__}({', '.join(flat)}):\n"
+        f"    {body.__name__}(\n" + "".join(f"        {argument},\n" for argument in arguments) + "    )",
+    ]
+    module = cache.load_source("\n\n\n".join(section.rstrip() for section in sections if section) + "\n")
+    return getattr(module, f"flexattn_{body.__name__}")
+
+
+def _imports(template: Template) -> Iterator[str]:
+    yield "import triton"
+    yield "import triton.language as tl"
+    if template.gluon:
+        yield "from flexattn.triton_private import gluon"
+    if interpreting():
+        yield "from flexattn.triton_private import interpreted_libdevice as libdevice"
+    else:
+        yield "from triton.language.extra import libdevice"
+    yield f"from {template.function.fn.__module__} import {template.function.fn.__name__}"
+
+
+def _namer(name: str, leaves: list[str]) -> Callable[[], str]:
+    def next_name() -> str:
+        leaves.append(f"{name}_{len(leaves)}")
+        # Inductor passes a symbolic size as int64, and a mod's indices are int32.
+        return f"tl.cast({leaves[-1]}, tl.int32)" if name in ("sizes", "walk") else leaves[-1]
+
+    return next_name
+
+
+def _spell(layout: Any, next_name: Callable[[], str]) -> str:
+    if layout is None:
+        return next_name()
+    if type(layout) is Literal:
+        return repr(layout.value)
+    items = [_spell(item, next_name) for item in layout] or ["0"]
+    return f"({', '.join(items)}{',' if len(items) == 1 else ''})"

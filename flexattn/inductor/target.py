@@ -1,0 +1,39 @@
+"""What the kernels need to know of the device that they are built for."""
+
+import dataclasses
+import functools
+import importlib.util
+import os
+
+import torch
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    kind: str  # "cuda", "hip" or "interpreter"
+    capability: tuple[int, int]
+    shared_memory: int  # bytes that one block may have
+    processors: int
+
+    @property
+    def nvidia(self) -> bool:
+        return self.kind == "cuda"
+
+
+@functools.cache
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if interpreting():
+        return Target("interpreter", (0, 0), 64 * 1024, 1)
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Target("hip", (card.major, card.minor), 64 * 1024, card.multi_processor_count)
+    return Target("cuda", (card.major, card.minor), card.shared_memory_per_block_optin, card.multi_processor_count)

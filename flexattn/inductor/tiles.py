@@ -1,0 +1,103 @@
+"""Tile sizes for the portable kernels: a preferred tiling, shrunk until it fits the card's shared memory."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from flexattn.inductor.target import Target
+
+FORWARD, DQ, DKDV = "forward", "dq", "dkdv"
+
+#: The least that a matrix instruction takes.
+_SMALLEST = 16
+
+#: PyTorch's names for each kernel's query tile and key tile.
+_OPTION_NAMES = {FORWARD: ("BLOCK_M", "BLOCK_N"), DKDV: ("BLOCK_M1", "BLOCK_N1"), DQ: ("BLOCK_M2", "BLOCK_N2")}
+
+
+class Demand(NamedTuple):
+    itemsize: int
+    key_width: int  # head dimensions, padded
+    value_width: int
+    pair_reads: int  # bytes of captures for each (query, key) pair
+    block_size: tuple[int, int] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """A program keeps `rows` of one operand, and streams through the other `columns` at a time."""
+
+    key_rows: bool
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+    @property
+    def q(self) -> int:
+        return self.columns if self.key_rows else self.rows
+
+    @property
+    def kv(self) -> int:
+        return self.rows if self.key_rows else self.columns
+
+
+def choose(kernel: str, target: Target, demand: Demand, tuning: Mapping[str, Any]) -> Tiling:
+    """The user's settings replace the preferred ones, and shrink as those do."""
+    key_rows = kernel == DKDV
+    rows, columns, warps, stages = _preferred(kernel, target, demand)
+    sizes = [columns, rows] if key_rows else [rows, columns]
+    for axis, block in enumerate(demand.block_size or ()):
+        if block % 32 == 0:  # a tile inside one block needs no look-up for each pair
+            sizes[axis] = min(sizes[axis], block & -block)
+    sizes = [tuning.get(name, size) for name, size in zip(_OPTION_NAMES[kernel], sizes, strict=True)]
+    rows, columns = reversed(sizes) if key_rows else sizes
+    tiling = Tiling(key_rows, rows, columns, warps, tuning.get("num_stages", stages))
+    while shared_memory(kernel, tiling, demand, target) > target.shared_memory and (smaller := _shrink(tiling)):
+        tiling = smaller
+    few_rows = tiling.rows < 128 and max(demand.key_width, demand.value_width) <= 128
+    return dataclasses.replace(tiling, warps=tuning.get("num_warps", 4 if few_rows else warps))
+
+
+def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, int, int]:
+    """Rows, columns, warps and stages."""
+    width = max(demand.key_width, demand.value_width)
+    if target.kind == "interpreter":
+        return 64, 64, 4, 1
+    if demand.itemsize == 4:
+        return (64, 32, 4, 2) if width <= 64 else (32, 32, 4, 2) if width == 128 else (16, 16, 8, 1)
+    if width > 128:
+        return (64, 32, 8, 2) if kernel == FORWARD and width == 256 else (32, 32, 8, 2)
+    if not target.nvidia:
+        return (128, 64, 4, 1) if kernel == FORWARD else (64, 64, 4, 1)
+    if target.capability[0] < 9:
+        return (128, 64, 4 if width <= 64 else 8, 3) if kernel == FORWARD else (64, 64, 4, 2)
+    if width <= 64:
+        return (128, 64, 8, 3) if kernel != DKDV else (64, 64, 4, 3)
+    return 128, 64, 8, 3
+
+
+def shared_memory(kernel: str, tiling: Tiling, demand: Demand, target: Target) -> int:
+    """An upper bound on what Triton will allocate. Compiled kernels are held against it in the tests."""
+    both = demand.key_width + demand.value_width
+    kept = tiling.rows * (demand.key_width if kernel == FORWARD else both) * demand.itemsize
+    streamed = tiling.stages * tiling.columns * (both * demand.itemsize + 8)
+    straddles = demand.block_size is not None and (demand.block_size[0] % tiling.q or demand.block_size[1] % tiling.kv)
+    pair_bytes = (demand.pair_reads + bool(straddles)) * tiling.stages + 4  # and the scores, changing layout
+    return kept + streamed + tiling.rows * tiling.columns * pair_bytes
+
+
+def _shrink(tiling: Tiling) -> Tiling | None:
+    if tiling.stages > 2:
+        return dataclasses.replace(tiling, stages=tiling.stages - 1)
+    if tiling.columns > 32 and 2 * tiling.columns >= tiling.rows:
+        return dataclasses.replace(tiling, columns=tiling.columns // 2)
+    if tiling.rows > 32:
+        return dataclasses.replace(tiling, rows=tiling.rows // 2)
+    if tiling.stages > 1:
+        return dataclasses.replace(tiling, stages=1)
+    if tiling.columns > _SMALLEST:
+        return dataclasses.replace(tiling, columns=tiling.columns // 2)
+    if tiling.rows > _SMALLEST:
+        return dataclasses.replace(tiling, rows=tiling.rows // 2)
+    return None

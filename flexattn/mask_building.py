@@ -1,0 +1,124 @@
+"""`create_block_mask`, `create_mask`, and ways to combine mask mods."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from flexattn import checks
+from flexattn.higher_order_op import Body, run_mods
+from flexattn.sparsity.block_mask import BlockMask, MaskMod, as_pair
+from flexattn.sparsity.states import PARTIAL
+from flexattn.stages import Stage
+from flexattn.tracing.user_mods import accepts, run_mask_mod
+
+Device = torch.device | str | int | None
+
+
+def create_block_mask(
+    mask_mod: MaskMod,
+    B: int | None,
+    H: int | None,
+    Q_LEN: int,
+    KV_LEN: int,
+    device: Device = None,
+    BLOCK_SIZE: int | tuple[int, int] = 128,
+    _compile: bool = False,
+    separate_full_blocks: bool = True,
+    compute_dq_write_order: bool = False,
+    dq_kv_order: bool = True,
+    *,
+    align: str = "top_left",
+) -> BlockMask:
+    """Find the blocks that `mask_mod(b, h, q_idx, kv_idx)` hides, shows in part, or shows whole.
+
+    Args:
+        mask_mod: True where a pair is visible.
+        B: The batch size, or None for any. With None, a mod that reads `b` has its blocks built at each call.
+        H: The number of query heads, or None, likewise.
+        Q_LEN: The number of queries.
+        KV_LEN: The number of keys.
+        device: By default the accelerator, if there is one.
+        BLOCK_SIZE: The queries and keys in a block. Multiples of 128 are fastest.
+        _compile: Ignored: the mod always runs fused or in tiles.
+        separate_full_blocks: If false, full blocks are listed as partial.
+        compute_dq_write_order: Ignored.
+        dq_kv_order: Ignored.
+        align: With "bottom_right" the mod sees `q_idx + KV_LEN - Q_LEN`.
+    """
+    checks.check_align(align)
+    shape = [1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN]
+    for name, size in zip(("B", "H", "Q_LEN", "KV_LEN"), shape, strict=True):
+        if not isinstance(size, (int, torch.SymInt)) or size < 0:
+            raise ValueError(f"{name} is {size!r}, but must be an int that is not negative")
+    block_size, open_dimensions = as_pair(BLOCK_SIZE), (B is None, H is None)
+    body = _MaskBody(mask_mod, shape, list(block_size), align == "bottom_right", list(open_dimensions))
+    states = run_mods(body, torch.empty(0, dtype=torch.float32, device=_default_device() if device is None else device))
+    if not separate_full_blocks:
+        states = states.clamp(max=PARTIAL)
+    return BlockMask._assemble(states, (), (Q_LEN, KV_LEN), block_size, mask_mod, align or "top_left", open_dimensions)
+
+
+class _MaskBody(Body):
+    def __init__(self, mask_mod: MaskMod, *settings: Any) -> None:
+        self.mask_mod, self.settings = mask_mod, settings
+
+    def run(self, stage: Stage, *tensors: torch.Tensor) -> Any:
+        return stage.classify(run_mask_mod(self.mask_mod, stage.parameter), *self.settings)
+
+
+@torch.compiler.assume_constant_result
+def _default_device() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return "cpu" if accelerator is None else accelerator.type
+
+
+def create_mask(
+    mod_fn: Callable[..., torch.Tensor], B: int | None, H: int | None, Q_LEN: int, KV_LEN: int, device: Device = None
+) -> torch.Tensor:
+    """A bool for every pair, (B, H, Q_LEN, KV_LEN). For a `score_mod`: whether it keeps a score of 0 above -inf."""
+
+    def keeps_score(b: torch.Tensor, h: torch.Tensor, q_idx: torch.Tensor, kv_idx: torch.Tensor) -> torch.Tensor:
+        return mod_fn(b.new_zeros((), dtype=torch.float32), b, h, q_idx, kv_idx) != -torch.inf
+
+    is_score_mod = not _takes_four(mod_fn)
+    pairs = create_block_mask(
+        keeps_score if is_score_mod else mod_fn, 1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN, device, 1
+    )
+    return pairs._tensors()[0] != 0
+
+
+def _takes_four(mod: Callable[..., Any]) -> bool:
+    return accepts(mod, 4) or not accepts(mod, 5)
+
+
+def and_masks(*mask_mods: MaskMod) -> MaskMod:
+    """The `mask_mod` that shows what all of these show."""
+    _check_callable(mask_mods)
+
+    def and_mask(b: torch.Tensor, h: torch.Tensor, q_idx: torch.Tensor, kv_idx: torch.Tensor) -> torch.Tensor:
+        visible = b.new_ones((), dtype=torch.bool)
+        for mask_mod in mask_mods:
+            visible = visible & mask_mod(b, h, q_idx, kv_idx)
+        return visible
+
+    return and_mask
+
+
+def or_masks(*mask_mods: MaskMod) -> MaskMod:
+    """The `mask_mod` that shows what any of these shows."""
+    _check_callable(mask_mods)
+
+    def or_mask(b: torch.Tensor, h: torch.Tensor, q_idx: torch.Tensor, kv_idx: torch.Tensor) -> torch.Tensor:
+        visible = b.new_zeros((), dtype=torch.bool)
+        for mask_mod in mask_mods:
+            visible = visible | mask_mod(b, h, q_idx, kv_idx)
+        return visible
+
+    return or_mask
+
+
+def _check_callable(mask_mods: tuple[MaskMod, ...]) -> None:
+    for mask_mod in mask_mods:
+        if not callable(mask_mod):
+            raise TypeError(f"each mask_mod must be a function, not a {type(mask_mod).__name__}")

@@ -1,0 +1,171 @@
+"""The operators that a traced call becomes. They carry the mods as text, so a graph that holds them stands alone.
+
+Exported programs name these operators: an argument may be added at the end, with a default, and none may change.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from flexattn import execution, selection, torch_private
+from flexattn.errors import debugging
+from flexattn.execution import Call
+from flexattn.inductor.target import interpreting
+from flexattn.tracing.program import Mods
+
+Tensor = torch.Tensor
+
+_MODS = "Tensor[] captures, SymInt[] ints, float[] floats, str program"
+_CALL = (
+    f"Tensor query, Tensor key, Tensor value, Tensor[] mask, {_MODS}, "
+    "float? scale, int[] block_size, bool bottom_right, str options"
+)
+
+
+def _pack(query: Tensor, key: Tensor, value: Tensor, mask: list[Tensor], *rest: Any) -> Call:
+    return Call(query, key, value, mask, _pack_mods(*rest[:4]), *rest[4:])
+
+
+def _pack_mods(captures: list[Tensor], ints: list[int], floats: list[float], program: str) -> Mods:
+    return Mods(program, captures, ints, floats)
+
+
+def _unpack(call: Call) -> tuple[Any, ...]:
+    settings = (call.scale, list(call.block_size), call.bottom_right, call.options)
+    return call.query, call.key, call.value, list(call.mask), *_unpack_mods(call.mods), *settings
+
+
+def _unpack_mods(mods: Mods) -> tuple[Any, ...]:
+    return list(mods.captures), list(mods.ints), list(mods.floats), mods.program
+
+
+def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], inline: Callable[..., bool]) -> Any:
+    """Where `inline` says so, `torch.compile` traces through `run`, which puts its kernels into the generated code."""
+    op = torch.library.custom_op(f"flexattn::{name}", run, mutates_args=(), schema=schema)
+    op.register_fake(fake)
+
+    def trace_through(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if torch_private.exporting_opaque_ops() or interpreting() or debugging() or not inline(*args):
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        with mode:
+            return run(*args)
+
+    op.register_torch_dispatch(torch_private.FunctionalTensorMode, trace_through)
+    return op
+
+
+def _fake_attention(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    results = execution.empty_results(_pack(*args))
+    return results.out, results.lse, results.max_scores
+
+
+def _fake_backward(out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Any, learnable: list[bool], *args: Any) -> Any:
+    call = _pack(*args)
+    captures = [capture for capture, wanted in zip(call.mods.captures, learnable, strict=True) if wanted]
+    return execution.empty_input_gradients(call) + [capture.new_empty(capture.shape) for capture in captures]
+
+
+_attention = _define(
+    "attention",
+    f"({_CALL}) -> (Tensor, Tensor, Tensor)",
+    run=lambda *args: execution.forward(_pack(*args)),
+    fake=_fake_attention,
+    inline=lambda *args: _pack(*args).choose_backend().name == "TRITON",
+)
+_attention_backward = _define(
+    "attention_backward",
+    f"(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool[] learnable, {_CALL}) -> Tensor[]",
+    run=lambda *args: execution.backward(_pack(*args[5:]), *args[:5]),
+    fake=_fake_backward,
+    inline=lambda *args: _pack(*args[5:]).choose_backend(args[4]).name == "TRITON",
+)
+_classify_blocks = _define(
+    "classify_blocks",
+    f"(Tensor anchor, {_MODS}, SymInt[] shape, int[] block_size, bool bottom_right) -> Tensor",
+    run=lambda anchor, *args: execution.classify(_pack_mods(*args[:4]), *args[4:], anchor.device),  # type: ignore[call-arg]
+    fake=lambda anchor, *args: execution.empty_states(args[4], args[5], anchor.device),
+    inline=lambda anchor, *args: selection.builds_masks_with_triton(anchor.device),
+)
+
+
+def _save(ctx: Any, call: Call, outputs: Sequence[Tensor]) -> None:
+    out, lse, max_scores = outputs
+    ctx.mark_non_differentiable(max_scores)
+    ctx.set_materialize_grads(False)
+    # A built mask never changes, and may have been made under `inference_mode`, where autograd cannot save it.
+    unchanging = call.mask if call.plans is not None else ()
+    ctx.save_for_backward(out, lse, call.query, call.key, call.value, *call.mask[len(unchanging) :], *call.mods.captures)
+    ctx.learnable = [capture.requires_grad for capture in call.mods.captures]
+    ctx.unchanging, ctx.mods = unchanging, dataclasses.replace(call.mods, captures=())
+    ctx.settings = (call.scale, call.block_size, call.bottom_right, call.options, call.plans)
+
+
+def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Call, list[Any], list[Any]]:
+    """The call, the gradients of query, key and value, and those of the captures."""
+    out, lse, query, key, value, *rest = ctx.saved_tensors
+    split = len(rest) - len(ctx.learnable)
+    mods = dataclasses.replace(ctx.mods, captures=rest[split:])
+    call = Call(query, key, value, [*ctx.unchanging, *rest[:split]], mods, *ctx.settings)
+    given = (out, lse, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse, ctx.learnable)
+    if _runs_directly(call) and not torch.is_grad_enabled():
+        gradients = execution.backward(call, *given)
+    else:
+        gradients = _attention_backward(*given, *_unpack(call))
+    of_captures = iter(gradients[3:])
+    return call, gradients[:3], [next(of_captures) if wanted else None for wanted in ctx.learnable]
+
+
+def _operator_gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Any, ...]:
+    call, of_inputs, of_captures = _gradients(ctx, grad_out, grad_lse)
+    # PyTorch takes any empty list for a list of tensors, whose gradient must be a list too.
+    ints, floats, block_size = (None if items else [] for items in (call.mods.ints, call.mods.floats, call.block_size))
+    return *of_inputs, [None] * len(call.mask), of_captures, ints, floats, None, None, block_size, None, None
+
+
+def _refuse_double_backward(ctx: Any, *_: Any) -> NoReturn:
+    raise RuntimeError("flex_attention has no double backward; for second derivatives use flexattn.reference")
+
+
+_attention.register_autograd(_operator_gradients, setup_context=lambda ctx, inputs, output: _save(ctx, _pack(*inputs), output))
+_attention_backward.register_autograd(_refuse_double_backward)
+
+
+class _DirectAttention(torch.autograd.Function):
+    """The same as the operator, without the dispatcher's handling of lists, which takes a quarter of a millisecond."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        outputs = execution.forward(call)
+        _save(ctx, call, outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Any, ...]:  # type: ignore[override]
+        _, of_inputs, of_captures = _gradients(ctx, grad_out, grad_lse)
+        return None, *of_inputs, *of_captures
+
+
+def _is_plain(tensors: Sequence[Tensor]) -> bool:
+    plain = all(type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta for tensor in tensors)
+    return plain and not torch_private.dispatch_is_watched() and not torch.compiler.is_compiling()
+
+
+def _runs_directly(call: Call) -> bool:
+    return _is_plain([call.query, call.key, call.value, *call.mods.captures])
+
+
+def attention(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, lse and maximum scores."""
+    if _runs_directly(call):
+        return _DirectAttention.apply(call, call.query, call.key, call.value, *call.mods.captures)  # type: ignore[no-any-return]
+    return _attention(*_unpack(call))  # type: ignore[no-any-return]
+
+
+def classify_blocks(
+    mods: Mods, shape: Sequence[int], block_size: Sequence[int], bottom_right: bool, device: torch.device
+) -> Tensor:
+    mods = dataclasses.replace(mods, captures=[capture.detach() for capture in mods.captures])
+    anchor = torch.empty(0, device=device)  # the dispatcher finds the device from a tensor
+    return _classify_blocks(anchor, *_unpack_mods(mods), list(shape), list(block_size), bottom_right)  # type: ignore[no-any-return]

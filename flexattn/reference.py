@@ -1,0 +1,122 @@
+"""Dense attention, to judge the kernels by.
+
+It shares no code with tracing, lowering or the kernels: the user's mods run under `torch.vmap`, and autograd gives the
+gradients, to any order. It holds the whole score matrix.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+__all__ = ["flex_attention", "visible_pairs"]
+
+Tensor = torch.Tensor
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor] | None = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    *,
+    mask_mod: Callable[..., Tensor] | None = None,
+    align: str | None = None,
+    dtype: torch.dtype = torch.float64,
+) -> Any:
+    """What `flexattn.flex_attention` should return, computed and returned in `dtype`."""
+    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    if enable_gqa:
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+    scores = query @ key.mT * (query.shape[3] ** -0.5 if scale is None else scale)
+    align = align or getattr(block_mask, "align", None)
+    visible = visible_pairs(scores.shape, scores.device, block_mask, mask_mod=mask_mod, align=align)
+    if score_mod is not None:
+        # The mod runs on the visible pairs alone, so that nothing it does at a hidden one can reach a gradient.
+        where = visible.nonzero(as_tuple=True)
+        modified = _on_pairs(score_mod, [scores[where], *_indices(where, scores.shape, align)])
+        scores = torch.zeros_like(scores).index_put(where, modified.to(dtype)) + 0 * scores.sum()
+    visible = visible & (scores != -torch.inf)
+    empty = ~visible.any(-1, keepdim=True)
+    scores = scores.masked_fill(~visible, -torch.inf).masked_fill(empty, 0)
+    out = scores.softmax(-1).masked_fill(empty, 0) @ value
+    return (out, scores.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)) if return_lse else out
+
+
+def visible_pairs(
+    shape: Sequence[int],
+    device: torch.device | str,
+    block_mask: Any = None,
+    *,
+    mask_mod: Callable[..., Tensor] | None = None,
+    align: str | None = None,
+) -> Tensor:
+    """A bool for each pair of a (B, H, Lq, Lk) score matrix."""
+    if block_mask is None:
+        undecided = torch.full(tuple(shape), mask_mod is not None, device=device)
+        visible = ~undecided
+    else:
+        align, mask_mod = align or getattr(block_mask, "align", None), block_mask.mask_mod
+        lists = block_mask.to_torch() if hasattr(block_mask, "to_torch") else block_mask
+        undecided = _listed_pairs(lists.kv_num_blocks, lists.kv_indices, lists.BLOCK_SIZE, shape)
+        visible = torch.zeros_like(undecided)
+        if lists.full_kv_indices is not None:
+            visible = _listed_pairs(lists.full_kv_num_blocks, lists.full_kv_indices, lists.BLOCK_SIZE, shape)
+    where = (undecided & ~visible).nonzero(as_tuple=True)
+    if mask_mod is None:
+        return visible
+    return visible.index_put(where, _on_pairs(mask_mod, _indices(where, shape, align)).bool())
+
+
+def _listed_pairs(counts: Tensor, indices: Tensor, block_size: Sequence[int], shape: Sequence[int]) -> Tensor:
+    device = indices.device
+    row_of, column_of = (torch.arange(n, device=device) // size for n, size in zip(shape[2:], block_size, strict=True))
+    in_use = torch.arange(indices.shape[-1], device=device) < counts[..., None]
+    columns = torch.arange(-(-shape[3] // block_size[1]), device=device)
+    listed = ((indices[..., None] == columns) & in_use[..., None]).any(-2)
+    return listed[..., row_of, :][..., column_of].expand(*shape)
+
+
+def _indices(where: Sequence[Tensor], shape: Sequence[int], align: str | None) -> list[Tensor]:
+    b, h, q_idx, kv_idx = (index.int() for index in where)
+    return [b, h, q_idx + (shape[3] - shape[2] if align == "bottom_right" else 0), kv_idx]
+
+
+def _on_pairs(mod: Callable[..., Any], columns: Sequence[Tensor]) -> Tensor:
+    def one_pair(*arguments: Tensor) -> Tensor:
+        result = mod(*arguments)
+        return result.reshape(()) if isinstance(result, Tensor) else torch.tensor(result, device=arguments[0].device)
+
+    if not len(columns[0]):
+        return columns[0]
+    with _Gathering():
+        return torch.vmap(one_pair)(*columns)  # type: ignore[no-any-return]
+
+
+class _Gathering(torch.overrides.TorchFunctionMode):
+    """`vmap` cannot index with a 0-d tensor, so index with one of length 1. Elements outside a tensor read as 0."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func is not Tensor.__getitem__:
+            return func(*args, **(kwargs or {}))
+        result, keys = args[0], list(args[1]) if isinstance(args[1], tuple) else [args[1]]
+        if not any(isinstance(key, Tensor) for key in keys):
+            return func(*args)
+        if Ellipsis in [key for key in keys if not isinstance(key, Tensor)]:
+            gap = next(place for place, key in enumerate(keys) if key is Ellipsis)
+            keys[gap : gap + 1] = [slice(None)] * (result.ndim + 1 - sum(key is not None for key in keys))
+        result = result[tuple(slice(None) if isinstance(key, Tensor) else key for key in keys)]
+        kept = [key for key in keys if not isinstance(key, int)]
+        axes = [axis for axis, key in enumerate(kept) if isinstance(key, Tensor)]
+        result = result.movedim(axes, list(range(len(axes))))
+        indices = [kept[axis].unsqueeze(0) for axis in axes]
+        inside = [(index >= -size) & (index < size) for index, size in zip(indices, result.shape, strict=False)]
+        result = torch.ops.aten.index(result, [index * ok for index, ok in zip(indices, inside, strict=True)])
+        rank = max(index.ndim for index in indices)
+        for ok in inside:
+            result = result.masked_fill(~ok.reshape(*ok.shape, *[1] * (result.ndim - rank)), 0)
+        return result.squeeze(0)

@@ -1,0 +1,96 @@
+"""Which backend runs a call, and why."""
+
+import importlib
+import os
+from typing import NamedTuple
+
+import torch
+
+from flexattn.errors import warn_once
+from flexattn.inductor.target import has_triton, interpreting, target_of
+from flexattn.options import Options, backend_name
+from flexattn.templates.problem import Backend
+
+_MODULES = {"HOPPER": "hopper", "TRITON": "portable", "TORCH": "tiled"}
+
+
+class Job(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    head_dims: tuple[int, int]
+    backward: bool = False
+    learnable: bool = False  # a captured tensor needs a gradient
+
+
+class Choice(NamedTuple):
+    name: str
+    reason: str
+    warning: str | None = None
+
+    def load(self) -> Backend:
+        """Imported late, since Triton may be missing."""
+        if self.warning:
+            warn_once(self.warning)
+        return importlib.import_module(f"flexattn.templates.{_MODULES[self.name]}.backend")  # type: ignore[return-value]
+
+
+def choose(job: Job, options: Options) -> Choice:
+    repeatable = torch.are_deterministic_algorithms_enabled() if options.deterministic is None else options.deterministic
+    obstacles = {"HOPPER": _hopper_obstacle(job, repeatable), "TRITON": _triton_obstacle(job, repeatable), "TORCH": None}
+    origin = "kernel_options" if options.backend else "FLEXATTN_BACKEND"
+    name = options.backend or backend_name(os.environ.get("FLEXATTN_BACKEND") or "AUTO", origin)
+    if name != "AUTO":
+        if obstacles[name]:
+            raise ValueError(f"{origin} names the {name} backend, which {obstacles[name]}")
+        slower = options.backend == "TRITON" and obstacles["HOPPER"] is None
+        advice = "flexattn: kernel_options names the TRITON backend, but on this GPU AUTO is faster"
+        return Choice(name, f"{origin} names it", advice if slower else None)
+    if job.device.type != "cuda":
+        return Choice("TORCH", f"the tensors are on {job.device.type}")
+    name = next(name for name, obstacle in obstacles.items() if obstacle is None)
+    if name == "HOPPER":
+        return Choice(name, "it is the fastest, and can run this call")
+    faster = "HOPPER" if name == "TRITON" else "TRITON"
+    reason = f"{faster} {obstacles[faster]}"
+    warns = name == "TORCH" or _is_hopper(job.device)
+    return Choice(name, reason, f"flexattn: using the slower {name} backend, since {reason}" if warns else None)
+
+
+def builds_masks_with_triton(device: torch.device) -> bool:
+    asked = backend_name(os.environ.get("FLEXATTN_BACKEND") or "AUTO", "FLEXATTN_BACKEND")
+    wanted = asked == "TRITON" or (asked != "TORCH" and device.type == "cuda")
+    return wanted and _triton_obstacle(Job(device, torch.float32, (1, 1)), False) is None
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and target_of(device).nvidia and target_of(device).capability == (9, 0)
+
+
+def _triton_obstacle(job: Job, repeatable: bool) -> str | None:
+    if not has_triton():
+        return "needs the triton package"
+    if job.device.type != "cuda" and not interpreting():
+        return f"needs tensors on a GPU, not on {job.device.type}, or else TRITON_INTERPRET=1"
+    if target_of(job.device).nvidia and target_of(job.device).capability < (8, 0):
+        return "needs compute capability 8.0 or later"
+    if job.dtype == torch.float64:
+        return "does not take float64"
+    if job.dtype == torch.bfloat16 and interpreting():
+        return "computes bfloat16 wrongly in Triton's interpreter"
+    if job.backward and job.learnable and repeatable:
+        return "cannot sum a captured tensor's gradient in a deterministic order"
+    return None
+
+
+def _hopper_obstacle(job: Job, repeatable: bool) -> str | None:
+    if not has_triton():
+        return "needs the triton package"
+    if not _is_hopper(job.device):
+        return "needs tensors on a GPU of compute capability 9.0, such as an H100"
+    if job.dtype not in (torch.bfloat16, torch.float16):
+        return f"takes bfloat16 and float16, not {job.dtype}"
+    if any(dim > 128 or dim % 8 for dim in job.head_dims):
+        return f"takes head dims that are multiples of 8 up to 128, not {job.head_dims}"
+    if job.backward and repeatable:
+        return "cannot sum dq in a deterministic order"
+    return None

@@ -1,0 +1,1 @@
+"""Block masks: their states and lists, and building, showing and storing them."""

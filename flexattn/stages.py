@@ -1,0 +1,171 @@
+"""What a body of the higher-order op may do: ask for a mod's parameters, then attend or build a mask.
+
+A body runs on one of two stages. `Recording` does the work. `Marking` is what Dynamo traces: it leaves marker
+operators in a subgraph, which `higher_order_op` later plays back on a `Recording`.
+"""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from flexattn import ops
+from flexattn.errors import ModError
+from flexattn.execution import Call, accumulation_dtype, empty_in_order_of, empty_states
+from flexattn.inductor import lowering
+from flexattn.inductor.cache import library_digest
+from flexattn.options import PRESCALED
+from flexattn.sparsity.states import PARTIAL
+from flexattn.tracing.program import Mods
+from flexattn.tracing.recorder import Recorder
+
+Tensor = torch.Tensor
+
+
+class Recording:
+    def __init__(self, anchor: Tensor, plans: dict[Any, Any] | None = None) -> None:
+        self.recorder = Recorder(anchor.device, accumulation_dtype(anchor.dtype))
+        self.plans = plans
+        self.scale: float | None = None  # None saves the kernels a multiplication
+
+    def parameter(self, position: int) -> Tensor:
+        return self.recorder.parameter(position)
+
+    def scaled_score(self, scale: Any) -> Tensor:
+        """The kernels fold a positive number into their exponentials. Any other scale becomes part of the mod."""
+        if isinstance(scale, (int, float)) and 0 < scale < torch.inf:
+            self.scale = float(scale)
+            return self.parameter(0)
+        return self.parameter(0) * scale  # type: ignore[no-any-return]
+
+    def attend(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+        return ops.attention(self.call(*arguments))
+
+    def call(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Sequence[Tensor],
+        score: Tensor,
+        visible: Tensor | None,
+        block_size: Sequence[int],
+        bottom_right: bool,
+        open_dimensions: Sequence[bool],
+        options: str,
+    ) -> Call:
+        """With `visible` and no `mask`, the blocks are built here."""
+        mods, plans = self._finish(score, visible), self.plans
+        if visible is not None:
+            varies = _varying(mods, open_dimensions)
+            if not mask or any(varies):
+                built = mask[0].shape if mask else (1, 1)
+                slices = [query.shape[axis] if varies[axis] else built[axis] for axis in (0, 1)]
+                shape = (*slices, query.shape[2], key.shape[2])
+                mask, plans = [ops.classify_blocks(mods, shape, block_size, bottom_right, query.device)], {}
+        scale = None if PRESCALED in options.split() else self.scale
+        return Call(query, key, value, mask, mods, scale, block_size, bottom_right, options, plans)
+
+    def classify(
+        self,
+        visible: Tensor,
+        shape: Sequence[int],
+        block_size: Sequence[int],
+        bottom_right: bool,
+        open_dimensions: Sequence[bool],
+    ) -> Tensor:
+        mods, device = self._finish(None, visible), self.recorder.device
+        if any(_varying(mods, open_dimensions)):  # each call will build its own blocks; these are right for any b and h
+            return empty_states(shape, block_size, device).fill_(PARTIAL)
+        return ops.classify_blocks(mods, shape, block_size, bottom_right, device)
+
+    def _finish(self, score: Tensor | None, visible: Tensor | None) -> Mods:
+        mods, device = self.recorder.finish(score, visible), self.recorder.device
+        if all(capture.device == device for capture in mods.captures):
+            return mods
+        return dataclasses.replace(mods, captures=[_brought_to(device, capture) for capture in mods.captures])
+
+
+def _varying(mods: Mods, open_dimensions: Sequence[bool]) -> list[bool]:
+    """For batch and heads: whether the mask was left open there, and its mod reads that index."""
+    mask = lowering.outline(mods).mask if any(open_dimensions) else None
+    reads = mask.inputs if mask else frozenset()
+    return [is_open and name in reads for is_open, name in zip(open_dimensions, "bh", strict=True)]
+
+
+def _brought_to(device: torch.device, capture: Tensor) -> Tensor:
+    """PyTorch lets a 0-d CPU tensor mix with tensors on any device."""
+    if capture.device == device:
+        return capture
+    if capture.ndim or not capture.is_cpu:
+        raise ModError(
+            f"a mod reads a tensor of shape {tuple(capture.shape)} on {capture.device}, but runs on {device}; "
+            "move the tensor there"
+        )
+    return torch.ones((), dtype=capture.dtype, device=device) * capture  # unlike a copy, a CUDA graph can hold this
+
+
+def _never_runs(*_: Any) -> NoReturn:
+    raise RuntimeError("a marker of flexattn's was run outside its higher-order op")
+
+
+def _marker(name: str, schema: str, fake: Any) -> Any:
+    op = torch.library.custom_op(f"flexattn::mark_{name}", _never_runs, mutates_args=(), schema=schema)
+    op.register_fake(fake)
+    op.register_autograd(_never_runs)
+    return getattr(torch.ops.flexattn, f"mark_{name}").default
+
+
+def _fake_parameter(anchors: list[Tensor], position: int, environment: str) -> Tensor:
+    return anchors[0].new_empty((), dtype=torch.int32 if position else accumulation_dtype(anchors[0].dtype))
+
+
+def _fake_attend(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    rows = [query.new_empty(query.shape[:3], dtype=accumulation_dtype(query.dtype)) for _ in range(2)]
+    return empty_in_order_of(query, value.shape[3]), *rows
+
+
+_MASK_SETTINGS = "int[] block_size, bool bottom_right, bool[] open_dimensions"
+PARAMETER = _marker("parameter", "(Tensor[] anchors, int position, str environment) -> Tensor", _fake_parameter)
+ATTEND = _marker(
+    "attend",
+    "(Tensor query, Tensor key, Tensor value, Tensor[] mask, Tensor score, Tensor? visible, "
+    f"{_MASK_SETTINGS}, str options) -> (Tensor, Tensor, Tensor)",
+    _fake_attend,
+)
+CLASSIFY = _marker(
+    "classify",
+    f"(Tensor visible, SymInt[] shape, {_MASK_SETTINGS}) -> Tensor",
+    lambda visible, shape, block_size, *_: empty_states(shape, block_size, visible.device),
+)
+
+
+@torch.compiler.assume_constant_result
+def _environment() -> str:
+    """What shapes the compiled code, and is not otherwise in the graph that `torch.compile`'s caches are keyed on."""
+    switches = [os.environ.get(name, "") for name in ("FLEXATTN_BACKEND", "FLEXATTN_DEBUG", "TRITON_INTERPRET")]
+    return " ".join([library_digest(), *switches])
+
+
+class Marking:
+    def __init__(self, anchors: Sequence[Tensor]) -> None:
+        # The score requires grad if an anchor does, or Dynamo would drop the backward of an `autograd.Function`.
+        self.anchors = list(anchors)
+
+    def parameter(self, position: int) -> Tensor:
+        return PARAMETER(self.anchors, position, _environment())  # type: ignore[no-any-return]
+
+    def scaled_score(self, scale: Any) -> Tensor:
+        return self.parameter(0) * scale  # type: ignore[no-any-return]
+
+    def attend(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+        out, lse, max_scores = ATTEND(*arguments)
+        return out, lse, max_scores.detach()
+
+    def classify(self, *arguments: Any) -> Tensor:
+        return CLASSIFY(*arguments)  # type: ignore[no-any-return]
+
+
+Stage = Recording | Marking

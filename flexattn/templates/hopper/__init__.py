@@ -1,0 +1,1 @@
+"""The HOPPER backend: warp-specialised Gluon kernels that use TMA and wgmma."""

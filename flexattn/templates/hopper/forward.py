@@ -1,0 +1,192 @@
+"""The Hopper forward. Each block stays resident: its loader warp draws work items and feeds two compute groups."""
+
+from typing import Any, NamedTuple
+
+from flexattn.templates.common.schedule import entry_at, kv_slice_of, locate, row_tile_of, site_of, visits_of
+from flexattn.templates.common.scores import finish_rows, softmax_step, tile_scores
+from flexattn.templates.hopper.ring import (
+    COMPUTE_REGISTERS,
+    GROUP_ROWS,
+    GROUPS,
+    LOADER_REGISTERS,
+    Ring,
+    accumulator_layout,
+    await_filled,
+    await_free,
+    fill,
+    matrix,
+    new_accumulator,
+    new_barriers,
+    new_ring,
+    new_tiles,
+    release,
+    take,
+)
+from flexattn.triton_private import (
+    fence_async_shared,
+    gl,
+    gluon,
+    mbarrier,
+    tma_load,
+    tma_store,
+    tma_store_wait,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+
+class Shared(NamedTuple):
+    queries: Any  # a ring of one stage, which holds a tile for each group
+    item: Any  # the number of the work item that those queries belong to
+    keys: Any
+    values: Any
+    results: Any  # a tile for each group
+
+
+@gluon.jit
+def hopper_forward(query, key, value, out, stats, drawn, sizes, walk, plan, context, STAGES: gl.constexpr, MODS):
+    """`drawn` is a zeroed counter of the items taken, beyond each block's first."""
+    shared = Shared(
+        Ring(new_tiles(query, GROUPS), new_barriers(1, 1), new_barriers(1, GROUPS)),
+        gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        new_ring(key, STAGES),
+        new_ring(value, STAGES),
+        new_tiles(out, GROUPS),
+    )
+    gl.warp_specialize(
+        [
+            (compute, (shared, out, stats, sizes, walk, plan, context, MODS, 0)),
+            (compute, (shared, out, stats, sizes, walk, plan, context, MODS, 1)),
+            (load, (shared, query, key, value, drawn, sizes, walk, plan)),
+        ],
+        [4, 1],
+        [COMPUTE_REGISTERS, LOADER_REGISTERS],
+    )
+
+
+@gluon.jit
+def announce(shared, turn, item):
+    await_free(shared.queries, turn)
+    shared.item.store(gl.full([1], item, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+
+
+@gluon.jit
+def announced(shared, turn):
+    await_filled(shared.queries, turn)
+    return gl.max(shared.item.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+
+
+@gluon.jit
+def load(shared, query, key, value, drawn, sizes, walk, plan):
+    TILE_KV: gl.constexpr = key.block_shape[2]
+    queries_filled = shared.queries.filled.index(0)
+    item = gl.program_id(0)
+    turn = 0
+    step = 0
+    while item < walk[0] * walk[2]:
+        b, h, rank = locate(item, walk)
+        row_tile = row_tile_of(plan, b, h, rank)
+        visits, _, count = visits_of(plan, walk, b, h, row_tile)
+        kv_b, kv_h = kv_slice_of(sizes, b, h)
+        first = (entry_at(visits, 0) >> 1) * TILE_KV
+        fill(shared.keys, step, key, kv_b, kv_h, first)
+        announce(shared, turn, item)
+        mbarrier.expect(queries_filled, GROUPS * query.block_type.nbytes)
+        for group in gl.static_range(GROUPS):
+            row = (row_tile * GROUPS + group) * GROUP_ROWS
+            tma_load(query, [b, h, row, 0], queries_filled, shared.queries.tiles.index(group))
+        # Keys run one tile ahead of values, as they are used.
+        for position in range(1, count):
+            following = (entry_at(visits, position) >> 1) * TILE_KV
+            fill(shared.keys, step + 1, key, kv_b, kv_h, following)
+            fill(shared.values, step, value, kv_b, kv_h, first)
+            first = following
+            step += 1
+        fill(shared.values, step, value, kv_b, kv_h, first)
+        item = gl.num_programs(0) + gl.atomic_add(drawn, 1, sem="relaxed")
+        step += 1
+        turn += 1
+    announce(shared, turn, item)
+    mbarrier.arrive(queries_filled)
+
+
+@gluon.jit
+def start_product(queries, shared, step):
+    keys = take(shared.keys, step)
+    return warpgroup_mma(queries, keys.permute((1, 0)), new_accumulator(keys.shape[0]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def weigh(product, entry, peak, total, q, site, context, MODS, MASKED: gl.constexpr):
+    TILE_KV: gl.constexpr = product.shape[1]
+    kv = (entry >> 1) * TILE_KV + gl.arange(0, TILE_KV, gl.SliceLayout(0, product.type.layout))
+    scores = tile_scores(product, q[:, None], kv[None, :], entry, site, context, MODS, MASKED, False)
+    return softmax_step(scores, peak, total, context, MODS)
+
+
+@gluon.jit
+def scale_rows(result, factor):
+    return result * gl.convert_layout(factor, gl.SliceLayout(1, result.type.layout))[:, None]
+
+
+@gluon.jit
+def visit(state, begin, end, visits, queries, shared, q, site, context, MODS, MASKED: gl.constexpr):
+    """Each turn computes one tile's softmax while the tensor cores multiply the tile before by its values."""
+    step, weights, result, peak, total = state
+    for position in range(begin, end):
+        entry = entry_at(visits, position)
+        product = start_product(queries, shared, step + 1)
+        pending = warpgroup_mma(weights, take(shared.values, step), result, is_async=True)
+        product = warpgroup_mma_wait(1, deps=[product])
+        release(shared.keys, step + 1)
+        exact, decay, peak, total = weigh(product, entry, peak, total, q, site, context, MODS, MASKED)
+        result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
+        release(shared.values, step)
+        weights = gl.convert_layout(exact.to(weights.dtype), weights.type.layout)
+        result = scale_rows(result, decay)
+        step += 1
+    return step, weights, result, peak, total
+
+
+@gluon.jit
+def compute(shared, out, stats, sizes, walk, plan, context, MODS, GROUP: gl.constexpr):
+    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(shared.keys.tiles.shape[3]))
+    VALUE_DIM: gl.constexpr = out.block_shape[3]
+    queries = matrix(shared.queries.tiles, GROUP)
+    turn = 0
+    step = 0
+    item = announced(shared, turn)
+    while item < walk[0] * walk[2]:
+        product = start_product(queries, shared, step)
+        b, h, rank = locate(item, walk)
+        row_tile = row_tile_of(plan, b, h, rank)
+        visits, masked_count, count = visits_of(plan, walk, b, h, row_tile)
+        site = site_of(sizes, b, h)
+        first_row = (row_tile * GROUPS + GROUP) * GROUP_ROWS
+        q = first_row + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
+        entry = entry_at(visits, 0)
+        product = warpgroup_mma_wait(0, deps=[product])
+        release(shared.keys, step)
+
+        peak = gl.full([GROUP_ROWS], float("-inf"), gl.float32, ROW_LAYOUT)
+        exact, _, peak, total = weigh(product, entry, peak, gl.zeros_like(peak), q, site, context, MODS, True)
+        weights = gl.convert_layout(exact.to(out.dtype), gl.DotOperandLayout(0, accumulator_layout(VALUE_DIM), 2))
+        state = (step, weights, new_accumulator(VALUE_DIM), peak, total)
+        if len(plan) > 1:
+            state = visit(state, 1, masked_count, visits, queries, shared, q, site, context, MODS, True)
+        state = visit(state, gl.maximum(masked_count, 1), count, visits, queries, shared, q, site, context, MODS, False)
+        step, weights, result, peak, total = state
+        release(shared.queries, turn)
+
+        pending = warpgroup_mma(weights, take(shared.values, step), result, is_async=True)
+        factor = finish_rows(stats, q, peak, total, site, sizes[1], MODS)
+        result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
+        release(shared.values, step)
+        tma_store_wait(0)  # the last item's result has left its buffer
+        matrix(shared.results, GROUP).store(scale_rows(result, factor).to(out.dtype))
+        fence_async_shared()
+        tma_store(out, [b, h, first_row, 0], shared.results.index(GROUP))
+        step += 1
+        turn += 1
+        item = announced(shared, turn)
+    tma_store_wait(0)

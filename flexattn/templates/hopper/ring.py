@@ -1,0 +1,98 @@
+"""A ring of shared-memory tiles that one warp fills by TMA and two warp groups read.
+
+`step` counts the tiles that have gone through the ring. Both sides count alike, and so agree on slot and phase.
+"""
+
+from typing import Any, NamedTuple
+
+from flexattn.triton_private import gl, gluon, mbarrier, tma_load
+
+#: The compute warp groups. Each takes 64 rows, the height of one wgmma.
+GROUPS = gl.constexpr(2)
+GROUP_ROWS = gl.constexpr(64)
+
+#: Registers a thread: 2 * 128 * 240 + 128 * 24 is all that 384 threads of 168 may have between them.
+LAUNCH_REGISTERS = 168
+COMPUTE_REGISTERS = gl.constexpr(240)
+LOADER_REGISTERS = gl.constexpr(24)
+
+
+class Ring(NamedTuple):
+    tiles: Any  # (stages, *the descriptor's block); a power of two of stages
+    filled: Any
+    freed: Any
+
+
+@gluon.constexpr_function
+def accumulator_layout(columns):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def new_accumulator(COLUMNS: gl.constexpr):
+    return gl.zeros([GROUP_ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
+
+
+@gluon.jit
+def new_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(barriers.index(stage), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def new_tiles(descriptor, COUNT: gl.constexpr):
+    block: gl.constexpr = descriptor.block_shape
+    return gl.allocate_shared_memory(descriptor.dtype, [COUNT, 1, 1, block[2], block[3]], descriptor.layout)
+
+
+@gluon.jit
+def new_ring(descriptor, STAGES: gl.constexpr):
+    return Ring(new_tiles(descriptor, STAGES), new_barriers(STAGES, 1), new_barriers(STAGES, GROUPS))
+
+
+@gluon.jit
+def matrix(tiles, index):
+    """One tile, without its batch and head dimensions."""
+    return tiles.index(index).reshape([tiles.shape[3], tiles.shape[4]])
+
+
+@gluon.jit
+def slot_of(ring, step):
+    return step & (ring.filled.shape[0] - 1)
+
+
+@gluon.jit
+def phase_of(ring, step):
+    return (step & ring.filled.shape[0]) // ring.filled.shape[0]
+
+
+@gluon.jit
+def await_free(ring, step):
+    mbarrier.wait(ring.freed.index(slot_of(ring, step)), phase_of(ring, step) ^ 1)
+
+
+@gluon.jit
+def fill(ring, step, descriptor, b, h, row, MORE_BYTES: gl.constexpr = 0):
+    """Start the load of a tile. `MORE_BYTES` are what the caller will load against the same barrier."""
+    await_free(ring, step)
+    slot = slot_of(ring, step)
+    mbarrier.expect(ring.filled.index(slot), descriptor.block_type.nbytes + MORE_BYTES)
+    tma_load(descriptor, [b, h, row, 0], ring.filled.index(slot), ring.tiles.index(slot))
+
+
+@gluon.jit
+def await_filled(ring, step):
+    mbarrier.wait(ring.filled.index(slot_of(ring, step)), phase_of(ring, step))
+
+
+@gluon.jit
+def take(ring, step):
+    await_filled(ring, step)
+    return matrix(ring.tiles, slot_of(ring, step))
+
+
+@gluon.jit
+def release(ring, step):
+    mbarrier.arrive(ring.freed.index(slot_of(ring, step)))

@@ -1,0 +1,1 @@
+"""The TRITON backend: plain Triton, for any GPU that Triton compiles for."""

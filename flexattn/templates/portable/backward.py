@@ -1,0 +1,111 @@
+"""The portable backward: one pass for dq and one for dk and dv. Neither shares a result, so both are repeatable."""
+
+import triton
+import triton.language as tl
+
+from flexattn.templates.common.rows import load_rows, padded_row, store_rows
+from flexattn.templates.common.schedule import (
+    entry_at,
+    kv_slice_of,
+    locate,
+    reader_count,
+    reader_of,
+    row_tile_of,
+    site_of,
+    visits_of,
+)
+from flexattn.templates.common.scores import (
+    add_capture_gradients,
+    exponential,
+    gradient_factor,
+    product_gradient,
+    scale_of,
+    tile_scores,
+)
+
+
+@triton.jit
+def load_row_terms(row_terms, start, q, q_len, BOUNDED: tl.constexpr):
+    """Each row's lse and delta."""
+    if BOUNDED:
+        lse = tl.load(row_terms[0] + start + q, mask=q < q_len, other=0.0)
+        return lse, tl.load(row_terms[1] + start + q, mask=q < q_len, other=0.0)
+    else:
+        return tl.load(row_terms[0] + start + q), tl.load(row_terms[1] + start + q)
+
+
+@triton.jit
+def attention_backward_dq(
+    query, key, value, grad_out, row_terms, dq, sizes, walk, plan, context,
+    TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
+):  # fmt: skip
+    b, h, rank = locate(tl.program_id(0), walk)
+    row_tile = row_tile_of(plan, b, h, rank)
+    visits, masked_count, count = visits_of(plan, walk, b, h, row_tile)
+    site = site_of(sizes, b, h)
+    kv_b, kv_h = kv_slice_of(sizes, b, h)
+    rows = row_tile * TILE_Q + tl.arange(0, TILE_Q)
+    q = rows[:, None]
+    queries = load_rows(query, b, h, row_tile * TILE_Q, sizes[2], TILE_Q, True)
+    grads = load_rows(grad_out, b, h, row_tile * TILE_Q, sizes[2], TILE_Q, True)
+    lse, delta = load_row_terms(row_terms, padded_row(sizes, b, h), rows, sizes[2], True)
+
+    result = tl.zeros([TILE_Q, query[6]], tl.float32)
+    entry = entry_at(visits, 0)
+    for plain in tl.static_range(2):
+        for position in range(masked_count if plain else 0, count if plain else masked_count):
+            first = (entry >> 1) * TILE_KV
+            kv = (first + tl.arange(0, TILE_KV))[None, :]
+            keys = load_rows(key, kv_b, kv_h, first, sizes[3], TILE_KV, not plain)
+            values = load_rows(value, kv_b, kv_h, first, sizes[3], TILE_KV, not plain)
+            product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
+            scores = tile_scores(product, q, kv, entry, site, context, MODS, not plain, False)
+            weights = exponential(scores, lse[:, None], context, MODS)
+            factor = gradient_factor(product, weights, q, kv, site, context, MODS, not plain)
+            spread = tl.dot(grads, tl.trans(values), input_precision=PRECISION) - delta[:, None]
+            d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, not plain)
+            result = tl.dot(d_product.to(keys.dtype), keys, result, input_precision=PRECISION)
+            entry = entry_at(visits, position + 1)
+    store_rows(dq, result * scale_of(context), b, h, row_tile * TILE_Q, sizes[2])
+
+
+@triton.jit
+def attention_backward_dkdv(
+    query, key, value, grad_out, row_terms, dk, dv, sizes, walk, plan, context,
+    TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
+):  # fmt: skip
+    """Tiles are transposed here, keys down the rows, so that the weights are the left operand of each product."""
+    kv_b, kv_h, rank = locate(tl.program_id(0), walk)
+    row_tile = row_tile_of(plan, kv_b, kv_h * sizes[5], rank)
+    kv = (row_tile * TILE_KV + tl.arange(0, TILE_KV))[:, None]
+    keys = load_rows(key, kv_b, kv_h, row_tile * TILE_KV, sizes[3], TILE_KV, True)
+    values = load_rows(value, kv_b, kv_h, row_tile * TILE_KV, sizes[3], TILE_KV, True)
+
+    d_keys = tl.zeros([TILE_KV, key[6]], tl.float32)
+    d_values = tl.zeros([TILE_KV, value[6]], tl.float32)
+    for reader in range(reader_count(sizes)):
+        b, h = reader_of(sizes, kv_b, kv_h, reader)
+        visits, masked_count, count = visits_of(plan, walk, b, h, row_tile)
+        site = site_of(sizes, b, h)
+        start = padded_row(sizes, b, h)
+        entry = entry_at(visits, 0)
+        for plain in tl.static_range(2):
+            for position in range(masked_count if plain else 0, count if plain else masked_count):
+                first = (entry >> 1) * TILE_Q
+                columns = first + tl.arange(0, TILE_Q)
+                q = columns[None, :]
+                queries = load_rows(query, b, h, first, sizes[2], TILE_Q, not plain)
+                grads = load_rows(grad_out, b, h, first, sizes[2], TILE_Q, not plain)
+                lse, delta = load_row_terms(row_terms, start, columns, sizes[2], not plain)
+                product = tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
+                scores = tile_scores(product, q, kv, entry, site, context, MODS, not plain, True)
+                weights = exponential(scores, lse[None, :], context, MODS)
+                factor = gradient_factor(product, weights, q, kv, site, context, MODS, not plain)
+                d_values = tl.dot(weights.to(grads.dtype), grads, d_values, input_precision=PRECISION)
+                spread = tl.dot(values, tl.trans(grads), input_precision=PRECISION) - delta[None, :]
+                add_capture_gradients(weights, spread, product, q, kv, site, context, MODS)
+                d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, not plain)
+                d_keys = tl.dot(d_product.to(queries.dtype), queries, d_keys, input_precision=PRECISION)
+                entry = entry_at(visits, position + 1)
+    store_rows(dk, d_keys * scale_of(context), kv_b, kv_h, row_tile * TILE_KV, sizes[3])
+    store_rows(dv, d_values, kv_b, kv_h, row_tile * TILE_KV, sizes[3])

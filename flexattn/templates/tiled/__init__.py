@@ -1,0 +1,1 @@
+"""The TORCH backend: attention tile by tile in PyTorch operations, for any device."""

@@ -1,0 +1,155 @@
+"""Attention in PyTorch operations, one tile of scores at a time. Half-precision inputs are computed in float32."""
+
+import torch
+
+from flexattn.inductor import binding, lowering
+from flexattn.inductor.ir import LoweredMods
+from flexattn.sparsity.states import FULL, HIDDEN, PARTIAL, count_blocks
+from flexattn.templates.problem import Gradients, Problem, Results
+from flexattn.templates.tiled.evaluate import Evaluator, accumulate
+from flexattn.templates.tiled.walk import TILE_ELEMENTS, Band, bands, positions
+from flexattn.tracing.program import Mods
+
+
+class _Tiles:
+    """Cuts tiles out of the inputs and turns them into scores, for the forward and the backward alike."""
+
+    def __init__(self, problem: Problem, lowered: LoweredMods, dtype: torch.dtype) -> None:
+        self.problem, self.dtype, self.device = problem, dtype, problem.query.device
+        self.scale = 1.0 if problem.scale is None else problem.scale
+        self.score_mod = lowered.score and Evaluator([lowered.score], problem.mods, self.device)
+        self.mask_mod = lowered.mask and Evaluator([lowered.mask], problem.mods, self.device)
+
+    def rows(self, tensor: torch.Tensor, band: Band) -> torch.Tensor:
+        return tensor[band.batch, band.heads, band.rows].to(self.dtype)
+
+    def keys(self, tensor: torch.Tensor, band: Band, keys: slice) -> torch.Tensor:
+        """The part of K, V or their gradients that a band reads."""
+        group = self.problem.query.shape[1] // tensor.shape[1]
+        heads = slice(band.heads.start // group, count_blocks(band.heads.stop, group))
+        return tensor[band.batch if len(tensor) > 1 else slice(None), heads, keys]
+
+    def scores(
+        self, product: torch.Tensor, band: Band, keys: slice, masked: bool
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """The scores, with hidden pairs at -inf, and the mods' parameters."""
+        place = positions(band.batch, band.heads, band.rows, keys, self.device)
+        parameters = {**place, "q": place["q"] + self.problem.shift, "score": product.mul_(self.scale)}
+        visible = None
+        if masked:
+            assert band.states is not None and self.problem.blocks is not None
+            height, width = self.problem.blocks.size
+            states = band.states[place["q"].flatten() // height][:, place["kv"].flatten() // width]
+            visible = states != HIDDEN
+            if self.mask_mod:
+                partial = (states == PARTIAL) & self.mask_mod(parameters)[0]
+                self.mask_mod.check_reads(partial)
+                visible = partial | (states == FULL)
+        scores = parameters["score"]
+        if self.score_mod:
+            scores = self.score_mod(parameters)[0].expand_as(scores)
+            self.score_mod.check_reads(visible)
+        return scores if visible is None else torch.where(visible, scores, -torch.inf), parameters
+
+
+def _times(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """(B, H, M, K) @ (B or 1, Hkv, K, N), with the query heads of a group stacked so that `matrix` is not copied."""
+    return (_stacked(rows, matrix.shape[1]) @ matrix).view(*rows.shape[:3], -1)
+
+
+def _stacked(rows: torch.Tensor, kv_heads: int) -> torch.Tensor:
+    return rows.reshape(len(rows), kv_heads, -1, rows.shape[3])
+
+
+def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """total += leftᵀ @ right, summed over the heads and batch entries that share `total`."""
+    total += (_stacked(left, total.shape[1]).mT @ _stacked(right, total.shape[1])).sum_to_size(total.shape)
+
+
+def _finite_or_zero(base: torch.Tensor) -> torch.Tensor:
+    return base.masked_fill(base == -torch.inf, 0)
+
+
+def forward(problem: Problem, results: Results) -> None:
+    mods, dtype = problem.mods, results.lse.dtype
+    tiles = _Tiles(problem, lowering.lower(mods.program, binding.runtime_ints(mods.ints)), dtype)
+    for band in bands(problem):
+        queries = tiles.rows(problem.query, band)
+        peak = queries.new_full((*queries.shape[:3], 1), -torch.inf)
+        total, result = torch.zeros_like(peak), queries.new_zeros((*queries.shape[:3], problem.value.shape[3]))
+        for keys, masked in band.runs:
+            product = _times(queries, tiles.keys(problem.key, band, keys).to(dtype).mT)
+            scores, _ = tiles.scores(product, band, keys, masked)
+            new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
+            base = _finite_or_zero(new_peak)
+            weights, decay, peak = (scores - base).exp_(), (peak - base).exp_(), new_peak
+            total = total * decay + weights.sum(-1, keepdim=True)
+            result = result * decay + _times(weights, tiles.keys(problem.value, band, keys).to(dtype))
+        place = (band.batch, band.heads, band.rows)
+        results.out[place] = torch.where(total == 0, 0, result / total)
+        results.lse[place] = (peak + total.log()).squeeze(-1)
+        results.max_scores[place] = peak.squeeze(-1)
+
+
+def backward(problem: Problem, gradients: Gradients) -> None:
+    mods, dtype = problem.mods, gradients.lse.dtype
+    learnable = tuple(slot in gradients.captures for slot in range(len(mods.captures)))
+    lowered = lowering.lower(mods.program, binding.runtime_ints(mods.ints), learnable)
+    tiles = _Tiles(problem, lowered, dtype)
+    through_mod = _ModBackward(lowered, mods, gradients)
+    dk, dv = (torch.zeros_like(buffer, dtype=dtype) for buffer in (gradients.dk, gradients.dv))
+    for band in bands(problem):
+        queries, grads = tiles.rows(problem.query, band), tiles.rows(gradients.grad_out, band)
+        lse = tiles.rows(gradients.lse, band)[..., None]
+        delta = (grads * tiles.rows(gradients.out, band)).sum(-1, keepdim=True)
+        if gradients.grad_lse is not None:
+            delta = torch.where(lse == -torch.inf, 0, delta - tiles.rows(gradients.grad_lse, band)[..., None])
+        dq = torch.zeros_like(queries)
+        for keys, masked in band.runs:
+            key_tile, value_tile = (tiles.keys(tensor, band, keys).to(dtype) for tensor in (problem.key, problem.value))
+            scores, parameters = tiles.scores(_times(queries, key_tile.mT), band, keys, masked)
+            weights = (scores - _finite_or_zero(lse)).exp_()
+            _add_product(tiles.keys(dv, band, keys), weights, grads)
+            d_product = through_mod(_times(grads, value_tile.mT).sub_(delta).mul_(weights), weights, parameters)
+            dq += _times(d_product, key_tile)
+            _add_product(tiles.keys(dk, band, keys), d_product, queries)
+        gradients.dq[band.batch, band.heads, band.rows] = dq * tiles.scale
+    gradients.dk.copy_(dk.mul_(tiles.scale))
+    gradients.dv.copy_(dv)
+
+
+class _ModBackward:
+    """Takes the scores' gradient back through `score_mod`, and adds to the captures' gradients on the way."""
+
+    def __init__(self, lowered: LoweredMods, mods: Mods, gradients: Gradients) -> None:
+        self.lowered, self.buffers = lowered, gradients.captures
+        roots = [node for read in lowered.read_gradients for node in (read.value, *read.indices)]
+        roots += [lowered.score_gradient] if lowered.score_gradient else []
+        self.evaluate = Evaluator(roots, mods, gradients.out.device)
+
+    def __call__(self, grad: torch.Tensor, weights: torch.Tensor, parameters: dict[str, torch.Tensor]) -> torch.Tensor:
+        if not self.evaluate.roots:
+            return grad
+        values, dead = iter(self.evaluate({**parameters, "grad": grad})), weights == 0
+        for read in self.lowered.read_gradients:
+            value = torch.where(dead, 0, next(values))
+            accumulate(self.buffers[read.slot], [next(values) for _ in read.indices], value)
+        return torch.where(dead, 0, next(values, grad))
+
+
+def classify(states: torch.Tensor, mods: Mods, lengths: tuple[int, int], size: tuple[int, int], shift: int) -> None:
+    """Fill `states` by evaluating `mask_mod` on every pair, a few rows at a time."""
+    mask = lowering.lower(mods.program, binding.specialised_ints(mods)).mask
+    assert mask is not None
+    evaluate = Evaluator([mask], mods, states.device)
+    (batch, heads, _, columns), (q_len, kv_len) = states.shape, lengths
+    step = max(1, TILE_ELEMENTS // (batch * heads * kv_len))
+    block_of_key = (torch.arange(kv_len, device=states.device) // size[1]).expand(batch, heads, kv_len)
+    for row, top in enumerate(range(0, q_len, size[0])):
+        seen = states.new_zeros((batch, heads, kv_len), dtype=torch.int32)
+        for first in range(top, bottom := min(top + size[0], q_len), step):
+            rows = slice(first + shift, min(first + step, bottom) + shift)
+            (visible,) = evaluate(positions(slice(0, batch), slice(0, heads), rows, slice(0, kv_len), states.device))
+            seen += visible.expand(batch, heads, rows.stop - rows.start, kv_len).sum(2, dtype=torch.int32)
+        pairs = seen.new_zeros((batch, heads, columns), dtype=torch.int64).scatter_add_(2, block_of_key, seen.long())
+        states[:, :, row] = torch.where(pairs == size[0] * size[1], FULL, torch.where(pairs > 0, PARTIAL, HIDDEN))

@@ -1,0 +1,87 @@
+"""Runs the scalar IR on whole tiles, with PyTorch operations."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from flexattn.inductor.ir import Node, ancestors
+from flexattn.inductor.op_table import OPS
+from flexattn.tracing.program import Mods
+
+
+class Evaluator:
+    """Computes some nodes, again and again, from parameters that broadcast against each other."""
+
+    def __init__(self, roots: Sequence[Node], mods: Mods, device: torch.device) -> None:
+        self.roots, self.mods, self.device = roots, mods, device
+        self.order = ancestors(roots)
+        self.last_use = {arg: node for node in self.order for arg in node.args if arg not in roots}
+        self.strays: list[tuple[torch.Tensor, torch.Tensor, int, int]] = []  # (outside, index, capture, dimension)
+
+    def __call__(self, parameters: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        self.strays = []
+        values: dict[Node, torch.Tensor] = {}
+        for node in self.order:
+            values[node] = self._compute(node, [values[arg] for arg in node.args], parameters)
+            for arg in node.args:
+                if self.last_use.get(arg) is node:
+                    values.pop(arg, None)
+        return [values[root] for root in self.roots]
+
+    def check_reads(self, visible: torch.Tensor | None) -> None:
+        """Raise if the last call read outside a capture at a visible pair."""
+        for outside, index, slot, dimension in self.strays:
+            wrong = outside if visible is None else outside & visible
+            if wrong.any():
+                raise IndexError(
+                    f"a mod reads index {index.expand(wrong.shape)[wrong][0]} in dimension {dimension} of a tensor of "
+                    f"shape {tuple(self.mods.captures[slot].shape)}, at a visible pair; clamp the index or hide the pair"
+                )
+
+    def _compute(self, node: Node, args: list[torch.Tensor], parameters: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        match node.op:
+            case "parameter":
+                return parameters[node.detail]
+            case "constant":
+                return torch.full((), node.detail, dtype=node.dtype, device=self.device)
+            case "int" | "float":
+                number = (self.mods.ints if node.op == "int" else self.mods.floats)[node.detail]
+                exact = torch.tensor(number, dtype=torch.int64 if node.op == "int" else torch.float64)
+                return exact.to(node.dtype).to(self.device)
+            case "cast":
+                return args[0].to(node.dtype)
+            case "read":
+                return self._read(node.detail, args)
+        return OPS[node.op].torch(*args)
+
+    def _read(self, slot: int, indices: list[torch.Tensor]) -> torch.Tensor:
+        """An element outside the capture reads as 0."""
+        capture = self.mods.captures[slot]
+        inside = None
+        for dimension, (index, size) in enumerate(zip(indices, capture.shape, strict=True)):
+            lowest, highest = torch.aminmax(index)
+            if int(lowest) < -size or int(highest) >= size:
+                outside = (index.long() < -size) | (index.long() >= size)
+                self.strays.append((outside, index, slot, dimension))
+                indices[dimension] = index.masked_fill(outside, 0)
+                inside = ~outside if inside is None else inside & ~outside
+        zero = capture.new_zeros(())
+        if not capture.numel():
+            return zero
+        value = capture[tuple(indices)]
+        return value if inside is None else torch.where(inside, value, zero)
+
+
+def accumulate(gradient: torch.Tensor, indices: Sequence[torch.Tensor], values: torch.Tensor) -> None:
+    """`gradient[indices] += values`, in a repeatable order, leaving out what lies outside."""
+    offsets = torch.zeros((1,) * values.ndim, dtype=torch.int64, device=values.device)
+    inside = torch.ones_like(offsets, dtype=torch.bool)
+    for index, size in zip(indices, gradient.shape, strict=True):
+        wrapped = torch.where(index < 0, index.long() + size, index)
+        offsets, inside = offsets * size + wrapped, inside & (wrapped >= 0) & (wrapped < size)
+    offsets = offsets[inside]
+    values = values.to(gradient.dtype).sum_to_size(inside.shape)[inside]
+    if gradient.is_cpu:  # each of these two is serial on its own kind of device, and the other is not
+        gradient.view(-1).index_add_(0, offsets, values)
+    else:
+        gradient.view(-1).index_put_((offsets,), values, accumulate=True)

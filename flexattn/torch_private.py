@@ -1,0 +1,65 @@
+"""Every private PyTorch name that the library uses. `tests/test_private_names.py` says which one moved."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._dynamo.variables import higher_order_ops
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.utils import _pytree as pytree
+
+__all__ = ["FunctionalTensorMode", "HigherOrderOperator", "OpOverload", "pytree"]
+
+
+def teach_dynamo(name: str, context: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Have Dynamo trace the first argument of operator `name` into a subgraph, with its free variables lifted."""
+
+    class Variable(higher_order_ops.WrapHigherOrderVariable):
+        _HOP_NAME = name
+
+        def _call_function(self, *args: Any, **kwargs: Any) -> Any:
+            with context():
+                return super()._call_function(*args, **kwargs)
+
+    higher_order_ops._hop_name_to_variable_class[name] = Variable
+
+
+def decompositions(extra: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
+    """PyTorch's rules that rewrite ATen into its core set, and those for the `extra` operators."""
+    return {**core_aten_decompositions(), **get_decompositions(list(extra))}
+
+
+def storageless(cls: type, dtype: torch.dtype, requires_grad: bool) -> Any:
+    """A 0-d instance of a tensor subclass, made without an operator call that a tracing mode could see."""
+    return torch.Tensor._make_wrapper_subclass(cls, (), dtype=dtype, device="cpu", requires_grad=requires_grad)  # type: ignore[arg-type]
+
+
+def autograd_edge(tensor: torch.Tensor) -> tuple[Any, int]:
+    """A tensor's `grad_fn` and `output_nr`, read without going through `__torch_function__`."""
+    with torch._C.DisableTorchFunction():
+        return tensor.grad_fn, tensor.output_nr
+
+
+def output_count(node: Any) -> int:
+    """How many tensors the `autograd.Function` behind a graph node returned."""
+    return len(node._input_metadata)
+
+
+def dispatch_is_watched() -> bool:
+    """Whether a dispatch mode (tracing, selective checkpointing, a FLOP counter) expects to see each operator."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_being_traced(argument: Any) -> bool:
+    """Whether this is a tensor of the graph that AOTAutograd is building."""
+    return isinstance(argument, FunctionalTensor)
+
+
+def exporting_opaque_ops() -> bool:
+    """Whether `torch.export` is at work, and wants operators that wrap Triton kernels kept whole."""
+    from torch.export._trace import custom_triton_ops_decomposition_disabled
+
+    return bool(custom_triton_ops_decomposition_disabled())

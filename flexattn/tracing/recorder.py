@@ -1,0 +1,211 @@
+"""Writes down what a mod does, as a program and its operands. It runs on every eager call, so it stays light."""
+
+import json
+import math
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from flexattn import torch_private
+from flexattn.errors import ModError
+from flexattn.tracing import custom_gradient, indexing, program, result_types, vocabulary
+from flexattn.tracing.indexing import Span, Window
+from flexattn.tracing.value import Value
+
+#: Vectors are unrolled, so each element costs registers and compile time.
+MAX_VECTOR = 256
+
+#: Exponents that stay in the program's text, where they become a few products or a root.
+_PLAIN_EXPONENTS = (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4)
+_IGNORED_KEYWORDS = ("device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad")
+_LIBRARY_FOLDERS = (Path(__file__).parents[1], Path(torch.__file__).parent)
+
+
+class Recorder:
+    def __init__(self, device: torch.device, score_dtype: torch.dtype) -> None:
+        self.device, self.score_dtype = device, score_dtype
+        self.steps: list[str] = []
+        self.captures: list[torch.Tensor] = []
+        self.ints: list[Any] = []
+        self.floats: list[float] = []
+        self.function_results: dict[Any, Value] = {}  # by the graph node of an `autograd.Function`
+        self.location: str | None = None  # the user's line, where the Python stack does not show it
+        self._grad_was_enabled = torch.is_grad_enabled()
+
+    def parameter(self, position: int) -> Value:
+        """One of score, b, h, q_idx and kv_idx."""
+        return Value.create(self, f'"a{position}"', torch.int32 if position else self.score_dtype, ())
+
+    def finish(self, score: torch.Tensor | None, mask: torch.Tensor | None) -> program.Mods:
+        score_text, mask_text = self._encode(score, False), self._encode(mask, False)
+        captures = ",".join(f'["{vocabulary.DTYPE_NAMES[t.dtype]}",{t.ndim}]' for t in self.captures)
+        text = (
+            f'{{"format":{program.FORMAT},"score_dtype":"{vocabulary.DTYPE_NAMES[self.score_dtype]}",'
+            f'"captures":[{captures}],"ints":{len(self.ints)},"floats":{len(self.floats)},'
+            f'"steps":[{",".join(self.steps)}],"score":{score_text},"mask":{mask_text}}}'
+        )
+        return program.Mods(text, self.captures, self.ints, self.floats)
+
+    def refuse(self, cause: str, mend: str) -> NoReturn:
+        raise ModError(f"{self.location or _user_line()}: {cause}; {mend}")
+
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Record a call of the vocabulary's function `name`."""
+        if kwargs.get("out") is not None:
+            self.refuse("`out=` is not supported in a mod", "use the result")
+        if kwargs.get("inplace"):
+            return self.update(name, args, {**kwargs, "inplace": False})
+        args = [self._as_operand(argument) for argument in args]
+        kwargs = {key: self._as_operand(value) for key, value in kwargs.items() if key not in _IGNORED_KEYWORDS}
+        if name == "Tensor.to":
+            args = [argument for argument in args if not isinstance(argument, (str, torch.device))]
+        short = vocabulary.short_name(name)
+        lifts = short in vocabulary.LIFTING
+        if short in vocabulary.POWERS and type(args[-1]) in (int, float) and args[-1] in _PLAIN_EXPONENTS:
+            lifts = False
+        arguments = self.encode(args, lifts)
+        keywords = ",".join(f"{json.dumps(k)}:{self._encode(v, lifts and k != 'alpha')}" for k, v in kwargs.items())
+        try:
+            result = result_types.infer(name, args, kwargs, lifts)
+        except (RuntimeError, TypeError, IndexError, ValueError) as error:
+            self.refuse(f"`{short}` fails here", str(error).partition("\n")[0])
+        if isinstance(result, result_types.ResultType):
+            return self._detached_under_no_grad(self.append(name, arguments, result.dtype, result.shape, keywords))
+        self.steps.append(f'["{name}",{arguments},{{{keywords}}},null]')
+        whole = len(self.steps) - 1
+        parts = [self.append("operator.getitem", f'["v{whole}",{n}]', *part) for n, part in enumerate(result)]
+        return type(result)([self._detached_under_no_grad(part) for part in parts])
+
+    def update(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
+        """Record an in-place call: from now on its first argument stands for the result."""
+        target = args[0]
+        if not isinstance(target, Value):
+            self.refuse("a mod cannot write to a tensor that it captures", "write `x = x + y` in place of `x += y`")
+        result = self.call(name, args, kwargs)
+        if result.dtype != target.dtype:
+            if not torch.can_cast(result.dtype, target.dtype):
+                self.refuse(f"{result.dtype} cannot be written into {target.dtype}", "do not work in place")
+            result = result.to(target.dtype)
+        target.reference, target.window = result.reference, None
+        return target
+
+    def index(self, target: torch.Tensor, key: Any) -> Value:
+        return self._detached_under_no_grad(indexing.index(self, target, key))
+
+    def append(self, name: str, arguments: str, dtype: torch.dtype, shape: tuple[int, ...], keywords: str = "") -> Value:
+        if dtype not in vocabulary.DTYPE_NAMES:
+            self.refuse(f"{dtype} is not supported in a mod", f"use one of {', '.join(vocabulary.DTYPES)}")
+        if shape and not 0 < math.prod(shape) <= MAX_VECTOR:
+            self.refuse(
+                f"a tensor of shape {shape} is used whole, and a mod computes on 1 to {MAX_VECTOR} elements",
+                "index it with b, h, q_idx or kv_idx",
+            )
+        self.steps.append(f'["{name}",{arguments},{{{keywords}}},"{vocabulary.DTYPE_NAMES[dtype]}"]')
+        return Value.create(self, f'"v{len(self.steps) - 1}"', dtype, shape)
+
+    def as_value(self, tensor: torch.Tensor) -> Value:
+        if not isinstance(tensor, torch.Tensor):
+            return self.parameter(1).new_full((), tensor)
+        if not isinstance(tensor, Value):
+            return Window.whole(tensor).as_value(self)
+        if tensor.recorder is not self:
+            self.refuse("a value is left over from an earlier call of a mod", "do not store a mod's arguments")
+        return tensor
+
+    def snapshot(self, tensor: torch.Tensor) -> Value:
+        """A copy that later in-place operations on `tensor` leave alone."""
+        value = self.as_value(tensor)
+        return Value.create(self, self._reference(value), value.dtype, value.value_shape)
+
+    def resolve_custom_gradient(self, value: Value) -> None:
+        if self._grad_was_enabled and value.dtype.is_floating_point:
+            node, _ = torch_private.autograd_edge(value)
+            if node is not None and node not in self.function_results:
+                custom_gradient.record(self, node, value)
+
+    def encode(self, arguments: Sequence[Any], lifts: bool = False) -> str:
+        return f"[{','.join([self._encode(argument, lifts) for argument in arguments])}]"
+
+    def _encode(self, argument: Any, lifts: bool) -> str:
+        if isinstance(argument, torch.Tensor):
+            return self._reference(self.as_value(argument))
+        if argument is None or isinstance(argument, bool):
+            return json.dumps(argument)
+        if isinstance(argument, (int, torch.SymInt)):
+            return self._lift_int(argument) if lifts else str(int(argument))
+        if isinstance(argument, (float, torch.SymFloat)):
+            return self._lift_float(argument) if lifts else json.dumps(float(argument))
+        if isinstance(argument, (tuple, list)):
+            return self.encode(argument)
+        if isinstance(argument, slice):
+            return f'{{"slice":{self.encode((argument.start, argument.stop, argument.step))}}}'
+        if isinstance(argument, torch.dtype) and argument in vocabulary.DTYPE_NAMES:
+            return f'{{"dtype":"{vocabulary.DTYPE_NAMES[argument]}"}}'
+        if isinstance(argument, str) and argument in vocabulary.WORDS:
+            return f'{{"word":"{argument}"}}'
+        self.refuse(f"the argument {argument!r} is not supported in a mod", "use tensors and Python numbers")
+
+    def _as_operand(self, argument: Any) -> Any:
+        if isinstance(argument, torch.Tensor):
+            return self.as_value(argument)
+        if isinstance(argument, (tuple, list)):
+            return tuple(self._as_operand(item) for item in argument)
+        if isinstance(argument, torch.SymBool):
+            return self.as_value(torch.sym_ite(argument, 1, 0)) != 0  # type: ignore[no-untyped-call]
+        if type(argument).__module__ == "numpy" and argument.ndim == 0:
+            return argument.item()
+        return argument
+
+    def _lift_int(self, number: Any) -> str:
+        if isinstance(number, int) and not -(2**63) <= number < 2**63:
+            self.refuse(f"{number} does not fit in 64 bits", "use a smaller number or a float")
+        self.ints.append(number)
+        return f'"i{len(self.ints) - 1}"'
+
+    def _lift_float(self, number: Any) -> str:
+        if isinstance(number, torch.SymFloat):  # as an operator's float argument it would recompile for each value
+            carrier = torch.ones((), dtype=torch.float64, device=self.device) * number
+            return f'"w{self._capture(carrier)}"'
+        self.floats.append(number)
+        return f'"f{len(self.floats) - 1}"'
+
+    def _capture(self, tensor: torch.Tensor) -> int:
+        for slot, known in enumerate(self.captures):
+            if known is tensor:
+                return slot
+        self.captures.append(tensor)
+        return len(self.captures) - 1
+
+    def _reference(self, value: Value) -> str:
+        self.resolve_custom_gradient(value)
+        if not value.reference:
+            assert value.window is not None
+            entries = [_as_slice(entry) if isinstance(entry, Span) else entry for entry in value.window.dimensions]
+            arguments = f"[{self._capture(value.window.tensor)},{self.encode(entries, lifts=True)}]"
+            value.value_shape = tuple(int(size) for size in value.value_shape)
+            value.reference = self.append(program.READ, arguments, value.dtype, value.value_shape).reference
+        return value.reference
+
+    def _detached_under_no_grad(self, value: Value) -> Value:
+        if self._grad_was_enabled and not torch.is_grad_enabled() and value.dtype.is_floating_point:
+            if value.window is not None:
+                window = Window(value.window.tensor.detach(), value.window.dimensions, value.window.cropped)
+                return window.as_value(self)
+            return self.append("Tensor.detach", f"[{value.reference}]", value.dtype, value.value_shape)
+        return value
+
+
+def _as_slice(span: Span) -> slice:
+    elements = span.as_range()
+    return slice(elements.start, elements.stop, elements.step)
+
+
+def _user_line() -> str:
+    for frame, line in traceback.walk_stack(None):
+        path = Path(frame.f_code.co_filename)
+        if not any(path.is_relative_to(folder) for folder in _LIBRARY_FOLDERS):
+            return f"{path}:{line}"
+    return "in a mod"
