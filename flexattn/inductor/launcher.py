@@ -45,8 +45,9 @@ class Template:
 
 def run(kernel: Any, programs: int, arguments: list[Any], options: dict[str, int]) -> None:
     if torch_private.is_being_traced(arguments[0]):
-        kernel = torch.library.wrap_triton(kernel)
-    kernel[(programs,)](*arguments, **options)
+        torch.library.wrap_triton(kernel)[(programs,)](*arguments, **options)
+    else:
+        kernel[(programs,)](*arguments, **options, enable_fp_fusion=True)
 
 
 def _flatten(value: Any, flat: list[Any]) -> Any:

@@ -58,10 +58,10 @@ STAGES = gl.constexpr(2)
 
 
 class Shared(NamedTuple):
-    keys: Any  # one tile, which at the end holds dk
-    values: Any  # likewise, dv
+    k: Any  # one tile, which at the end holds dk
+    v: Any  # likewise, dv
     loaded: Any
-    queries: Any  # a ring; each stage comes with the rows' lse
+    q: Any  # a ring; each stage comes with the rows' lse
     lse: Any
     grads: Any  # a ring of the output's gradient; each stage comes with the rows' delta
     delta: Any
@@ -111,8 +111,8 @@ def load(shared, query, key, value, grad_out, row_terms, sizes, walk, plan):
     kv_b, kv_h, row_tile = own_item(sizes, walk, plan)
     loaded = shared.loaded.index(0)
     mbarrier.expect(loaded, key.block_type.nbytes + value.block_type.nbytes)
-    tma_load(key, [kv_b, kv_h, row_tile * key.block_shape[2], 0], loaded, shared.keys.index(0))
-    tma_load(value, [kv_b, kv_h, row_tile * key.block_shape[2], 0], loaded, shared.values.index(0))
+    tma_load(key, [kv_b, kv_h, row_tile * key.block_shape[2], 0], loaded, shared.k.index(0))
+    tma_load(value, [kv_b, kv_h, row_tile * key.block_shape[2], 0], loaded, shared.v.index(0))
     step = 0
     for reader in range(reader_count(sizes)):
         b, h = reader_of(sizes, kv_b, kv_h, reader)
@@ -120,9 +120,9 @@ def load(shared, query, key, value, grad_out, row_terms, sizes, walk, plan):
         start = padded_row(sizes, b, h).to(gl.int32)
         for position in range(count):
             first = (entry_at(visits, position) >> 1) * TILE_Q
-            slot = slot_of(shared.queries, step)
-            fill(shared.queries, step, query, b, h, first, row_terms[0].block_type.nbytes)
-            tma_load(row_terms[0], [start + first], shared.queries.filled.index(slot), shared.lse.index(slot))
+            slot = slot_of(shared.q, step)
+            fill(shared.q, step, query, b, h, first, row_terms[0].block_type.nbytes)
+            tma_load(row_terms[0], [start + first], shared.q.filled.index(slot), shared.lse.index(slot))
             fill(shared.grads, step, grad_out, b, h, first, row_terms[1].block_type.nbytes)
             tma_load(row_terms[1], [start + first], shared.grads.filled.index(slot), shared.delta.index(slot))
             step += 1
@@ -175,25 +175,24 @@ def visit(
     step, d_keys, d_values = state
     for position in range(begin, end):
         entry = entry_at(visits, position)
-        slot = slot_of(shared.queries, step)
+        slot = slot_of(shared.q, step)
         # Always 0, but the compiler cannot tell. It would keep K's and V's wgmma descriptors in registers, and spill.
         zero = position >> 30
-        keys = matrix(shared.keys, zero)
+        keys = matrix(shared.k, zero)
 
-        queries = take(shared.queries, step)
+        queries = take(shared.q, step)
         product = start_product(keys, queries, GROUP)
-        lse = shared.lse.index(slot).load(COLUMN_LAYOUT)
         grads = take(shared.grads, step)
-        d_weights = start_product(matrix(shared.values, zero), grads, GROUP)
+        d_weights = start_product(matrix(shared.v, zero), grads, GROUP)
         product = warpgroup_mma_wait(1, deps=[product])
 
         q = ((entry >> 1) * TILE_Q + gl.arange(0, TILE_Q, COLUMN_LAYOUT))[None, :]
         scores = tile_scores(product, q, kv, entry, site, context, MODS, MASKED, True)
-        weights = exponential(scores, lse[None, :], context, MODS)
+        weights = exponential(scores, shared.lse.index(slot).load(COLUMN_LAYOUT)[None, :], context, MODS)
         rounded_weights = as_left_operand(weights.to(keys.dtype), d_values)
         factor = gradient_factor(product, weights, q, kv, site, context, MODS, MASKED)
-        delta = shared.delta.index(slot).load(COLUMN_LAYOUT)
-        spread = warpgroup_mma_wait(0, deps=[d_weights]) - delta[None, :]
+        d_weights = warpgroup_mma_wait(0, deps=[d_weights])
+        spread = d_weights - shared.delta.index(slot).load(COLUMN_LAYOUT)[None, :]
         add_capture_gradients(weights, spread, product, q, kv, site, context, MODS)
         d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, MASKED).to(keys.dtype)
 
@@ -202,7 +201,7 @@ def visit(
         fence_async_shared()
         mbarrier.arrive(shared.exchanged.index(slot))
         own_d_product = as_left_operand(d_product, d_keys)
-        mbarrier.wait(shared.exchanged.index(slot), phase_of(shared.queries, step))
+        mbarrier.wait(shared.exchanged.index(slot), phase_of(shared.q, step))
         dq_part = start_dq(shared.d_products.index(slot), keys, GROUP)
         d_values, rounded_weights = warpgroup_mma_wait(1, deps=[pending_values, rounded_weights])
         release(shared.grads, step)
@@ -211,7 +210,7 @@ def visit(
         tma_store_wait(0)  # the last part has left its buffer
         add_dq(warpgroup_mma_wait(1, deps=[dq_part]), dq_sum, start + (entry >> 1) * TILE_Q, shared, GROUP)
         d_keys, own_d_product = warpgroup_mma_wait(0, deps=[pending_keys, own_d_product])
-        release(shared.queries, step)
+        release(shared.q, step)
         step += 1
     return step, d_keys, d_values
 
@@ -228,7 +227,7 @@ def compute(shared, dq_sum, result, sizes, walk, plan, context, MODS, GROUP: gl.
     kv_b, kv_h, row_tile = own_item(sizes, walk, plan)
     first_key = (row_tile * GROUPS + GROUP) * GROUP_ROWS
     step = 0
-    state = (step, new_accumulator(shared.keys.shape[4]), new_accumulator(shared.values.shape[4]))
+    state = (step, new_accumulator(shared.k.shape[4]), new_accumulator(shared.v.shape[4]))
     mbarrier.wait(shared.loaded.index(0), 0)
     for reader in range(reader_count(sizes)):
         b, h = reader_of(sizes, kv_b, kv_h, reader)
@@ -239,11 +238,11 @@ def compute(shared, dq_sum, result, sizes, walk, plan, context, MODS, GROUP: gl.
         state = visit(state, masked, count, visits, shared, dq_sum, start, first_key, site, context, MODS, GROUP, False)
 
     meet(shared.finished, 0)  # the other group has no more use for these keys
-    own_keys = matrix(shared.keys, 0).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
+    own_keys = matrix(shared.k, 0).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
     own_keys.store((state[1] * scale_of(context)).to(result.dtype))
-    matrix(shared.values, 0).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(state[2].to(result.dtype))
+    matrix(shared.v, 0).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(state[2].to(result.dtype))
     fence_async_shared()
     meet(shared.finished, 1)
-    tile = shared.values.index(0) if GROUP else shared.keys.index(0)
+    tile = shared.v.index(0) if GROUP else shared.k.index(0)
     tma_store(result, [kv_b, kv_h, row_tile * GROUPS * GROUP_ROWS, 0], tile)
     tma_store_wait(0)

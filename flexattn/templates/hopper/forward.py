@@ -36,10 +36,10 @@ from flexattn.triton_private import (
 
 
 class Shared(NamedTuple):
-    queries: Any  # a ring of one stage, which holds a tile for each group
+    q: Any  # a ring of one stage, which holds a tile for each group
     item: Any  # the number of the work item that those queries belong to
-    keys: Any
-    values: Any
+    k: Any
+    v: Any
     results: Any  # a tile for each group
 
 
@@ -66,20 +66,20 @@ def hopper_forward(query, key, value, out, stats, drawn, sizes, walk, plan, cont
 
 @gluon.jit
 def announce(shared, turn, item):
-    await_free(shared.queries, turn)
+    await_free(shared.q, turn)
     shared.item.store(gl.full([1], item, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
 
 
 @gluon.jit
 def announced(shared, turn):
-    await_filled(shared.queries, turn)
+    await_filled(shared.q, turn)
     return gl.max(shared.item.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
 
 @gluon.jit
 def load(shared, query, key, value, drawn, sizes, walk, plan):
     TILE_KV: gl.constexpr = key.block_shape[2]
-    queries_filled = shared.queries.filled.index(0)
+    queries_filled = shared.q.filled.index(0)
     item = gl.program_id(0)
     turn = 0
     step = 0
@@ -89,20 +89,20 @@ def load(shared, query, key, value, drawn, sizes, walk, plan):
         visits, _, count = visits_of(plan, walk, b, h, row_tile)
         kv_b, kv_h = kv_slice_of(sizes, b, h)
         first = (entry_at(visits, 0) >> 1) * TILE_KV
-        fill(shared.keys, step, key, kv_b, kv_h, first)
+        fill(shared.k, step, key, kv_b, kv_h, first)
         announce(shared, turn, item)
         mbarrier.expect(queries_filled, GROUPS * query.block_type.nbytes)
         for group in gl.static_range(GROUPS):
             row = (row_tile * GROUPS + group) * GROUP_ROWS
-            tma_load(query, [b, h, row, 0], queries_filled, shared.queries.tiles.index(group))
+            tma_load(query, [b, h, row, 0], queries_filled, shared.q.tiles.index(group))
         # Keys run one tile ahead of values, as they are used.
         for position in range(1, count):
             following = (entry_at(visits, position) >> 1) * TILE_KV
-            fill(shared.keys, step + 1, key, kv_b, kv_h, following)
-            fill(shared.values, step, value, kv_b, kv_h, first)
+            fill(shared.k, step + 1, key, kv_b, kv_h, following)
+            fill(shared.v, step, value, kv_b, kv_h, first)
             first = following
             step += 1
-        fill(shared.values, step, value, kv_b, kv_h, first)
+        fill(shared.v, step, value, kv_b, kv_h, first)
         item = gl.num_programs(0) + gl.atomic_add(drawn, 1, sem="relaxed")
         step += 1
         turn += 1
@@ -112,7 +112,7 @@ def load(shared, query, key, value, drawn, sizes, walk, plan):
 
 @gluon.jit
 def start_product(queries, shared, step):
-    keys = take(shared.keys, step)
+    keys = take(shared.k, step)
     return warpgroup_mma(queries, keys.permute((1, 0)), new_accumulator(keys.shape[0]), use_acc=False, is_async=True)
 
 
@@ -136,12 +136,12 @@ def visit(state, begin, end, visits, queries, shared, q, site, context, MODS, MA
     for position in range(begin, end):
         entry = entry_at(visits, position)
         product = start_product(queries, shared, step + 1)
-        pending = warpgroup_mma(weights, take(shared.values, step), result, is_async=True)
+        pending = warpgroup_mma(weights, take(shared.v, step), result, is_async=True)
         product = warpgroup_mma_wait(1, deps=[product])
-        release(shared.keys, step + 1)
+        release(shared.k, step + 1)
         exact, decay, peak, total = weigh(product, entry, peak, total, q, site, context, MODS, MASKED)
         result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
-        release(shared.values, step)
+        release(shared.v, step)
         weights = gl.convert_layout(exact.to(weights.dtype), weights.type.layout)
         result = scale_rows(result, decay)
         step += 1
@@ -150,9 +150,9 @@ def visit(state, begin, end, visits, queries, shared, q, site, context, MODS, MA
 
 @gluon.jit
 def compute(shared, out, stats, sizes, walk, plan, context, MODS, GROUP: gl.constexpr):
-    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(shared.keys.tiles.shape[3]))
+    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(shared.k.tiles.shape[3]))
     VALUE_DIM: gl.constexpr = out.block_shape[3]
-    queries = matrix(shared.queries.tiles, GROUP)
+    queries = matrix(shared.q.tiles, GROUP)
     turn = 0
     step = 0
     item = announced(shared, turn)
@@ -166,7 +166,7 @@ def compute(shared, out, stats, sizes, walk, plan, context, MODS, GROUP: gl.cons
         q = first_row + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
         entry = entry_at(visits, 0)
         product = warpgroup_mma_wait(0, deps=[product])
-        release(shared.keys, step)
+        release(shared.k, step)
 
         peak = gl.full([GROUP_ROWS], float("-inf"), gl.float32, ROW_LAYOUT)
         exact, _, peak, total = weigh(product, entry, peak, gl.zeros_like(peak), q, site, context, MODS, True)
@@ -176,12 +176,12 @@ def compute(shared, out, stats, sizes, walk, plan, context, MODS, GROUP: gl.cons
             state = visit(state, 1, masked_count, visits, queries, shared, q, site, context, MODS, True)
         state = visit(state, gl.maximum(masked_count, 1), count, visits, queries, shared, q, site, context, MODS, False)
         step, weights, result, peak, total = state
-        release(shared.queries, turn)
+        release(shared.q, turn)
 
-        pending = warpgroup_mma(weights, take(shared.values, step), result, is_async=True)
+        pending = warpgroup_mma(weights, take(shared.v, step), result, is_async=True)
         factor = finish_rows(stats, q, peak, total, site, sizes[1], MODS)
         result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
-        release(shared.values, step)
+        release(shared.v, step)
         tma_store_wait(0)  # the last item's result has left its buffer
         matrix(shared.results, GROUP).store(scale_rows(result, factor).to(out.dtype))
         fence_async_shared()

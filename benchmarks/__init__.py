@@ -1,0 +1,1 @@
+"""Speed and accuracy beside other attention kernels. Each module is a command."""

@@ -1,0 +1,76 @@
+"""Compiles the kernels that a call would launch, for a GPU that is not there."""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from flexattn import selection
+from flexattn.inductor import launcher, target
+
+#: Triton's target, the compute capability, and the shared memory that a block may have
+CARDS = {
+    "sm80": (GPUTarget("cuda", 80, 32), (8, 0), 163 * 1024),
+    "sm86": (GPUTarget("cuda", 86, 32), (8, 6), 99 * 1024),
+    "sm90": (GPUTarget("cuda", 90, 32), (9, 0), 227 * 1024),
+    "sm100": (GPUTarget("cuda", 100, 32), (10, 0), 227 * 1024),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), (9, 4), 64 * 1024),
+}
+
+
+@contextlib.contextmanager
+def pretending(card, backend):
+    """CPU tensors go to `backend` as if they were on `card`."""
+    gpu, (major, minor), shared = CARDS[card]
+    driver = SimpleNamespace(
+        get_current_device=lambda: card, get_current_stream=lambda device: 0, get_current_target=lambda: gpu
+    )
+    properties = SimpleNamespace(
+        major=major, minor=minor, shared_memory_per_block_optin=shared, multi_processor_count=132
+    )
+    target.target_of.cache_clear()
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch("torch.cuda.get_device_properties", lambda device: properties),
+        mock.patch("torch.version.hip", "7" if gpu.backend == "hip" else None),
+        mock.patch.object(selection, "choose", lambda *_: selection.Choice(backend, "a test says so")),
+        mock.patch.object(selection, "builds_masks_with_triton", lambda device: True),
+    ):
+        yield
+    target.target_of.cache_clear()
+
+
+@contextlib.contextmanager
+def compiling(card, backend):
+    """Yields a list that receives each launch's compiled kernel. Nothing runs, so results are garbage."""
+    kernels = []
+
+    def compile_only(kernel, programs, arguments, options):
+        kernels.append(kernel.run(*arguments, grid=(programs,), warmup=True, enable_fp_fusion=True, **options))
+
+    with pretending(card, backend), mock.patch.object(launcher, "run", compile_only):
+        yield kernels
+
+
+def ptxas_report(kernel):
+    """Bytes of spill stores, and whether ptxas had to serialise the wgmma instructions."""
+    with tempfile.NamedTemporaryFile("w", suffix=".ptx") as source:
+        source.write(kernel.asm["ptx"])
+        source.flush()
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", source.name, "-o", "/dev/null"]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return int(re.search(r"(\d+) bytes spill stores", log)[1]), "serialized" in log
+
+
+def forward_and_backward(attention, dtype, dim, value_dim=None, length=512, heads=(4, 2)):
+    q = torch.zeros(2, heads[0], length, dim, dtype=dtype, requires_grad=True)
+    k = torch.zeros(2, heads[1], length, dim, dtype=dtype, requires_grad=True)
+    v = torch.zeros(2, heads[1], length, value_dim or dim, dtype=dtype, requires_grad=True)
+    out = attention(q, k, v)
+    out.backward(torch.zeros_like(out))
