@@ -44,7 +44,7 @@ def autograd_edge(tensor: torch.Tensor) -> tuple[Any, int]:
 
 
 def output_count(node: Any) -> int:
-    """How many tensors the `autograd.Function` behind a graph node returned."""
+    """How many results the `autograd.Function` behind a graph node returned."""
     return len(node._input_metadata)
 
 

@@ -46,7 +46,7 @@ class Node:
             return self.builder.node("float", (), dtype, self.detail)
         if dtype == torch.bool:
             return self.ne(0)
-        if self.dtype != torch.float32 and {self.dtype, dtype} & {torch.float16, torch.bfloat16}:
+        if torch.float32 not in (self.dtype, dtype) and {self.dtype, dtype} & {torch.float16, torch.bfloat16}:
             return self.to(torch.float32).to(dtype)
         return self.builder.node("cast", (self,), dtype)
 

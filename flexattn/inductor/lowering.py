@@ -136,6 +136,8 @@ class _Lowering:
             return args[0]
         if name == "copy":
             return args[1]
+        if name.startswith("empty") or name == "_efficientzerotensor":
+            return 0
         if name in _FILLS:
             return args[_FILLS[name]]
         if name in ("arange", "iota"):

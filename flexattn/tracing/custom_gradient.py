@@ -18,15 +18,16 @@ if TYPE_CHECKING:
     from flexattn.tracing.recorder import Recorder
 
 
-def record(recorder: Recorder, node: Any, result: Value) -> None:
-    """Make `result` the output of a custom-gradient step."""
-    if torch_private.output_count(node) != 1:
-        recorder.refuse(f"{node.name()} returns several tensors", "return one, or use one Function for each")
-    recorder.function_results[node] = result
+def record(recorder: Recorder, node: Any, position: int, result: Value) -> None:
+    """Make `result`, which the Function behind `node` returned in `position`, the output of a custom-gradient step."""
+    if any(known is node for known, _ in recorder.function_results):
+        recorder.refuse(f"several results of {node.name()} are used", "use one Function for each")
+    recorder.function_results[node, position] = result
     inputs = [_input_behind(recorder, node, edge) for edge in node.next_functions if edge[0] is not None]
     cotangent = recorder.append(program.COTANGENT, recorder.encode((result,)), result.dtype, result.value_shape)
     with torch.no_grad():
-        returned = node.apply(cotangent)
+        outputs = range(torch_private.output_count(node))
+        returned = node.apply(*(cotangent if n == position else cotangent.new_zeros(()) for n in outputs))
     returned = returned if isinstance(returned, tuple) else (returned,)
     gradients = [gradient for gradient, needed in zip(returned, node.needs_input_grad, strict=False) if needed]
     if len(gradients) != len(inputs):
@@ -41,8 +42,8 @@ def _input_behind(recorder: Recorder, node: Any, edge: tuple[Any, int]) -> torch
     source = edge[0]
     if hasattr(source, "variable"):  # a leaf: a `Value`, or a parameter passed as it is
         return source.variable  # type: ignore[no-any-return]
-    if source in recorder.function_results:
-        return recorder.function_results[source]
+    if edge in recorder.function_results:
+        return recorder.function_results[edge]
     for tensor in recorder.captures:
         if torch_private.autograd_edge(tensor) == edge:
             return tensor

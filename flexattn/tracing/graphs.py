@@ -83,12 +83,16 @@ def _capture(program: Program, wide_ints: tuple[bool, ...], learnable: tuple[boo
         return result, mask, gradients[0], [(leaf[0], g) for leaf, g in zip(leaves, gradients[1:], strict=True)]
 
     dtypes = (program.score_dtype, *[torch.int32] * 4, program.score_dtype)
-    module = make_fx(mods, _decompositions(), tracing_mode="fake")(
+    examples = (
         *(torch.zeros((), dtype=dtype) for dtype in dtypes),
         [torch.zeros((1,) * ndim, dtype=dtype) for dtype, ndim in program.captures],
         [torch.zeros((), dtype=torch.int64 if wide else torch.int32) for wide in wide_ints],
         [torch.zeros((), dtype=torch.float64) for _ in range(program.floats)],
     )
+    module = make_fx(mods, _decompositions(), tracing_mode="fake")(*examples)
+    if any(node.op == "call_function" and node.is_impure() for node in module.graph.nodes):
+        # Some of PyTorch's own backward formulas work in place.
+        module = make_fx(torch.func.functionalize(module), _decompositions(), tracing_mode="fake")(*examples)
     module.graph.eliminate_dead_code()
     module.recompile()
     return Graph(module, tuple(slots))

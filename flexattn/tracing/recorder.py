@@ -31,7 +31,7 @@ class Recorder:
         self.captures: list[torch.Tensor] = []
         self.ints: list[Any] = []
         self.floats: list[float] = []
-        self.function_results: dict[Any, Value] = {}  # by the graph node of an `autograd.Function`
+        self.function_results: dict[Any, Value] = {}  # of each `autograd.Function`, by autograd edge
         self.location: str | None = None  # the user's line, where the Python stack does not show it
         self._grad_was_enabled = torch.is_grad_enabled()
 
@@ -122,9 +122,9 @@ class Recorder:
 
     def resolve_custom_gradient(self, value: Value) -> None:
         if self._grad_was_enabled and value.dtype.is_floating_point:
-            node, _ = torch_private.autograd_edge(value)
-            if node is not None and node not in self.function_results:
-                custom_gradient.record(self, node, value)
+            edge = torch_private.autograd_edge(value)
+            if edge[0] is not None and edge not in self.function_results:
+                custom_gradient.record(self, *edge, value)
 
     def encode(self, arguments: Sequence[Any], lifts: bool = False) -> str:
         return f"[{','.join([self._encode(argument, lifts) for argument in arguments])}]"

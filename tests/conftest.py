@@ -1,0 +1,53 @@
+import os
+
+import pytest
+import torch
+
+from flexattn.inductor.target import has_triton, interpreting
+from tests.judge import Backend
+
+HAS_GPU = torch.cuda.is_available()
+HAS_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+
+BACKENDS = [
+    pytest.param(Backend("TORCH", "cpu", torch.float32), id="torch"),
+    pytest.param(Backend("TRITON", "cpu", torch.float32), id="interpreter", marks=pytest.mark.interpreted),
+    pytest.param(Backend("TRITON", "cuda", torch.float16), id="triton", marks=pytest.mark.gpu),
+    pytest.param(Backend("HOPPER", "cuda", torch.float16), id="hopper", marks=[pytest.mark.gpu, pytest.mark.hopper]),
+]
+
+collect_ignore = [] if has_triton() else ["test_gpu_compilation.py"]
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(config, items):
+    """The interpreter replaces Triton for a whole process, so a run has either its tests or all the others."""
+    kept = [item for item in items if bool(item.get_closest_marker("interpreted")) == interpreting()]
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = kept
+    for item in items:
+        for marker, present in (("gpu", HAS_GPU), ("hopper", HAS_HOPPER)):
+            if item.get_closest_marker(marker) and not present:
+                item.add_marker(pytest.mark.skip(reason=f"needs {'a GPU' if marker == 'gpu' else 'a Hopper GPU'}"))
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, monkeypatch):
+    """Makes its backend the default."""
+    monkeypatch.setenv("FLEXATTN_BACKEND", request.param.name)
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
