@@ -3,12 +3,13 @@
 import argparse
 import concurrent.futures
 import multiprocessing
-import os
+import random
 import statistics
 import warnings
 from collections.abc import Callable, Sequence
 
 import torch
+import torch._inductor.config
 import triton
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as torch_flex
@@ -70,21 +71,20 @@ def truth_of_last_head(case: Case, inputs: Sequence[torch.Tensor]) -> tuple[list
     return [torch.cat(outs, 2).detach(), q.grad, k.grad, v.grad], pairs  # type: ignore[list-item]
 
 
-def median_times(actions: Sequence[Callable[[], object]], rounds: int = 5, repeats: int = 6) -> list[float]:
-    """Milliseconds on the GPU. The actions take turns, so that the card's clock treats them alike."""
+def median_times(actions: Sequence[Callable[[], object]], rounds: int = 25) -> list[float]:
+    """Milliseconds on the GPU. The order is shuffled, since a hot kernel slows the card for the next one."""
     # Clearing this empties the L2 cache, and takes long enough for the host to stay ahead.
-    scratch = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    scratch = torch.empty(4 << 30, dtype=torch.uint8, device="cuda")
     spans: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in actions]
+    shuffler = random.Random(0)
     for _ in range(rounds):
-        for action, own in zip(actions, spans, strict=True):
+        for action, own in shuffler.sample(list(zip(actions, spans, strict=True)), len(actions)):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            scratch.zero_()
+            start.record()
             action()
-            for _ in range(repeats):
-                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-                scratch.zero_()
-                start.record()
-                action()
-                end.record()
-                own.append((start, end))
+            end.record()
+            own.append((start, end))
     torch.cuda.synchronize()
     return [statistics.median(start.elapsed_time(end) for start, end in own) for own in spans]
 
@@ -116,6 +116,7 @@ def warm_caches(name: str, contender: str, compile_mode: str | None) -> None:
 
 def configure() -> None:
     warnings.simplefilter("ignore", flexattn.PerformanceWarning)
+    torch._inductor.config.compile_threads = 1  # the cases are compiled side by side already
     torch._functorch.config.donated_buffer = False  # or a compiled backward could be run only once
 
 
@@ -127,7 +128,8 @@ def main() -> None:
     arguments = parser.parse_args()
     configure()
     if arguments.compile_mode is None:  # autotuning needs the GPU to itself
-        with concurrent.futures.ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
+        multiprocessing.set_forkserver_preload(["flexattn", "torch._inductor.compile_fx"])
+        with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("forkserver")) as pool:
             jobs = [pool.submit(warm_caches, n, c, None) for c in reversed(CONTENDERS[:3]) for n in arguments.cases]
             for job in jobs:
                 job.result()

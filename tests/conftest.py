@@ -16,7 +16,7 @@ BACKENDS = [
     pytest.param(Backend("HOPPER", "cuda", torch.float16), id="hopper", marks=[pytest.mark.gpu, pytest.mark.hopper]),
 ]
 
-collect_ignore = [] if has_triton() else ["test_gpu_compilation.py"]
+collect_ignore = [] if has_triton() else ["test_gpu.py", "test_offline_compilation.py"]
 
 
 def pytest_configure(config):

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from flexattn import selection
 from flexattn.inductor import launcher, target
@@ -60,10 +61,11 @@ def compiling(card, backend):
 
 def ptxas_report(kernel):
     """Bytes of spill stores, and whether ptxas had to serialise the wgmma instructions."""
+    ptxas = get_ptxas(90)
     with tempfile.NamedTemporaryFile("w", suffix=".ptx") as source:
         source.write(kernel.asm["ptx"])
         source.flush()
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", source.name, "-o", "/dev/null"]
+        command = [ptxas.path, "-v", "--gpu-name=sm_90a", source.name, "-o", "/dev/null"]
         log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     return int(re.search(r"(\d+) bytes spill stores", log)[1]), "serialized" in log
 

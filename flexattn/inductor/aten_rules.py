@@ -105,6 +105,10 @@ def _clamp(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
     return x if max is None else minimum(x, max)
 
 
+def _shrink_backward(grad: Node, x: Node, threshold: Node) -> Node:
+    return (x.apply("abs") <= threshold).where(0, grad)
+
+
 def _signbit(x: Node) -> Node:
     return x.builder.node("signbit", (x,), torch.bool) if x.dtype.is_floating_point else x < 0
 
@@ -132,6 +136,7 @@ RULES: dict[str, Callable[..., Node]] = {
     "fmax": lambda x, y: _or_nan(x > y, y).where(x, y),
     "fmin": lambda x, y: _or_nan(x < y, y).where(x, y),
     "clamp": _clamp,
+    **dict.fromkeys(("softshrink_backward", "hardshrink_backward"), _shrink_backward),
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,

@@ -178,14 +178,18 @@ class _Writer:
         """Add a read's gradient to a contiguous float32 buffer. The tile has keys down its rows."""
         places, inside = self.locate(gradient.slot, gradient.indices)
         value = self.assign(f"tl.where(live, {self.names[gradient.value]}.to(tl.float32), 0.0)")
+        offset = places[0] if places else "0"
+        for dimension, place in enumerate(places[1:], 1):
+            offset = self.assign(f"{offset} * {self.operand('size', gradient.slot, dimension)} + {place}")
         varies = _axes(gradient.indices)
         if not varies:
             value = self.assign(f"tl.sum(tl.sum({value}, 1), 0)")
         elif len(varies) == 1:
-            value = self.assign(f"tl.sum({value}, 0)[None, :]" if "q" in varies else f"tl.sum({value}, 1)[:, None]")
-        offset = places[0] if places else ""
-        for dimension, place in enumerate(places[1:], 1):
-            offset = self.assign(f"{offset} * {self.operand('size', gradient.slot, dimension)} + {place}")
-        address = self.operand("gradient", gradient.slot) + (f" + {offset}" if offset else "")
+            # Down to one dimension: in a wgmma layout, Triton 3.6 repeats an atomic on a tensor of shape (1, n).
+            axis = 0 if "q" in varies else 1
+            value = self.assign(f"tl.sum({value}, {axis})")
+            offset = self.assign(f"tl.max(tl.where({inside}, {offset}, -1), {axis})")
+            inside = f"({offset} >= 0)"
         wanted = f"({value} != 0.0)" + (f" & {inside}" if inside else "")
+        address = f"{self.operand('gradient', gradient.slot)} + {offset}"
         self.lines.append(f'tl.atomic_add({address}, {value}, mask={wanted}, sem="relaxed")')

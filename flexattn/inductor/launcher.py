@@ -23,6 +23,16 @@ class Literal(NamedTuple):
     value: bool | int | float | str
 
 
+class Float32(NamedTuple):
+    """A number, or a `Literal`, that the template gets as a float32 value whatever Triton would make of it.
+
+    Triton 3.6 loses the constants of a nested tuple if the outer tuple starts with a constant too.
+    """
+
+    number: Any
+    dtype: str = "float32"
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Template:
     """A kernel's body.
@@ -56,6 +66,8 @@ def _flatten(value: Any, flat: list[Any]) -> Any:
         return tuple([_flatten(item, flat) for item in value])
     if type(value) is Literal:
         return value
+    if type(value) is Float32:
+        return Float32(_flatten(value.number, flat))
     flat.append(value)
     return None
 
@@ -106,5 +118,7 @@ def _spell(layout: Any, next_name: Callable[[], str]) -> str:
         return next_name()
     if type(layout) is Literal:
         return repr(layout.value)
+    if type(layout) is Float32:
+        return f"tl.cast({_spell(layout.number, next_name)}, tl.{layout.dtype})"
     items = [_spell(item, next_name) for item in layout] or ["0"]
     return f"({', '.join(items)}{',' if len(items) == 1 else ''})"

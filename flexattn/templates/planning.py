@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flexattn.inductor import binding
-from flexattn.inductor.launcher import Literal, Template
+from flexattn.inductor.launcher import Float32, Literal, Template
 from flexattn.inductor.target import target_of
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates.common import blocks as kernels
@@ -50,14 +50,16 @@ def classify(states: torch.Tensor, mods: Mods, lengths: tuple[int, int], size: t
     )
 
 
-def sizes_of(problem: Problem) -> tuple[int, ...]:
+def sizes_of(problem: Problem) -> tuple[Any, ...]:
     batch, heads, q_len, _ = problem.query.shape
     kv_batch, kv_heads, kv_len, _ = problem.key.shape
-    return batch, heads, q_len, kv_len, kv_batch, heads // kv_heads, problem.shift
+    group = heads // kv_heads
+    readers = (batch - kv_batch + 1) * group
+    return batch, heads, q_len, kv_len, kv_batch, group, problem.shift, Literal(1) if readers == 1 else readers
 
 
-def scale_of(problem: Problem) -> float | Literal:
-    return Literal(1.0) if problem.scale is None else problem.scale
+def scale_of(problem: Problem) -> Float32:
+    return Float32(Literal(1.0) if problem.scale is None else problem.scale)
 
 
 def schedule(problem: Problem, mods: binding.BoundMods, tile_q: int, tile_kv: int, key_rows: bool) -> Work:

@@ -23,7 +23,8 @@ def padded_width(tensor: torch.Tensor) -> int:
 
 
 def strided(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return (tensor, *tensor.stride(), Literal(int(tensor.shape[3])), Literal(padded_width(tensor)))
+    wide = bool(512 * (tensor.stride(2) + tensor.stride(3)) >= 2**31)  # no tile is longer or wider than 512
+    return (tensor, *tensor.stride(), Literal(int(tensor.shape[3])), Literal(padded_width(tensor)), Literal(wide))
 
 
 def padded_rows(problem: Problem) -> int:

@@ -1,6 +1,7 @@
 """Loads and stores of whole rows, and the backward's two passes over them.
 
-A tensor is (pointer, its four strides, head dim, head dim rounded up to a power of two).
+A tensor is (pointer, its four strides, head dim, head dim rounded up to a power of two, whether offsets within a
+tile need 64 bits).
 """
 
 import triton
@@ -15,7 +16,9 @@ ROW_PADDING = tl.constexpr(128)
 @triton.jit
 def row_pointers(tensor, b, h, first, ROWS: tl.constexpr):
     start = tensor[0] + (b.to(tl.int64) * tensor[1] + h.to(tl.int64) * tensor[2] + first.to(tl.int64) * tensor[3])
-    rows, columns = tl.arange(0, ROWS).to(tl.int64), tl.arange(0, tensor[6]).to(tl.int64)
+    rows, columns = tl.arange(0, ROWS), tl.arange(0, tensor[6])
+    if tensor[7]:
+        rows, columns = rows.to(tl.int64), columns.to(tl.int64)
     return start + (rows[:, None] * tensor[3] + columns[None, :] * tensor[4])
 
 

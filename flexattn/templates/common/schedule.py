@@ -2,7 +2,8 @@
 
 Rows are queries in the forward and for dq, and keys for dk and dv.
 
-    sizes  (batch, heads, q_len, kv_len, kv batch, query heads for each kv head, what the alignment adds to q)
+    sizes  (batch, heads, q_len, kv_len, kv batch, query heads for each kv head, what the alignment adds to q,
+            how many (batch entry, query head) pairs read each slice of K and V)
     walk   (row tiles, column tiles, batch * heads on the rows' side, those heads, how many heads share the L2 cache,
             whether the last column tile overhangs, the first row tile whose every visit needs bounds)
     plan   (counts, entries, order, batch stride, head stride): see `planning.Plan`; absent when there is no mask
@@ -63,12 +64,6 @@ def site_of(sizes, b, h):
 def kv_slice_of(sizes, b, h):
     """The batch entry and head of K and V that a query head reads."""
     return tl.minimum(b, sizes[4] - 1), h // sizes[5]
-
-
-@triton.jit
-def reader_count(sizes):
-    """How many (batch entry, query head) pairs read each slice of K and V."""
-    return (sizes[0] - sizes[4] + 1) * sizes[5]
 
 
 @triton.jit

@@ -22,11 +22,6 @@ FULL = tl.constexpr(2)
 
 
 @triton.jit
-def scale_of(context):
-    return tl.cast(context[0], tl.float32)
-
-
-@triton.jit
 def visible_pairs(q, kv, entry, site, context, MODS, BOUND_Q: tl.constexpr):
     b, h, q_len, kv_len, shift = site
     visible = kv < kv_len
@@ -51,7 +46,7 @@ def tile_scores(product, q, kv, entry, site, context, MODS, MASKED: tl.constexpr
     """Hidden pairs are selected away, since a mod may give NaN there."""
     scores = product
     if MODS[0] is not None:
-        modified = MODS[0](product * scale_of(context), site[0], site[1], q + site[4], kv, context[1])
+        modified = MODS[0](product * context[0], site[0], site[1], q + site[4], kv, context[1])
         scores = tl.broadcast(modified, product)[0]
     if MASKED:
         scores = tl.where(visible_pairs(q, kv, entry, site, context, MODS, BOUND_Q), scores, float("-inf"))
@@ -62,7 +57,7 @@ def tile_scores(product, q, kv, entry, site, context, MODS, MASKED: tl.constexpr
 def exponential(scores, base, context, MODS):
     """exp(score - base), with each in the form that this file keeps it in."""
     if MODS[0] is None:
-        return tl.exp2(scores * (scale_of(context) * LOG2E) - base)
+        return tl.exp2(scores * (context[0] * LOG2E) - base)
     else:
         return tl.exp2((scores - base) * LOG2E)
 
@@ -71,7 +66,7 @@ def exponential(scores, base, context, MODS):
 def softmax_step(scores, peak, total, context, MODS):
     """Take one more tile into a running softmax. Returns the weights, the factor for earlier ones, peak and total."""
     if MODS[0] is None:
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * (scale_of(context) * LOG2E))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * (context[0] * LOG2E))
         unit: tl.constexpr = 1.0
     else:
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -96,7 +91,7 @@ def finish_rows(stats, q, peak, total, site, heads, MODS):
 @triton.jit
 def through_mod(grad, product, weights, q, kv, site, context, MODS, MASKED: tl.constexpr):
     if MODS[2] is not None:
-        grad = MODS[2](product * scale_of(context), grad, site[0], site[1], q + site[4], kv, context[1])
+        grad = MODS[2](product * context[0], grad, site[0], site[1], q + site[4], kv, context[1])
         grad = tl.broadcast(grad, product)[0]
         if MASKED:
             grad = tl.where(weights == 0.0, 0.0, grad)
@@ -124,5 +119,5 @@ def product_gradient(factor, spread, product, q, kv, site, context, MODS, MASKED
 def add_capture_gradients(weights, spread, product, q, kv, site, context, MODS):
     """The tile must have keys down its rows."""
     if MODS[3] is not None:
-        score = product * scale_of(context)
+        score = product * context[0]
         MODS[3](score, weights * spread, weights != 0.0, site[0], site[1], q + site[4], kv, context[1])

@@ -46,7 +46,8 @@ def forward(problem: Problem, results: Results) -> None:
 def backward(problem: Problem, gradients: Gradients) -> None:
     mods = binding.bind(problem.mods, target_of(problem.query.device), problem.query.dtype, gradients.captures)
     width = _tile_width(problem.query)
-    tile_q = _query_tile(problem)
+    # Narrow heads leave registers for twice the queries, unless captured gradients need them.
+    tile_q = _TILE if max(width, _tile_width(problem.value)) == 64 and not gradients.captures else _GROUP_ROWS
     dq_sum = gradients.lse.new_empty((row_passes.padded_rows(problem), width))
     row_terms = row_passes.prepare(problem, gradients, mods, dq_sum)
     work = planning.schedule(problem, mods, tile_q, _TILE, key_rows=True)
@@ -66,10 +67,6 @@ def backward(problem: Problem, gradients: Gradients) -> None:
         **work.arguments,
     )
     row_passes.finish_dq(problem, dq_sum, gradients.dq)
-
-
-def _query_tile(problem: Problem) -> int:
-    return _GROUP_ROWS
 
 
 def _tile_width(tensor: torch.Tensor) -> int:

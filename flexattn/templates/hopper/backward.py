@@ -11,7 +11,6 @@ from flexattn.templates.common.rows import padded_row
 from flexattn.templates.common.schedule import (
     entry_at,
     locate,
-    reader_count,
     reader_of,
     row_tile_of,
     site_of,
@@ -22,7 +21,6 @@ from flexattn.templates.common.scores import (
     exponential,
     gradient_factor,
     product_gradient,
-    scale_of,
     tile_scores,
 )
 from flexattn.templates.hopper.ring import (
@@ -114,7 +112,7 @@ def load(shared, query, key, value, grad_out, row_terms, sizes, walk, plan):
     tma_load(key, [kv_b, kv_h, row_tile * key.block_shape[2], 0], loaded, shared.k.index(0))
     tma_load(value, [kv_b, kv_h, row_tile * key.block_shape[2], 0], loaded, shared.v.index(0))
     step = 0
-    for reader in range(reader_count(sizes)):
+    for reader in range(sizes[7]):
         b, h = reader_of(sizes, kv_b, kv_h, reader)
         visits, _, count = visits_of(plan, walk, b, h, row_tile)
         start = padded_row(sizes, b, h).to(gl.int32)
@@ -229,7 +227,7 @@ def compute(shared, dq_sum, result, sizes, walk, plan, context, MODS, GROUP: gl.
     step = 0
     state = (step, new_accumulator(shared.k.shape[4]), new_accumulator(shared.v.shape[4]))
     mbarrier.wait(shared.loaded.index(0), 0)
-    for reader in range(reader_count(sizes)):
+    for reader in range(sizes[7]):
         b, h = reader_of(sizes, kv_b, kv_h, reader)
         visits, masked, count = visits_of(plan, walk, b, h, row_tile)
         site = site_of(sizes, b, h)
@@ -239,7 +237,7 @@ def compute(shared, dq_sum, result, sizes, walk, plan, context, MODS, GROUP: gl.
 
     meet(shared.finished, 0)  # the other group has no more use for these keys
     own_keys = matrix(shared.k, 0).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
-    own_keys.store((state[1] * scale_of(context)).to(result.dtype))
+    own_keys.store((state[1] * context[0]).to(result.dtype))
     matrix(shared.v, 0).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(state[2].to(result.dtype))
     fence_async_shared()
     meet(shared.finished, 1)

@@ -8,7 +8,6 @@ from flexattn.templates.common.schedule import (
     entry_at,
     kv_slice_of,
     locate,
-    reader_count,
     reader_of,
     row_tile_of,
     site_of,
@@ -19,7 +18,6 @@ from flexattn.templates.common.scores import (
     exponential,
     gradient_factor,
     product_gradient,
-    scale_of,
     tile_scores,
 )
 
@@ -66,7 +64,7 @@ def attention_backward_dq(
             d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, not plain)
             result = tl.dot(d_product.to(keys.dtype), keys, result, input_precision=PRECISION)
             entry = entry_at(visits, position + 1)
-    store_rows(dq, result * scale_of(context), b, h, row_tile * TILE_Q, sizes[2])
+    store_rows(dq, result * context[0], b, h, row_tile * TILE_Q, sizes[2])
 
 
 @triton.jit
@@ -83,7 +81,7 @@ def attention_backward_dkdv(
 
     d_keys = tl.zeros([TILE_KV, key[6]], tl.float32)
     d_values = tl.zeros([TILE_KV, value[6]], tl.float32)
-    for reader in range(reader_count(sizes)):
+    for reader in range(sizes[7]):
         b, h = reader_of(sizes, kv_b, kv_h, reader)
         visits, masked_count, count = visits_of(plan, walk, b, h, row_tile)
         site = site_of(sizes, b, h)
@@ -107,5 +105,5 @@ def attention_backward_dkdv(
                 d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, not plain)
                 d_keys = tl.dot(d_product.to(queries.dtype), queries, d_keys, input_precision=PRECISION)
                 entry = entry_at(visits, position + 1)
-    store_rows(dk, d_keys * scale_of(context), kv_b, kv_h, row_tile * TILE_KV, sizes[3])
+    store_rows(dk, d_keys * context[0], kv_b, kv_h, row_tile * TILE_KV, sizes[3])
     store_rows(dv, d_values, kv_b, kv_h, row_tile * TILE_KV, sizes[3])

@@ -1,0 +1,132 @@
+"""Bad input gets a short error that names the cause and the mend."""
+
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from flexattn import AuxRequest, BlockMask, ModError, create_block_mask, flex_attention
+from tests.judge import causal, check, on
+
+Q = torch.randn(2, 4, 8, 16)
+TABLE = torch.randn(1000)
+INTS = torch.zeros(1, 1, 1, dtype=torch.int32)
+
+
+def mask(*arguments, **options):
+    return create_block_mask(causal, *arguments, "cpu", **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: flex_attention(Q[0], Q, Q), r"query must be \(batch, heads, length, head dim\)"),
+        (lambda: flex_attention(Q, Q, None), "value must be a tensor"),
+        (lambda: flex_attention(Q, Q[..., :8], Q), "head dim 16 and key has 8"),
+        (lambda: flex_attention(Q, Q, Q[:, :, :5]), "must agree"),
+        (lambda: flex_attention(Q, Q[:, :2], Q[:, :2]), "enable_gqa=True"),
+        (lambda: flex_attention(Q, Q[:, :3], Q[:, :3], enable_gqa=True), "multiple of key's 3"),
+        (lambda: flex_attention(Q[:1], Q, Q), "the same or 1"),
+        (lambda: flex_attention(Q, Q, torch.zeros(2, 4, 8, 513)), "from 1 to 512"),
+        (lambda: flex_attention(Q, Q.half(), Q), "cast them to one dtype"),
+        (lambda: flex_attention(Q.int(), Q.int(), Q.int()), "must be bfloat16"),
+        (lambda: flex_attention(Q, Q.to(torch.float8_e5m2).requires_grad_(), Q), "detach it"),
+        (lambda: flex_attention(Q, Q.to("meta"), Q), "one device"),
+        (lambda: flex_attention(Q, Q, Q, scale=torch.ones(())), "scale must be a number"),
+        (lambda: flex_attention(Q, Q, Q, align="left"), "'top_left' or 'bottom_right'"),
+        (lambda: flex_attention(Q, Q, Q, return_lse=True, return_aux=AuxRequest()), "both given"),
+        (lambda: flex_attention(Q, Q, Q, block_mask=causal), "mask_mod="),
+        (lambda: flex_attention(Q, Q, Q, block_mask=mask(1, 1, 8, 8), mask_mod=causal), "both given"),
+        (lambda: flex_attention(Q, Q, Q, block_mask=mask(3, 1, 8, 8)), r"\(3, 1\), but query has \(2, 4\)"),
+        (lambda: flex_attention(Q, Q, Q, block_mask=mask(1, 1, 8, 8), align="bottom_right"), "built with 'top_left'"),
+        (lambda: flex_attention(Q, Q, Q, block_mask=mask(1, 1, 8, 8).to("meta")), r"block_mask.to\(query.device\)"),
+        (lambda: flex_attention(Q, Q, Q, block_mask=BlockMask.from_kv_blocks(INTS, INTS[None], None, None, 4, None, (8, 8))), "too few blocks"),
+        (lambda: flex_attention(Q, Q, Q, block_mask=BlockMask.from_kv_blocks(INTS + 2, INTS[None], None, None, 8)), "holds 2"),
+        (lambda: flex_attention(Q, Q, Q, kernel_options={"block_m": 64}), "nearest is 'BLOCK_M'"),
+        (lambda: flex_attention(Q, Q, Q, kernel_options={"BLOCK_M": 48}), "must be one of"),
+        (lambda: flex_attention(Q, Q, Q, kernel_options={"BACKEND": "fast"}), "AUTO, HOPPER, TRITON, TORCH"),
+        (lambda: flex_attention(Q, Q, Q, kernel_options={"BACKEND": "hopper"}), "HOPPER backend, which needs"),
+        (lambda: flex_attention(Q, Q, Q, kernel_options={"BACKEND": "triton"}), "TRITON backend, which needs"),
+        (lambda: flex_attention(Q, Q, Q, lambda s, b, h, q, kv: s + TABLE.to("meta")[q]), "move the tensor"),
+        (lambda: mask(1, 1, -8, 8), "Q_LEN is -8"),
+        (lambda: mask(1, 1, 8, 8, BLOCK_SIZE=0), "positive int"),
+        (lambda: BlockMask.from_kv_blocks(INTS.float(), INTS[None]), "int32 or int64"),
+        (lambda: BlockMask.from_kv_blocks(INTS, INTS), "they must be"),
+        (lambda: BlockMask.from_kv_blocks(INTS, INTS[None], INTS), "or neither"),
+    ],
+)  # fmt: skip
+def test_arguments(call, message):
+    with pytest.raises((ValueError, TypeError), match=message) as caught:
+        call()
+    assert len(str(caught.value)) < 200
+
+
+@pytest.mark.parametrize(
+    ("role", "mod", "message"),
+    [
+        ("score_mod", lambda s, b, h, q, kv: s if q > kv else -s, "torch.where"),
+        ("mask_mod", lambda b, h, q, kv: 0 <= q - kv <= 4, "chained comparison"),
+        ("score_mod", lambda s, b, h, q, kv: s + math.exp(h), "in place of `math`"),
+        ("score_mod", lambda s, b, h, q, kv: s + [1, 2, 3, 4][h], "index a tensor"),
+        ("score_mod", lambda s, b, h, q, kv: torch.lgamma(s), "`lgamma` is not supported"),
+        ("score_mod", lambda s, b, h, q, kv: s + torch.rand_like(s), "`rand_like` is not supported"),
+        ("score_mod", lambda s, b, h, q, kv: (s + TABLE).sum(), "index it with"),
+        ("score_mod", lambda s, b, h, q, kv: s + TABLE[q / 2], r"cast it with `.int\(\)`"),
+        ("score_mod", lambda s, b, h, q, kv: s + TABLE[h, q], "too many indices"),
+        ("score_mod", lambda s, b, h, q, kv: TABLE.add_(s), "cannot write"),
+        ("score_mod", lambda s, b, h, q, kv: s & q, "`and_` fails here"),
+        ("score_mod", lambda b, h, q, kv: q, r"5 arguments \(score, b, h, q_idx, kv_idx\)"),
+        ("mask_mod", lambda s, b, h, q, kv: q > kv, r"4 arguments \(b, h, q_idx, kv_idx\)"),
+        ("score_mod", lambda s, b, h, q, kv: q > kv, "goes in `mask_mod`"),
+        ("score_mod", lambda s, b, h, q, kv: s + TABLE[:3], r"one number, not .* shape \(3,\)"),
+        ("score_mod", lambda s, b, h, q, kv: None, "not a NoneType"),
+        ("mask_mod", lambda b, h, q, kv: q - kv, "one bool, not a torch.int32"),
+    ],
+)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_mods(role, mod, message, compiled):
+    attention = torch.compile(flex_attention, backend="eager") if compiled else flex_attention
+    with pytest.raises(ModError, match=rf"test_errors.py:{mod.__code__.co_firstlineno}: .*{message}"):
+        attention(Q, Q, Q, **{role: mod})
+
+
+def test_double_backward_raises(backend):
+    q, k, v = backend.qkv()
+    (dq,) = torch.autograd.grad(flex_attention(q, k, v).sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="no double backward"):
+        (dq.square().sum() + k.sum()).backward()
+
+
+def test_changing_a_capture_before_the_backward_raises():
+    bias = torch.randn(70)
+    out = flex_attention(*on("cpu").qkv(), lambda s, b, h, q, kv: s * bias[kv])
+    bias += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_named_backend_that_cannot_be_deterministic_raises(backend):
+    qkv, bias = backend.qkv(), backend.learnable(70)
+    run = lambda: check(qkv, lambda s, b, h, q, kv: s + bias[kv], learnable=[bias], deterministic=True)
+    if backend.name == "TORCH":
+        run()
+    else:
+        with pytest.raises(ValueError, match="in a deterministic order"):
+            run()
+
+
+def test_runs_without_triton():
+    script = """
+import sys
+sys.modules["triton"] = None
+import flexattn, torch
+q = torch.ones(1, 1, 4, 8, requires_grad=True)
+flexattn.flex_attention(q, q, q, lambda s, b, h, q, kv: s.tanh(), mask_mod=lambda b, h, q, kv: q >= kv).sum().backward()
+print(round(q.grad.sum().item()), flexattn.explain(q, q, q).backend)
+"""
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert result.stdout.split() == ["32", "TORCH"], result.stderr

@@ -1,0 +1,169 @@
+"""What only a GPU can show."""
+
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+import triton
+
+from benchmarks import accuracy
+from flexattn import BlockMask, PerformanceWarning, errors, explain, flex_attention, reference
+from tests.judge import TOLERANCE, assert_near, causal, check, on
+
+pytestmark = pytest.mark.gpu
+GPU = on("cuda")
+
+
+@pytest.fixture(params=["TRITON", pytest.param("HOPPER", marks=pytest.mark.hopper)])
+def name(request, monkeypatch):
+    monkeypatch.setenv("FLEXATTN_BACKEND", request.param)
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def free_memory():
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_error_is_flash_attention_2s(name, dtype, is_causal):
+    for scale in accuracy.SCALES:
+        assert max(accuracy.error_ratios(name, dtype, is_causal, scale)) < 1.03, scale
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("scale", [1, 4, 16])
+def test_soft_cap_at_large_scores(name, dtype, scale):
+    q, k, v = GPU.qkv(1, 2, 512, dim=128, dtype=dtype)
+    soft_cap = lambda s, b, h, q, kv: 30 * torch.tanh(s / 30)
+    want = reference.flex_attention(q * scale, k * scale, v, soft_cap)
+    exact_tanh = flex_attention(q * scale, k * scale, v, soft_cap, kernel_options={"BACKEND": "TORCH"})
+    # TORCH rounds only its output. The kernels round the weights too, which alone makes up to 1.42 times the error.
+    assert (flex_attention(q * scale, k * scale, v, soft_cap) - want).norm() < 1.5 * (exact_tanh - want).norm()
+
+
+def test_many_items_for_each_block(name):
+    mask = GPU.mask(lambda b, h, q, kv: ((q - kv).abs() < 200) & (q // 128 != 2), 700)
+    check(GPU.qkv(9, 8, 700, dim=64, kv_heads=2), block_mask=mask, enable_gqa=True)
+
+
+def test_128k_tokens_take_linear_memory(name):
+    q, k, v = GPU.qkv(1, 2, 131072, dim=128)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = flex_attention(q, k, v, mask_mod=causal)
+    gradients = torch.autograd.grad(out[:, :, -64:].sum(), (q, k, v))
+    assert torch.cuda.max_memory_allocated() - before < 8 * q.nbytes
+    want = reference.flex_attention(q[:, :, -64:], k, v, mask_mod=causal, align="bottom_right")
+    assert_near(out[:, :, -64:], want, TOLERANCE[q.dtype], 0, "out")
+    assert_near(gradients[2], torch.autograd.grad(want.sum(), v)[0], 2 * TOLERANCE[q.dtype], 0, "dv")
+
+
+def test_capture_of_more_than_2_to_the_31_elements(name):
+    table = torch.zeros(49152, 49152, dtype=torch.bool, device="cuda")
+    table[-200:, -200:] = small = torch.rand(200, 200, device="cuda") < 0.5
+    truth = {"mask_mod": lambda b, h, q, kv: small[q, kv]}
+    check(GPU.qkv(1, 1, 200), mask_mod=lambda b, h, q, kv: table[q + 48952, kv + 48952], truth=truth)
+
+
+def test_keys_spread_over_more_than_2_to_the_31_elements(name):
+    q, k, v = GPU.qkv(1, 1, 100, 140, 64)
+    store = torch.empty(140, 1, 1, 2**24, dtype=q.dtype, device="cuda").permute(1, 2, 0, 3)
+    store[..., :64], store[..., 64:128] = k.detach(), v.detach()
+    check([q, store[..., :64].requires_grad_(), store[..., 64:128].requires_grad_()])
+
+
+def test_new_lengths_scales_and_captures_compile_nothing(name, monkeypatch):
+    def step(batch, length, window):
+        table = GPU.learnable(2, 2 * length)
+        score_mod = lambda s, b, h, q, kv: s * (1 / window) + table[h, q - kv]
+        mask = GPU.mask(lambda b, h, q, kv: (q >= kv) & (q - kv < window), length)
+        flex_attention(*GPU.qkv(batch, 2, length), score_mod, mask, scale=1 / length).sum().backward()
+
+    step(2, 256, 50)
+    step(2, 256, 51)
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"]))
+    for number, length in enumerate([1, 2, 16, 17, 100, 127, 128, 129, 300, 512, 777, *range(1000, 3700, 300)]):
+        step(1 + number % 3, length, 1 + 8 * number)
+    assert not compiled
+
+
+def test_second_process_compiles_nothing(name, tmp_path):
+    script = """
+import flexattn, torch, triton
+misses = []
+triton.knobs.compilation.listener = lambda *, cache_hit, **_: misses.append(not cache_hit)
+q = torch.ones(1, 1, 200, 64, dtype=torch.float16, device="cuda", requires_grad=True)
+flexattn.flex_attention(q, q, q, lambda s, *_: s * 2, mask_mod=lambda b, h, q, kv: q >= kv).sum().backward()
+print(sum(misses))
+"""
+    folders = {"TRITON_CACHE_DIR": str(tmp_path / "triton"), "FLEXATTN_CACHE_DIR": str(tmp_path / "flexattn")}
+    runs = [subprocess.check_output([sys.executable, "-c", script], env=os.environ | folders) for _ in range(2)]
+    assert int(runs[0]) > 0 and int(runs[1]) == 0
+
+
+def test_cuda_graph_reads_lists_afresh(name):
+    qkv, counts, indices = GPU.qkv(1, 2, 128, 512), GPU.tensor([1], torch.int32), GPU.tensor([[0, 0]], torch.int32)
+    mask = BlockMask.from_kv_blocks(counts, indices, seq_lengths=(128, 512))
+
+    def step(attention=flex_attention):
+        out = attention(*qkv, lambda s, *_: s * torch.tensor(0.5), mask)
+        return out, *torch.autograd.grad(out.square().sum(), qkv)
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        results = step()
+    for count, blocks in ((2, [3, 1]), (1, [2, 0])):
+        counts.fill_(count)
+        indices.copy_(torch.tensor([blocks]))
+        graph.replay()
+        for ours, exact in zip(results, step(reference.flex_attention), strict=True):
+            assert_near(ours, exact, 2 * TOLERANCE[GPU.dtype], 0, "result")
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_deterministic_algorithms_are_followed(learns):
+    qkv, table = GPU.qkv(1, 4, 2048, dim=64), GPU.learnable(4, 4096).requires_grad_(learns)
+
+    def gradients():
+        out = flex_attention(*qkv, lambda s, b, h, q, kv: s + table[h, q - kv], mask_mod=causal)
+        return torch.autograd.grad(out.square().sum(), [*qkv, table][: 3 + learns])
+
+    torch.use_deterministic_algorithms(True, warn_only=True)  # cuBLAS would otherwise ask for a workspace setting
+    try:
+        first, *others = (gradients() for _ in range(5))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
+
+
+def test_float32_follows_the_tf32_setting(monkeypatch):
+    qkv = GPU.qkv(dim=64, dtype=torch.float32)
+    want = reference.flex_attention(*qkv)
+    error = lambda: (flex_attention(*qkv) - want).norm() / want.norm()
+    assert error() < 1e-6
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert 1e-5 < error() < 3e-3
+
+
+@pytest.mark.hopper
+def test_hopper_is_the_default_and_leaving_it_is_said_once():
+    assert explain(*GPU.qkv()).backward_backend == "HOPPER"
+    errors.warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            flex_attention(*GPU.qkv(dim=5))
+            flex_attention(*GPU.qkv(), kernel_options={"BACKEND": "TRITON"})
+            flex_attention(*GPU.qkv(dtype=torch.float64))
+    said = [str(warning.message) for warning in caught if warning.category is PerformanceWarning]
+    assert len(said) == 3 and "multiples of 8" in said[0] and "AUTO is faster" in said[1] and "float64" in said[2]
