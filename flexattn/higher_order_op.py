@@ -5,6 +5,7 @@ number that the mods close over and guarding on the rest. Calling the op plays t
 so both ways give the same program.
 """
 
+import contextlib
 import operator
 import re
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ import torch
 
 from flexattn import stages, torch_private
 from flexattn.stages import Marking, Recording, Stage
+from flexattn.tracing.value import ValuesFirst
 
 
 class Body:
@@ -38,9 +40,10 @@ class _FlexAttention(torch_private.HigherOrderOperator):
 
 @torch.compiler.disable  # after a graph break, Dynamo must not compile the recorder's own frames
 def _run(body: Any, args: Sequence[Any]) -> Any:
-    if isinstance(body, torch.fx.GraphModule):
-        return _play_back(body, args)
-    return body.run(Recording(args[0], body.plans), *args)
+    with ValuesFirst() if torch.compiler.is_exporting() else contextlib.nullcontext():
+        if isinstance(body, torch.fx.GraphModule):
+            return _play_back(body, args)
+        return body.run(Recording(args[0], body.plans), *args)
 
 
 class _Product:

@@ -1,4 +1,6 @@
+import dataclasses
 import os
+import types
 
 import pytest
 import torch
@@ -16,19 +18,38 @@ BACKENDS = [
     pytest.param(Backend("HOPPER", "cuda", torch.float16), id="hopper", marks=[pytest.mark.gpu, pytest.mark.hopper]),
 ]
 
+#: These start first, so that parallel workers end together.
+SLOWEST = ("test_random_programs", "test_values_and_gradients", "test_second_process_compiles_nothing")
+
 collect_ignore = [] if has_triton() else ["test_gpu.py", "test_offline_compilation.py"]
 
 
 def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+    if interpreting():
+        patch_the_language_once()
+
+
+def patch_the_language_once():
+    """The interpreter patches all of `triton.language` anew at each call of a kernel's helper, which is most of its time."""
+    from triton.runtime import interpreter
+
+    from flexattn.templates.common import scores
+
+    for function in (scores.tile_scores, scores.tl.sum):
+        interpreter._patch_lang(function.fn)
+    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # its checks assert nothing anyway
+    interpreter._patch_lang = lambda function: types.SimpleNamespace(restore=lambda: None)
 
 
 def pytest_collection_modifyitems(config, items):
     """The interpreter replaces Triton for a whole process, so a run has either its tests or all the others."""
     kept = [item for item in items if bool(item.get_closest_marker("interpreted")) == interpreting()]
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-    items[:] = kept
+    items[:] = sorted(kept, key=lambda item: item.originalname not in SLOWEST)
     for item in items:
         for marker, present in (("gpu", HAS_GPU), ("hopper", HAS_HOPPER)):
             if item.get_closest_marker(marker) and not present:

@@ -70,6 +70,10 @@ def ptxas_report(kernel):
     return int(re.search(r"(\d+) bytes spill stores", log)[1]), "serialized" in log
 
 
+def serialises_wgmma(kernel):
+    return ptxas_report(kernel)[1]
+
+
 def forward_and_backward(attention, dtype, dim, value_dim=None, length=512, heads=(4, 2)):
     q = torch.zeros(2, heads[0], length, dim, dtype=dtype, requires_grad=True)
     k = torch.zeros(2, heads[1], length, dim, dtype=dtype, requires_grad=True)

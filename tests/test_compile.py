@@ -80,7 +80,7 @@ def test_dynamic_shapes_compile_once(target, inside):
     table = target.learnable(4, 1000)
     score_mod = relative(table)
     attention, counter = counted(flex_attention, target, dynamic=True)
-    for batch, q_len, kv_len in [(3, 270, 520), (5, 300, 410), (6, 513, 700)]:
+    for batch, q_len, kv_len in [(7, 270, 520), (5, 300, 410), (6, 513, 700)]:
         mask = {"mask_mod": causal} if inside else {"block_mask": target.mask(causal, q_len, kv_len, align="bottom_right")}
         qkv = target.qkv(batch, 4, q_len, kv_len, kv_heads=2)
         check(qkv, score_mod, **mask, align="bottom_right", enable_gqa=True, learnable=[table], attention=attention)

@@ -74,8 +74,6 @@ def test_arguments(call, message):
         ("score_mod", lambda s, b, h, q, kv: torch.lgamma(s), "`lgamma` is not supported"),
         ("score_mod", lambda s, b, h, q, kv: s + torch.rand_like(s), "`rand_like` is not supported"),
         ("score_mod", lambda s, b, h, q, kv: (s + TABLE).sum(), "index it with"),
-        ("score_mod", lambda s, b, h, q, kv: s + TABLE[q / 2], r"cast it with `.int\(\)`"),
-        ("score_mod", lambda s, b, h, q, kv: s + TABLE[h, q], "too many indices"),
         ("score_mod", lambda s, b, h, q, kv: TABLE.add_(s), "cannot write"),
         ("score_mod", lambda s, b, h, q, kv: s & q, "`and_` fails here"),
         ("score_mod", lambda b, h, q, kv: q, r"5 arguments \(score, b, h, q_idx, kv_idx\)"),
@@ -91,6 +89,20 @@ def test_mods(role, mod, message, compiled):
     attention = torch.compile(flex_attention, backend="eager") if compiled else flex_attention
     with pytest.raises(ModError, match=rf"test_errors.py:{mod.__code__.co_firstlineno}: .*{message}"):
         attention(Q, Q, Q, **{role: mod})
+
+
+@pytest.mark.parametrize(
+    ("mod", "ours", "pytorchs"),
+    [
+        (lambda s, b, h, q, kv: s + TABLE[q / 2], r"cast it with `.int\(\)`", "indices must be long"),
+        (lambda s, b, h, q, kv: s + TABLE[h, q], "too many indices", "too many indices"),
+    ],
+)
+def test_indexing_that_pytorch_refuses_too(mod, ours, pytorchs):
+    with pytest.raises(ModError, match=rf"test_errors.py:{mod.__code__.co_firstlineno}: .*{ours}"):
+        flex_attention(Q, Q, Q, mod)
+    with pytest.raises(RuntimeError, match=rf"(?s){pytorchs}.*test_errors.py"):
+        torch.compile(flex_attention, backend="eager", fullgraph=True)(Q, Q, Q, mod)
 
 
 def test_double_backward_raises(backend):

@@ -32,7 +32,7 @@ def interpreting() -> bool:
 @functools.cache
 def target_of(device: torch.device) -> Target:
     if interpreting():
-        return Target("interpreter", (0, 0), 64 * 1024, 1)
+        return Target("interpreter", (0, 0), 512 * 1024, 1)
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Target("hip", (card.major, card.minor), 64 * 1024, card.multi_processor_count)

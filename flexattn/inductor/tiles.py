@@ -8,7 +8,7 @@ from flexattn.inductor.target import Target
 
 FORWARD, DQ, DKDV = "forward", "dq", "dkdv"
 
-#: The least that a matrix instruction takes.
+#: The shortest inner dimension of a matrix product.
 _SMALLEST = 16
 
 #: PyTorch's names for each kernel's query tile and key tile.
@@ -53,7 +53,7 @@ def choose(kernel: str, target: Target, demand: Demand, tuning: Mapping[str, Any
     sizes = [tuning.get(name, size) for name, size in zip(_OPTION_NAMES[kernel], sizes, strict=True)]
     rows, columns = reversed(sizes) if key_rows else sizes
     tiling = Tiling(key_rows, rows, columns, warps, tuning.get("num_stages", stages))
-    while shared_memory(kernel, tiling, demand, target) > target.shared_memory and (smaller := _shrink(tiling)):
+    while shared_memory(kernel, tiling, demand) > target.shared_memory and (smaller := _shrink(tiling, target)):
         tiling = smaller
     few_rows = tiling.rows < 128 and max(demand.key_width, demand.value_width) <= 128
     return dataclasses.replace(tiling, warps=tuning.get("num_warps", 4 if few_rows else warps))
@@ -63,7 +63,7 @@ def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, i
     """Rows, columns, warps and stages."""
     width = max(demand.key_width, demand.value_width)
     if target.kind == "interpreter":
-        return 64, 64, 4, 1
+        return 128, 128, 4, 1
     if demand.itemsize == 4:
         return (64, 32, 4, 2) if width <= 64 else (32, 32, 4, 2) if width == 128 else (16, 16, 8, 1)
     if width > 128:
@@ -77,17 +77,19 @@ def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, i
     return 128, 64, 8, 3
 
 
-def shared_memory(kernel: str, tiling: Tiling, demand: Demand, target: Target) -> int:
+def shared_memory(kernel: str, tiling: Tiling, demand: Demand) -> int:
     """An upper bound on what Triton will allocate. Compiled kernels are held against it in the tests."""
     both = demand.key_width + demand.value_width
     kept = tiling.rows * (demand.key_width if kernel == FORWARD else both) * demand.itemsize
     streamed = tiling.stages * tiling.columns * (both * demand.itemsize + 8)
+    if kernel == DKDV and tiling.stages == 1 and demand.itemsize == 2:  # the queries are then held in two layouts
+        streamed += tiling.columns * max(demand.key_width, demand.value_width) * demand.itemsize
     straddles = demand.block_size is not None and (demand.block_size[0] % tiling.q or demand.block_size[1] % tiling.kv)
     pair_bytes = (demand.pair_reads + bool(straddles)) * tiling.stages + 4  # and the scores, changing layout
     return kept + streamed + tiling.rows * tiling.columns * pair_bytes
 
 
-def _shrink(tiling: Tiling) -> Tiling | None:
+def _shrink(tiling: Tiling, target: Target) -> Tiling | None:
     if tiling.stages > 2:
         return dataclasses.replace(tiling, stages=tiling.stages - 1)
     if tiling.columns > 32 and 2 * tiling.columns >= tiling.rows:
@@ -98,6 +100,6 @@ def _shrink(tiling: Tiling) -> Tiling | None:
         return dataclasses.replace(tiling, stages=1)
     if tiling.columns > _SMALLEST:
         return dataclasses.replace(tiling, columns=tiling.columns // 2)
-    if tiling.rows > _SMALLEST:
+    if tiling.rows > (8 if target.nvidia else _SMALLEST):
         return dataclasses.replace(tiling, rows=tiling.rows // 2)
     return None

@@ -138,6 +138,15 @@ class Value(torch.Tensor):
     __int__ = __float__ = __index__ = tolist = item
 
 
+class ValuesFirst(torch.overrides.TorchFunctionMode):
+    """Keeps indexing by a `Value` away from outer modes: that of `torch.export` would ask for the index's number."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__getitem__ and any(True for _ in values_in(args)):
+            return Value.__torch_function__(func, types, args)
+        return func(*args, **(kwargs or {}))
+
+
 def values_in(arguments: Sequence[Any]) -> Iterator[Value]:
     for argument in arguments:
         if isinstance(argument, Value):

@@ -46,8 +46,8 @@ def forward(problem: Problem, results: Results) -> None:
 def backward(problem: Problem, gradients: Gradients) -> None:
     mods = binding.bind(problem.mods, target_of(problem.query.device), problem.query.dtype, gradients.captures)
     width = _tile_width(problem.query)
-    # Narrow heads leave registers for twice the queries, unless captured gradients need them.
-    tile_q = _TILE if max(width, _tile_width(problem.value)) == 64 and not gradients.captures else _GROUP_ROWS
+    # Narrow heads leave registers for twice the queries, unless a score_mod needs them.
+    tile_q = _TILE if max(width, _tile_width(problem.value)) == 64 and mods.lowered.score is None else _GROUP_ROWS
     dq_sum = gradients.lse.new_empty((row_passes.padded_rows(problem), width))
     row_terms = row_passes.prepare(problem, gradients, mods, dq_sum)
     work = planning.schedule(problem, mods, tile_q, _TILE, key_rows=True)

@@ -23,13 +23,12 @@ from flexattn.templates.common.scores import (
 
 
 @triton.jit
-def load_row_terms(row_terms, start, q, q_len, BOUNDED: tl.constexpr):
-    """Each row's lse and delta."""
+def load_row_term(term, q, q_len, BOUNDED: tl.constexpr):
+    """The rows' lse or delta."""
     if BOUNDED:
-        lse = tl.load(row_terms[0] + start + q, mask=q < q_len, other=0.0)
-        return lse, tl.load(row_terms[1] + start + q, mask=q < q_len, other=0.0)
+        return tl.load(term + q, mask=q < q_len, other=0.0)
     else:
-        return tl.load(row_terms[0] + start + q), tl.load(row_terms[1] + start + q)
+        return tl.load(term + q)
 
 
 @triton.jit
@@ -46,7 +45,8 @@ def attention_backward_dq(
     q = rows[:, None]
     queries = load_rows(query, b, h, row_tile * TILE_Q, sizes[2], TILE_Q, True)
     grads = load_rows(grad_out, b, h, row_tile * TILE_Q, sizes[2], TILE_Q, True)
-    lse, delta = load_row_terms(row_terms, padded_row(sizes, b, h), rows, sizes[2], True)
+    lse = load_row_term(row_terms[0] + padded_row(sizes, b, h), rows, sizes[2], True)
+    delta = load_row_term(row_terms[1] + padded_row(sizes, b, h), rows, sizes[2], True)
 
     result = tl.zeros([TILE_Q, query[6]], tl.float32)
     entry = entry_at(visits, 0)
@@ -93,14 +93,15 @@ def attention_backward_dkdv(
                 columns = first + tl.arange(0, TILE_Q)
                 q = columns[None, :]
                 queries = load_rows(query, b, h, first, sizes[2], TILE_Q, not plain)
-                grads = load_rows(grad_out, b, h, first, sizes[2], TILE_Q, not plain)
-                lse, delta = load_row_terms(row_terms, start, columns, sizes[2], not plain)
                 product = tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
                 scores = tile_scores(product, q, kv, entry, site, context, MODS, not plain, True)
+                lse = load_row_term(row_terms[0] + start, columns, sizes[2], not plain)
                 weights = exponential(scores, lse[None, :], context, MODS)
                 factor = gradient_factor(product, weights, q, kv, site, context, MODS, not plain)
+                grads = load_rows(grad_out, b, h, first, sizes[2], TILE_Q, not plain)
                 d_values = tl.dot(weights.to(grads.dtype), grads, d_values, input_precision=PRECISION)
-                spread = tl.dot(values, tl.trans(grads), input_precision=PRECISION) - delta[None, :]
+                spread = tl.dot(values, tl.trans(grads), input_precision=PRECISION)
+                spread -= load_row_term(row_terms[1] + start, columns, sizes[2], not plain)[None, :]
                 add_capture_gradients(weights, spread, product, q, kv, site, context, MODS)
                 d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, not plain)
                 d_keys = tl.dot(d_product.to(queries.dtype), queries, d_keys, input_precision=PRECISION)

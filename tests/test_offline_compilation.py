@@ -1,0 +1,107 @@
+"""Every template compiles for its targets and fits their shared memory. No GPU is needed."""
+
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitive_closure_source_code
+from torch._inductor.compile_fx import compile_fx
+from triton.runtime import Autotuner
+
+from flexattn import create_block_mask, flex_attention
+from tests import offline, test_operators
+from tests.judge import causal
+
+PORTABLE = ["attention_forward", "attention_backward_dkdv", "attention_backward_dq"]
+
+
+def plain(q, k, v):
+    return flex_attention(q, k, v, mask_mod=causal, enable_gqa=True)
+
+
+def demanding(q, k, v):
+    """A read and a gradient for each pair, and blocks that the tiles straddle."""
+    bias, slope = torch.zeros(4, 512, 512, requires_grad=True), torch.ones(4, 512, requires_grad=True)
+    mask = create_block_mask(causal, None, None, 512, 512, "cpu", 48)
+    score_mod = lambda s, b, h, q, kv: s.tanh() * slope[h, q] + bias[h, q, kv]
+    return flex_attention(q, k, v, score_mod, mask, enable_gqa=True)
+
+
+def compile_and_check(card, backend, attention, *shape):
+    with offline.compiling(card, backend) as kernels:
+        offline.forward_and_backward(attention, *shape)
+    for kernel in kernels:
+        assert kernel.metadata.shared <= offline.CARDS[card][2], kernel.name
+    return {kernel.name.removeprefix("flexattn_"): kernel for kernel in kernels}
+
+
+@pytest.mark.parametrize(
+    ("card", "attention", "dtype", "dim"),
+    [
+        *((card, plain, torch.bfloat16, 128) for card in offline.CARDS),
+        ("sm80", plain, torch.float16, 256),
+        ("sm86", demanding, torch.float16, 64),
+        ("sm86", plain, torch.float16, 256),
+        ("sm86", plain, torch.bfloat16, 512),
+        ("sm86", plain, torch.float32, 512),
+        ("gfx942", demanding, torch.float16, 80),
+        ("gfx942", plain, torch.float32, 512),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_portable_templates(card, attention, dtype, dim):
+    assert set(PORTABLE) < set(compile_and_check(card, "TRITON", attention, dtype, dim))
+
+
+@pytest.mark.parametrize(
+    ("attention", "dtype", "dims"),
+    [(plain, torch.bfloat16, (128, 128)), (plain, torch.float16, (64, 64)), (demanding, torch.float16, (96, 64))],
+    ids=["128", "64", "demanding"],
+)
+def test_hopper_templates(attention, dtype, dims):
+    kernels = compile_and_check("sm90", "HOPPER", attention, dtype, *dims)
+    for kernel in (kernels["hopper_forward"], kernels["hopper_backward"]):
+        assert "wgmma.mma_async" in kernel.asm["ptx"] and "cp.async.bulk.tensor" in kernel.asm["ptx"]
+        assert not offline.serialises_wgmma(kernel)
+
+
+@pytest.mark.parametrize("card", ["sm80", "gfx942"])
+def test_every_operation_compiles(card):
+    """In a mask, whose kernel is small."""
+    tables = [("float", test_operators.FLOAT), ("integer", test_operators.INTEGER)]
+    with offline.compiling(card, "TRITON") as kernels:
+        for kind, table in tables:
+            operands = test_operators.operands(kind, len(table), "cpu")
+            mod = test_operators.one_for_each_head(list(table.values()), operands)
+            create_block_mask(lambda b, h, q, kv, mod=mod: mod(kv.float(), b, h, q, kv) > 0, 1, 2, 64, 64, "cpu", 32)
+    assert len(kernels) == len(tables)
+
+
+class Captured(Exception):
+    pass
+
+
+def test_inductor_is_given_the_portable_templates():
+    """The graphs that reach Inductor hold the kernels, and each kernel's source stands alone."""
+    graphs, table = [], torch.zeros(4, 512, requires_grad=True)
+
+    def keep(forward_and_backward, *args, **kwargs):
+        graphs.append(forward_and_backward)
+        raise Captured
+
+    def attention(q, k, v):
+        return flex_attention(q, k, v, lambda s, b, h, q, kv: s + table[h, q - kv], mask_mod=causal, enable_gqa=True)
+
+    compiled = torch.compile(attention, fullgraph=True, backend=aot_autograd(fw_compiler=compile_fx, partition_fn=keep))
+    with offline.pretending("sm80", "TRITON"), pytest.raises(RuntimeError, match="Captured"):
+        offline.forward_and_backward(compiled, torch.float16, 64)
+    nodes = graphs[0].graph.nodes
+    assert not any(str(node.target).startswith("flexattn.") for node in nodes)
+    launches = {}
+    for node in (node for node in nodes if "kernel_idx" in node.kwargs):
+        kernel = kernel_side_table.get_kernel(node.kwargs["kernel_idx"])
+        kernel = kernel.fn if isinstance(kernel, Autotuner) else kernel
+        launches[kernel.__name__] = user_defined_triton_kernel_transitive_closure_source_code(kernel)
+        assert not any(name.startswith(("query", "key", "value")) for name in node.kwargs["tensors_to_clone"])
+    for name in PORTABLE:
+        assert all(f"def {part}(" in launches[f"flexattn_{name}"] for part in (name, "tile_scores", "score_mod"))
