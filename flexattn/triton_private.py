@@ -1,7 +1,7 @@
 """Every private, experimental or renamed Triton name that the library uses."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import triton.language as tl
@@ -50,12 +50,14 @@ tma_store_wait = tma.store_wait
 class _InterpretedLibdevice:
     """Stands in for libdevice in Triton's interpreter, which has none."""
 
+    _RENAMED: ClassVar = {"nearbyint": torch.round, "round_to_bfloat16": lambda x: x.bfloat16().float()}
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         from triton.runtime.interpreter import TensorHandle
 
         if name.startswith("_"):
             raise AttributeError(name)
-        function = getattr(torch, {"nearbyint": "round"}.get(name, name))
+        function = self._RENAMED.get(name) or getattr(torch, name)
 
         def call(*operands: Any) -> Any:
             operands = tl.broadcast(*operands) if len(operands) == 2 else operands

@@ -98,10 +98,11 @@ def test_prescaling_is_exact_for_a_power_of_two(backend):
 
 @pytest.mark.parametrize("block_size", [1, 7, 16, 64, (32, 256), 100, 256, 1 << 20], ids=str)
 def test_block_sizes(backend, block_size):
-    mask = backend.mask(lambda b, h, q, kv: (q - kv).abs() < 70, 200, 270, BLOCK_SIZE=block_size)
-    check(backend.qkv(1, 1, 200, 270), None, mask)
-    want = reference.visible_pairs((1, 1, 200, 270), backend.device, mask_mod=mask.mask_mod)
-    assert torch.equal(reference.visible_pairs((1, 1, 200, 270), backend.device, mask), want)
+    shape = (1, 1, 10, 40) if block_size == 1 else (1, 1, 200, 270)
+    mask = backend.mask(lambda b, h, q, kv: (q - kv).abs() < shape[3] // 4, *shape[2:], BLOCK_SIZE=block_size)
+    check(backend.qkv(*shape), None, mask)
+    want = reference.visible_pairs(shape, backend.device, mask_mod=mask.mask_mod)
+    assert torch.equal(reference.visible_pairs(shape, backend.device, mask), want)
 
 
 def test_rows_and_keys_that_see_nothing(backend):

@@ -45,7 +45,7 @@ def bind(
     """With `gradients`, a float32 buffer for each learnable capture, the source includes the backward."""
     learnable = None if gradients is None else tuple(slot in gradients for slot in range(len(mods.captures)))
     lowered = lowering.lower(mods.program, specialised_ints(mods), learnable)
-    dialect = codegen.Dialect(dtype.itemsize == 2, target.nvidia, tuple(map(_needs_64_bits, mods.captures)))
+    dialect = codegen.Dialect(dtype.itemsize == 2, target.kind, tuple(map(_needs_64_bits, mods.captures)))
     source = codegen.generate(lowered, dialect)
     return BoundMods(lowered, source, tuple(_argument(operand, mods, gradients or {}) for operand in source.operands))
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
-from flexattn.inductor.ir import PER_PAIR, LoweredMods, Node, ReadGradient, ancestors
+from flexattn.inductor.ir import COMPARISONS, PER_PAIR, LoweredMods, Node, ReadGradient, ancestors
 from flexattn.inductor.op_table import OPS
 from flexattn.tracing.vocabulary import DTYPE_NAMES
 
@@ -21,7 +21,7 @@ _INDICES = "b, h, q, kv, operands"
 @dataclasses.dataclass(frozen=True)
 class Dialect:
     fast_math: bool  # q, k and v are half precision, so rounding errors of a few float32 ulps are lost anyway
-    nvidia: bool
+    target: str  # `Target.kind`
     wide_captures: tuple[bool, ...]  # which captures need 64-bit offsets
 
 
@@ -137,11 +137,15 @@ class _Writer:
                 return f"tl.cast({self.operand('float_bits', node.detail)}, tl.int64).to(tl.float64, bitcast=True)"
             case "int" | "float":
                 return f"tl.cast({self.operand(node.op, node.detail)}, {_type(node.dtype)})"
+            case "cast" if node.dtype == torch.bfloat16 and self.dialect.target == "interpreter":  # it would truncate
+                return f"libdevice.round_to_bfloat16({args[0]}).to(tl.bfloat16)"
             case "cast":
                 return f"{args[0]}.to({_type(node.dtype)})"
             case "read":
                 return self.load(node)
         op = OPS[node.op]
+        if node.op in COMPARISONS and self.dialect.target == "interpreter" and not _axes([node]):
+            return f"({op.triton.format(*args)}).to(tl.int32) != 0"  # it would spread a scalar's truth as a float
         if node.dtype != torch.float32:
             return op.triton.format(*args)
         if not self.dialect.fast_math or node in self.decisive:
@@ -150,7 +154,7 @@ class _Writer:
             return (op.exact32 or op.triton).format(*args)
         if node.op == "div" and _axes(node.args[1:]) < _axes([node]):
             return f"{args[0]} * (1.0 / {args[1]})"
-        return ((self.dialect.nvidia and op.fast32_nvidia) or op.fast32 or op.triton).format(*args)
+        return ((self.dialect.target == "cuda" and op.fast32_nvidia) or op.fast32 or op.triton).format(*args)
 
     def locate(self, slot: int, indices: Sequence[Node]) -> tuple[list[str], str]:
         """The indices with negative ones wrapped, and whether they all lie inside the capture."""

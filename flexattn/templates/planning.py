@@ -13,6 +13,7 @@ from flexattn.templates.problem import Blocks, Problem
 from flexattn.tracing.program import Mods
 
 _CLASSIFY = Template(kernels.classify_blocks, aligned=())
+_CLASSIFY_SMALL = Template(kernels.classify_small_blocks, aligned=())
 _LIST_TILES = Template(kernels.list_tiles, aligned=())
 
 #: How much of what the programs stream through may be in use at once, and still come from the L2 cache.
@@ -37,8 +38,13 @@ class Work(NamedTuple):
 def classify(states: torch.Tensor, mods: Mods, lengths: tuple[int, int], size: tuple[int, int], shift: int) -> None:
     """Fill `states` by evaluating `mask_mod` on every pair."""
     bound = binding.bind(mods, target_of(states.device), torch.float32)
-    _CLASSIFY.launch(
-        states.numel(),
+    step = 64 if min(size) > 32 else 32
+    template, programs = _CLASSIFY, states.numel()
+    if size[0] * size[1] <= 256:
+        batch, heads, rows, columns = states.shape
+        template, programs = _CLASSIFY_SMALL, batch * heads * count_blocks(rows, step) * count_blocks(columns, step)
+    template.launch(
+        programs,
         bound.source,
         {"num_warps": 4},
         states=states,
@@ -46,7 +52,7 @@ def classify(states: torch.Tensor, mods: Mods, lengths: tuple[int, int], size: t
         operands=bound.operands,
         BLOCK_Q=size[0],
         BLOCK_KV=size[1],
-        STEP=64 if min(size) > 32 else 32,
+        STEP=step,
     )
 
 

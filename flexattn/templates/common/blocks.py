@@ -23,9 +23,33 @@ def classify_blocks(
             q, kv = down + tl.arange(0, STEP)[:, None], across + tl.arange(0, STEP)[None, :]
             visible = MODS[1](which // heads, which % heads, q_first + q + shift, kv_first + kv, operands)
             outcomes |= tl.where((q < height) & (kv < width), tl.where(visible, 1, 2), 0)
-    some = tl.max(outcomes & 1) != 0
     whole = (tl.max(outcomes) < 2) & (height == BLOCK_Q) & (width == BLOCK_KV)
-    tl.store(states + block, tl.where(some, tl.where(whole, FULL, PARTIAL), 0).to(tl.uint8))
+    tl.store(states + block, state_of(tl.max(outcomes & 1) != 0, whole))
+
+
+@triton.jit
+def classify_small_blocks(
+    states, sizes, operands, BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr, STEP: tl.constexpr, MODS
+):
+    """`STEP` by `STEP` blocks a program, one pair of each at a time."""
+    heads, q_len, kv_len, shift = sizes
+    rows, columns = tl.cdiv(q_len, BLOCK_Q), tl.cdiv(kv_len, BLOCK_KV)
+    row_steps, column_steps = tl.cdiv(rows, STEP), tl.cdiv(columns, STEP)
+    which = tl.program_id(0) // (row_steps * column_steps)
+    row = tl.program_id(0) // column_steps % row_steps * STEP + tl.arange(0, STEP)[:, None]
+    column = tl.program_id(0) % column_steps * STEP + tl.arange(0, STEP)[None, :]
+    seen = tl.zeros([STEP, STEP], tl.int32)
+    for pair in range(BLOCK_Q * BLOCK_KV):
+        q, kv = row * BLOCK_Q + pair // BLOCK_KV, column * BLOCK_KV + pair % BLOCK_KV
+        visible = MODS[1](which // heads, which % heads, q + shift, kv, operands)
+        seen += ((q < q_len) & (kv < kv_len) & visible).to(tl.int32)
+    states += (which.to(tl.int64) * rows + row) * columns + column
+    tl.store(states, state_of(seen > 0, seen == BLOCK_Q * BLOCK_KV), mask=(row < rows) & (column < columns))
+
+
+@triton.jit
+def state_of(some_visible, all_visible):
+    return tl.where(some_visible, tl.where(all_visible, FULL, PARTIAL), 0).to(tl.uint8)
 
 
 @triton.jit
