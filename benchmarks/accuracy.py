@@ -25,9 +25,13 @@ def error_ratios(backend: str, dtype: torch.dtype, is_causal: bool, scale: float
         return [out.detach(), *torch.autograd.grad(out, inputs, grad.to(dtype))]
 
     truth = results(lambda *qkv: flexattn.reference.flex_attention(*qkv, mask_mod=mask_mod), torch.float64)
-    ours = results(lambda *qkv: flexattn.flex_attention(*qkv, mask_mod=mask_mod, kernel_options={"BACKEND": backend}), dtype)
+    ours = results(
+        lambda *qkv: flexattn.flex_attention(*qkv, mask_mod=mask_mod, kernel_options={"BACKEND": backend}), dtype
+    )
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        theirs = results(lambda *qkv: torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=is_causal), dtype)
+        theirs = results(
+            lambda *qkv: torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=is_causal), dtype
+        )
     return [float((a - exact).norm() / (b - exact).norm()) for a, b, exact in zip(ours, theirs, truth, strict=True)]
 
 

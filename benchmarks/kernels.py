@@ -143,7 +143,9 @@ def main() -> None:
         attentions = {c: a for c in CONTENDERS if (a := make_attention(c, case, arguments.compile_mode))}
         times, pairs = measure(case, attentions)
         work = pairs * case.shape[3] / 1e9
-        rates = [f"{4 * work / times[c][0]:.0f} / {10 * work / times[c][1]:.0f}" if c in times else "" for c in CONTENDERS]
+        rates = [
+            f"{4 * work / times[c][0]:.0f} / {10 * work / times[c][1]:.0f}" if c in times else "" for c in CONTENDERS
+        ]
         gains.append([sum(times["PyTorch"]) / sum(times[contender]) for contender in CONTENDERS[:2]])
         print(f"| {name} | {' | '.join(rates)} | {gains[-1][0]:.2f} | {gains[-1][1]:.2f} |", flush=True)
     means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*gains, strict=True))

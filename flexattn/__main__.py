@@ -28,7 +28,9 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dtype, length = (torch.bfloat16, 4096) if device == "cuda" else (torch.float32, 1024)
     torch.manual_seed(0)
-    q, k, v, grad = (torch.randn(1, _HEADS, length, _DIM, dtype=dtype, device=device).requires_grad_() for _ in range(4))
+    q, k, v, grad = (
+        torch.randn(1, _HEADS, length, _DIM, dtype=dtype, device=device).requires_grad_() for _ in range(4)
+    )
     table = torch.randn(_HEADS, _WINDOW, device=device, requires_grad=True)
     mask = flexattn.create_block_mask(lambda b, h, q, kv: (q >= kv) & (q - kv < _WINDOW), None, None, length, length)
     mask = mask.to(device)

@@ -42,8 +42,8 @@ def explain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: 
     """Takes `flex_attention`'s arguments, and computes no attention. Print the result."""
     given = inspect.signature(attention.flex_attention).bind(query, key, value, *args, **kwargs).arguments
     body, tensors = attention.prepare(**{name: item for name, item in given.items() if not name.startswith("return_")})
-    stage = Recording(tensors[0])
-    call = stage.call(*body.arguments(stage, *tensors))
+    with Recording(tensors[0]) as stage:
+        call = stage.call(*body.arguments(stage, *tensors))
     mods = call.mods
     learnable = tuple(capture.requires_grad for capture in mods.captures)
     forward, backward = call.choose_backend(), call.choose_backend(learnable)

@@ -15,7 +15,6 @@ import torch
 
 from flexattn import stages, torch_private
 from flexattn.stages import Marking, Recording, Stage
-from flexattn.tracing.value import ValuesFirst
 
 
 class Body:
@@ -34,16 +33,17 @@ class _FlexAttention(torch_private.HigherOrderOperator):
     def __init__(self) -> None:
         super().__init__("flexattn_mods", cacheable=True)
 
-    def __call__(self, body: Any, *args: Any) -> Any:  # type: ignore[override]
+    def __call__(self, body: Any, *args: Any) -> Any:
         return _run(body, args)
 
 
 @torch.compiler.disable  # after a graph break, Dynamo must not compile the recorder's own frames
 def _run(body: Any, args: Sequence[Any]) -> Any:
-    with ValuesFirst() if torch.compiler.is_exporting() else contextlib.nullcontext():
-        if isinstance(body, torch.fx.GraphModule):
-            return _play_back(body, args)
-        return body.run(Recording(args[0], body.plans), *args)
+    if isinstance(body, torch.fx.GraphModule):
+        with contextlib.ExitStack() as stack:
+            return _play_back(body, args, stack)
+    with Recording(args[0], body.plans) as stage:
+        return body.run(stage, *args)
 
 
 class _Product:
@@ -56,12 +56,12 @@ class _Product:
         return self.stage.scaled_score(scale)
 
 
-def _play_back(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+def _play_back(module: torch.fx.GraphModule, inputs: Sequence[Any], stack: contextlib.ExitStack) -> Any:
     # Not `fx.Interpreter`: on torch 2.11 that replaces the current node's metadata, and checkpointing loses its tags.
     values: dict[torch.fx.Node, Any] = {}
     remaining, stage = iter(inputs), None
     for node in module.graph.nodes:
-        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
+        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if stage is not None:
             lines = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
             stage.recorder.location = ":".join(lines[-1]) if lines else None
@@ -74,7 +74,7 @@ def _play_back(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         elif node.op == "call_method":
             values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
         elif node.target is stages.PARAMETER:
-            stage = stage or Recording(args[0][0])
+            stage = stage or stack.enter_context(Recording(args[0][0]))
             values[node] = stage.parameter(args[1]) if args[1] else _Product(stage)
         elif stage is not None and node.target in (stages.ATTEND, stages.CLASSIFY):
             values[node] = (stage.attend if node.target is stages.ATTEND else stage.classify)(*args)
@@ -89,7 +89,9 @@ class _ScalarIndexing(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__getitem__:
             keys = args[1] if isinstance(args[1], tuple) else (args[1],)
-            scalar = [isinstance(k, torch.Tensor) and not k.ndim and k.dtype in (torch.int32, torch.int64) for k in keys]
+            scalar = [
+                isinstance(k, torch.Tensor) and not k.ndim and k.dtype in (torch.int32, torch.int64) for k in keys
+            ]
             if any(scalar):
                 return func(args[0], tuple(0 if hit else k for k, hit in zip(keys, scalar, strict=True))).clone()
         return func(*args, **(kwargs or {}))

@@ -41,7 +41,9 @@ def _unpack_mods(mods: Mods) -> tuple[Any, ...]:
     return list(mods.captures), list(mods.ints), list(mods.floats), mods.program
 
 
-def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], inline: Callable[..., bool]) -> Any:
+def _define(
+    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], inline: Callable[..., bool]
+) -> Any:
     """Where `inline` says so, `torch.compile` traces through `run`, which puts its kernels into the generated code."""
     op = torch.library.custom_op(f"flexattn::{name}", run, mutates_args=(), schema=schema)
     op.register_fake(fake)
@@ -96,7 +98,9 @@ def _save(ctx: Any, call: Call, outputs: Sequence[Tensor]) -> None:
     ctx.set_materialize_grads(False)
     # A built mask never changes, and may have been made under `inference_mode`, where autograd cannot save it.
     unchanging = call.mask if call.plans is not None else ()
-    ctx.save_for_backward(out, lse, call.query, call.key, call.value, *call.mask[len(unchanging) :], *call.mods.captures)
+    ctx.save_for_backward(
+        out, lse, call.query, call.key, call.value, *call.mask[len(unchanging) :], *call.mods.captures
+    )
     ctx.learnable = [capture.requires_grad for capture in call.mods.captures]
     ctx.unchanging, ctx.mods = unchanging, dataclasses.replace(call.mods, captures=())
     ctx.settings = (call.scale, call.block_size, call.bottom_right, call.options, call.plans)
@@ -120,15 +124,17 @@ def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tu
 def _operator_gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Any, ...]:
     call, of_inputs, of_captures = _gradients(ctx, grad_out, grad_lse)
     # PyTorch takes any empty list for a list of tensors, whose gradient must be a list too.
-    ints, floats, block_size = (None if items else [] for items in (call.mods.ints, call.mods.floats, call.block_size))
-    return *of_inputs, [None] * len(call.mask), of_captures, ints, floats, None, None, block_size, None, None
+    of_numbers: list[Any] = [None if numbers else [] for numbers in (call.mods.ints, call.mods.floats)]
+    return *of_inputs, [None] * len(call.mask), of_captures, *of_numbers, *[None] * 5
 
 
 def _refuse_double_backward(ctx: Any, *_: Any) -> NoReturn:
     raise RuntimeError("flex_attention has no double backward; for second derivatives use flexattn.reference")
 
 
-_attention.register_autograd(_operator_gradients, setup_context=lambda ctx, inputs, output: _save(ctx, _pack(*inputs), output))
+_attention.register_autograd(
+    _operator_gradients, setup_context=lambda ctx, inputs, output: _save(ctx, _pack(*inputs), output)
+)
 _attention_backward.register_autograd(_refuse_double_backward)
 
 
@@ -142,7 +148,7 @@ class _DirectAttention(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Any, ...]:
         _, of_inputs, of_captures = _gradients(ctx, grad_out, grad_lse)
         return None, *of_inputs, *of_captures
 
@@ -159,8 +165,8 @@ def _runs_directly(call: Call) -> bool:
 def attention(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """The output, lse and maximum scores."""
     if _runs_directly(call):
-        return _DirectAttention.apply(call, call.query, call.key, call.value, *call.mods.captures)  # type: ignore[no-any-return]
-    return _attention(*_unpack(call))  # type: ignore[no-any-return]
+        return _DirectAttention.apply(call, call.query, call.key, call.value, *call.mods.captures)
+    return _attention(*_unpack(call))
 
 
 def classify_blocks(
@@ -168,4 +174,4 @@ def classify_blocks(
 ) -> Tensor:
     mods = dataclasses.replace(mods, captures=[capture.detach() for capture in mods.captures])
     anchor = torch.empty(0, device=device)  # the dispatcher finds the device from a tensor
-    return _classify_blocks(anchor, *_unpack_mods(mods), list(shape), list(block_size), bottom_right)  # type: ignore[no-any-return]
+    return _classify_blocks(anchor, *_unpack_mods(mods), list(shape), list(block_size), bottom_right)

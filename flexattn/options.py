@@ -90,4 +90,6 @@ def decode(text: str, backward: bool) -> Options:
     prefix = "bwd_" if backward else "fwd_"
     given |= {key.removeprefix(prefix): value for key, value in given.items() if key.startswith(prefix)}
     deterministic = given["deterministic"] == "1" if "deterministic" in given else None
-    return Options(given.get("BACKEND"), deterministic, {key: int(given[key]) for key in _TUNING_VALUES if key in given})
+    return Options(
+        given.get("BACKEND"), deterministic, {key: int(given[key]) for key in _TUNING_VALUES if key in given}
+    )

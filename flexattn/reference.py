@@ -94,7 +94,7 @@ def _on_pairs(mod: Callable[..., Any], columns: Sequence[Tensor]) -> Tensor:
     if not len(columns[0]):
         return columns[0]
     with _Gathering():
-        return torch.vmap(one_pair)(*columns)  # type: ignore[no-any-return]
+        return torch.vmap(one_pair)(*columns)
 
 
 class _Gathering(torch.overrides.TorchFunctionMode):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from flexattn.errors import warn_once
+from flexattn.errors import debugging, warn_once
 from flexattn.inductor.target import has_triton, interpreting, target_of
 from flexattn.options import Options, backend_name
 from flexattn.templates.problem import Backend
@@ -31,12 +31,18 @@ class Choice(NamedTuple):
         """Imported late, since Triton may be missing."""
         if self.warning:
             warn_once(self.warning)
-        return importlib.import_module(f"flexattn.templates.{_MODULES[self.name]}.backend")  # type: ignore[return-value]
+        return importlib.import_module(f"flexattn.templates.{_MODULES[self.name]}.backend")
 
 
 def choose(job: Job, options: Options) -> Choice:
-    repeatable = torch.are_deterministic_algorithms_enabled() if options.deterministic is None else options.deterministic
-    obstacles = {"HOPPER": _hopper_obstacle(job, repeatable), "TRITON": _triton_obstacle(job, repeatable), "TORCH": None}
+    repeatable = (
+        torch.are_deterministic_algorithms_enabled() if options.deterministic is None else options.deterministic
+    )
+    obstacles = {
+        "HOPPER": _hopper_obstacle(job, repeatable),
+        "TRITON": _triton_obstacle(job, repeatable),
+        "TORCH": None,
+    }
     origin = "kernel_options" if options.backend else "FLEXATTN_BACKEND"
     name = options.backend or backend_name(os.environ.get("FLEXATTN_BACKEND") or "AUTO", origin)
     if name != "AUTO":
@@ -59,7 +65,7 @@ def choose(job: Job, options: Options) -> Choice:
 def builds_masks_with_triton(device: torch.device) -> bool:
     asked = backend_name(os.environ.get("FLEXATTN_BACKEND") or "AUTO", "FLEXATTN_BACKEND")
     wanted = asked == "TRITON" or (asked != "TORCH" and device.type == "cuda")
-    return wanted and _triton_obstacle(Job(device, torch.float32, (1, 1)), False) is None
+    return wanted and not debugging() and _triton_obstacle(Job(device, torch.float32, (1, 1)), False) is None
 
 
 def _is_hopper(device: torch.device) -> bool:

@@ -4,6 +4,7 @@ A body runs on one of two stages. `Recording` does the work. `Marking` is what D
 operators in a subgraph, which `higher_order_op` later plays back on a `Recording`.
 """
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from flexattn import ops
+from flexattn import ops, torch_private
 from flexattn.errors import ModError
 from flexattn.execution import Call, accumulation_dtype, empty_in_order_of, empty_states
 from flexattn.inductor import lowering
@@ -20,15 +21,30 @@ from flexattn.options import PRESCALED
 from flexattn.sparsity.states import PARTIAL
 from flexattn.tracing.program import Mods
 from flexattn.tracing.recorder import Recorder
+from flexattn.tracing.value import Value, ValuesFirst
 
 Tensor = torch.Tensor
 
 
 class Recording:
+    """Enter it before running a mod."""
+
     def __init__(self, anchor: Tensor, plans: dict[Any, Any] | None = None) -> None:
         self.recorder = Recorder(anchor.device, accumulation_dtype(anchor.dtype))
+        self._while_recording = contextlib.ExitStack()
         self.plans = plans
         self.scale: float | None = None  # None saves the kernels a multiplication
+
+    def __enter__(self) -> "Recording":
+        if torch.compiler.is_exporting():
+            self._while_recording.enter_context(ValuesFirst())
+        if torch_private.saved_tensor_hooks() is not None:
+            # A custom backward is recorded at once, and unpacking what it saved would set off a checkpoint's replay.
+            self._while_recording.enter_context(torch.autograd.graph.saved_tensors_hooks(_set_aside, lambda x: x))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._while_recording.close()
 
     def parameter(self, position: int) -> Tensor:
         return self.recorder.parameter(position)
@@ -38,7 +54,7 @@ class Recording:
         if isinstance(scale, (int, float)) and 0 < scale < torch.inf:
             self.scale = float(scale)
             return self.parameter(0)
-        return self.parameter(0) * scale  # type: ignore[no-any-return]
+        return self.parameter(0) * scale
 
     def attend(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         return ops.attention(self.call(*arguments))
@@ -83,9 +99,14 @@ class Recording:
 
     def _finish(self, score: Tensor | None, visible: Tensor | None) -> Mods:
         mods, device = self.recorder.finish(score, visible), self.recorder.device
+        self._while_recording.close()
         if all(capture.device == device for capture in mods.captures):
             return mods
         return dataclasses.replace(mods, captures=[_brought_to(device, capture) for capture in mods.captures])
+
+
+def _set_aside(tensor: Tensor) -> Tensor:
+    return tensor if isinstance(tensor, Value) else tensor.detach()  # or a saved output would keep itself alive
 
 
 def _varying(mods: Mods, open_dimensions: Sequence[bool]) -> list[bool]:
@@ -155,17 +176,17 @@ class Marking:
         self.anchors = list(anchors)
 
     def parameter(self, position: int) -> Tensor:
-        return PARAMETER(self.anchors, position, _environment())  # type: ignore[no-any-return]
+        return PARAMETER(self.anchors, position, _environment())
 
     def scaled_score(self, scale: Any) -> Tensor:
-        return self.parameter(0) * scale  # type: ignore[no-any-return]
+        return self.parameter(0) * scale
 
     def attend(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         out, lse, max_scores = ATTEND(*arguments)
         return out, lse, max_scores.detach()
 
     def classify(self, *arguments: Any) -> Tensor:
-        return CLASSIFY(*arguments)  # type: ignore[no-any-return]
+        return CLASSIFY(*arguments)
 
 
 Stage = Recording | Marking

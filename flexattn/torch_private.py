@@ -1,4 +1,4 @@
-"""Every private PyTorch name that the library uses. `tests/test_private_names.py` says which one moved."""
+"""Every private PyTorch name that the library uses. `tests/test_package.py` says which one moved."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -46,6 +46,11 @@ def autograd_edge(tensor: torch.Tensor) -> tuple[Any, int]:
 def output_count(node: Any) -> int:
     """How many results the `autograd.Function` behind a graph node returned."""
     return len(node._input_metadata)
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The pack and unpack functions in force, such as checkpointing's."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def dispatch_is_watched() -> bool:

@@ -38,7 +38,9 @@ __all__ = [
 def _tma_add_by_builder(descriptor: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
     """Triton 3.6 has the instruction and no function for it."""
     coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, coordinates, source.handle)
+    _semantic.builder.create_async_tma_reduce(
+        ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, coordinates, source.handle
+    )
 
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -57,7 +59,7 @@ class _InterpretedLibdevice:
 
         if name.startswith("_"):
             raise AttributeError(name)
-        function = self._RENAMED.get(name) or getattr(torch, name)
+        function: Any = self._RENAMED.get(name) or getattr(torch, name)
 
         def call(*operands: Any) -> Any:
             operands = tl.broadcast(*operands) if len(operands) == 2 else operands

@@ -27,12 +27,12 @@ collect_ignore = [] if has_triton() else ["test_gpu.py", "test_offline_compilati
 def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
-    if interpreting():
+    if interpreting() and has_triton():
         patch_the_language_once()
 
 
 def patch_the_language_once():
-    """The interpreter patches all of `triton.language` anew at each call of a kernel's helper, which is most of its time."""
+    """The interpreter patches all of `triton.language` anew at each call of a helper, which is most of its time."""
     from triton.runtime import interpreter
 
     from flexattn.templates.common import scores
@@ -51,9 +51,9 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = sorted(kept, key=lambda item: item.originalname not in SLOWEST)
     for item in items:
-        for marker, present in (("gpu", HAS_GPU), ("hopper", HAS_HOPPER)):
+        for marker, present in (("gpu", HAS_GPU), ("hopper", HAS_HOPPER), ("interpreted", has_triton())):
             if item.get_closest_marker(marker) and not present:
-                item.add_marker(pytest.mark.skip(reason=f"needs {'a GPU' if marker == 'gpu' else 'a Hopper GPU'}"))
+                item.add_marker(pytest.mark.skip(reason=f"this machine cannot run {marker} tests"))
 
 
 @pytest.fixture(autouse=True)

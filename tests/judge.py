@@ -20,7 +20,19 @@ class Backend:
     device: str
     dtype: torch.dtype
 
-    def qkv(self, batch=1, heads=2, q_len=70, kv_len=None, dim=16, *, value_dim=None, kv_heads=None, kv_batch=None, dtype=None):
+    def qkv(
+        self,
+        batch=1,
+        heads=2,
+        q_len=70,
+        kv_len=None,
+        dim=16,
+        *,
+        value_dim=None,
+        kv_heads=None,
+        kv_batch=None,
+        dtype=None,
+    ):
         kv = (kv_batch or batch, kv_heads or heads, q_len if kv_len is None else kv_len)
         shapes = ((batch, heads, q_len, dim), (*kv, dim), (*kv, value_dim or dim))
         return [torch.randn(shape).to(self.device, dtype or self.dtype).requires_grad_() for shape in shapes]

@@ -131,7 +131,9 @@ def test_empty_dimensions(backend, shape):
 def test_row_statistics_without_gradients(backend, score_mod):
     q, k, v = backend.qkv()
     with torch.no_grad():
-        _, aux = flex_attention(q, k, v, score_mod, mask_mod=lambda b, h, q, kv: q > kv, return_aux=AuxRequest(True, True))
+        _, aux = flex_attention(
+            q, k, v, score_mod, mask_mod=lambda b, h, q, kv: q > kv, return_aux=AuxRequest(True, True)
+        )
         scores = q.double() @ k.double().mT * (0.5 if score_mod else 0.25)
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(), -torch.inf)
     torch.testing.assert_close(aux.max_scores, scores.amax(-1).float(), atol=1e-5, rtol=1e-5)
@@ -183,7 +185,7 @@ def test_mask_mod_is_never_stale(backend):
     qkv, limit = backend.qkv(1, 1, 20, 200), backend.tensor(3)
     for _ in range(2):
         check(qkv, mask_mod=lambda b, h, q, kv: kv < limit)
-        limit += 150
+        limit.add_(150)
 
 
 def test_float64_passes_gradcheck():
@@ -210,6 +212,12 @@ def test_explain_shows_each_stage(backend):
     report = flexattn.explain(*backend.qkv(), lambda s, b, h, q, kv: s.tanh() + table[h, q - kv], mask_mod=causal)
     assert (report.backend, report.backward_backend) == (backend.name, backend.name)
     text = str(report)
-    for part in ("FLEXATTN_BACKEND names it", "(2, 140), gets a gradient", "aten.tanh", "def score_gradient", "atomic_add"):
+    for part in (
+        "FLEXATTN_BACKEND names it",
+        "(2, 140), gets a gradient",
+        "aten.tanh",
+        "def score_gradient",
+        "atomic_add",
+    ):
         assert part in text
     assert len(report.joint_graph.graph.nodes) > len(report.forward_graph.graph.nodes)

@@ -55,6 +55,22 @@ def test_masks_under_inductor(target, source):
     check(target.qkv(2, 2, 150), relative(table), mask_mod=causal, scale=0.1, learnable=[table], attention=attention)
 
 
+def test_inputs_and_gradients_whose_layout_inductor_chooses(target):
+    """Odd sizes tempt it to pad strides, and the gradient of a sum has none."""
+
+    def loss(packed, bias, attention=flex_attention):
+        q, k, v = (packed * 2).transpose(1, 2).chunk(3, dim=1)
+        doubled = (bias * 2)[:, 1:]
+        return attention(q.sin(), k, v, lambda s, b, h, q, kv: s + doubled[q, kv], mask_mod=causal).sum(
+            dtype=torch.float64
+        )
+
+    inputs = (target.qkv(2, 131, 9, dim=24)[0], target.learnable(131, 1031))
+    got = torch.autograd.grad(counted(loss, target)[0](*inputs), inputs)
+    for ours, exact in zip(got, torch.autograd.grad(loss(*inputs, reference.flex_attention), inputs), strict=True):
+        assert_near(ours, exact, 3 * TOLERANCE[target.dtype], 0, "gradient")
+
+
 def test_mask_returned_from_a_compiled_builder(target):
     count = target.tensor([140, 20])
     mask_mod = lambda b, h, q, kv: (q >= kv) & (kv < count[b])
@@ -81,7 +97,9 @@ def test_dynamic_shapes_compile_once(target, inside):
     score_mod = relative(table)
     attention, counter = counted(flex_attention, target, dynamic=True)
     for batch, q_len, kv_len in [(7, 270, 520), (5, 300, 410), (6, 513, 700)]:
-        mask = {"mask_mod": causal} if inside else {"block_mask": target.mask(causal, q_len, kv_len, align="bottom_right")}
+        mask = (
+            {"mask_mod": causal} if inside else {"block_mask": target.mask(causal, q_len, kv_len, align="bottom_right")}
+        )
         qkv = target.qkv(batch, 4, q_len, kv_len, kv_heads=2)
         check(qkv, score_mod, **mask, align="bottom_right", enable_gqa=True, learnable=[table], attention=attention)
     assert counter.frame_count == 1
@@ -121,7 +139,9 @@ def test_checkpointing(target, monkeypatch, compiled, kind, forwards):
     (counted(model, target)[0] if compiled else model)(*inputs).sum().backward()
     if not (compiled and os.environ["FLEXATTN_BACKEND"] == "TRITON"):  # there the kernels are in Inductor's own code
         assert len(calls) == forwards
-    for tensor, exact in zip(inputs, torch.autograd.grad(layer(*inputs, reference.flex_attention).sum(), inputs), strict=True):
+    for tensor, exact in zip(
+        inputs, torch.autograd.grad(layer(*inputs, reference.flex_attention).sum(), inputs), strict=True
+    ):
         assert_near(tensor.grad, exact, 3 * TOLERANCE[target.dtype], 0, "gradient")
 
 
@@ -194,5 +214,12 @@ def test_cuda_graphs_through_torch_compile(name):
         torch.compiler.cudagraph_mark_step_begin()
         document = gpu.tensor(torch.arange(300) // size)
         mask = gpu.mask(lambda b, h, q, kv, document=document: document[q] == document[kv], 300)
-        check(gpu.qkv(1, 2, 300), score_mod, mask, learnable=[table], attention=attention, kernel_options={"BACKEND": name})
+        check(
+            gpu.qkv(1, 2, 300),
+            score_mod,
+            mask,
+            learnable=[table],
+            attention=attention,
+            kernel_options={"BACKEND": name},
+        )
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips

@@ -43,8 +43,16 @@ def mask(*arguments, **options):
         (lambda: flex_attention(Q, Q, Q, block_mask=mask(3, 1, 8, 8)), r"\(3, 1\), but query has \(2, 4\)"),
         (lambda: flex_attention(Q, Q, Q, block_mask=mask(1, 1, 8, 8), align="bottom_right"), "built with 'top_left'"),
         (lambda: flex_attention(Q, Q, Q, block_mask=mask(1, 1, 8, 8).to("meta")), r"block_mask.to\(query.device\)"),
-        (lambda: flex_attention(Q, Q, Q, block_mask=BlockMask.from_kv_blocks(INTS, INTS[None], None, None, 4, None, (8, 8))), "too few blocks"),
-        (lambda: flex_attention(Q, Q, Q, block_mask=BlockMask.from_kv_blocks(INTS + 2, INTS[None], None, None, 8)), "holds 2"),
+        (
+            lambda: flex_attention(
+                Q, Q, Q, block_mask=BlockMask.from_kv_blocks(INTS, INTS[None], None, None, 4, None, (8, 8))
+            ),
+            "too few blocks",
+        ),
+        (
+            lambda: flex_attention(Q, Q, Q, block_mask=BlockMask.from_kv_blocks(INTS + 2, INTS[None], None, None, 8)),
+            "holds 2",
+        ),
         (lambda: flex_attention(Q, Q, Q, kernel_options={"block_m": 64}), "nearest is 'BLOCK_M'"),
         (lambda: flex_attention(Q, Q, Q, kernel_options={"BLOCK_M": 48}), "must be one of"),
         (lambda: flex_attention(Q, Q, Q, kernel_options={"BACKEND": "fast"}), "AUTO, HOPPER, TRITON, TORCH"),
@@ -57,7 +65,7 @@ def mask(*arguments, **options):
         (lambda: BlockMask.from_kv_blocks(INTS, INTS), "they must be"),
         (lambda: BlockMask.from_kv_blocks(INTS, INTS[None], INTS), "or neither"),
     ],
-)  # fmt: skip
+)
 def test_arguments(call, message):
     with pytest.raises((ValueError, TypeError), match=message) as caught:
         call()

@@ -33,7 +33,9 @@ def test_sliced_mask(backend):
 
 def test_lists_without_a_mod(backend):
     rows = backend.tensor([[0, 2], [1, 3], [0, 3], [2, 3]], torch.int32)
-    mask = BlockMask.from_kv_blocks(backend.tensor([2] * 4, torch.int32), rows, BLOCK_SIZE=256, seq_lengths=(1024, 1024))
+    mask = BlockMask.from_kv_blocks(
+        backend.tensor([2] * 4, torch.int32), rows, BLOCK_SIZE=256, seq_lengths=(1024, 1024)
+    )
     listed = lambda b, h, q, kv: (rows[q // 256] == kv // 256).any()
     check(backend.qkv(1, 1, 1024), block_mask=mask, truth={"block_mask": None, "mask_mod": listed})
 
@@ -85,6 +87,8 @@ def test_visible_read_out_of_range(backend, monkeypatch):
         monkeypatch.setenv("FLEXATTN_DEBUG", "1")
     with pytest.raises(IndexError, match=r"index 19 .* \(19,\)"):
         flex_attention(*qkv, mod)
+    with pytest.raises(IndexError, match="index 19"):
+        backend.mask(lambda b, h, q, kv: bias[kv] < 9, 20)
 
 
 def test_block_out_of_range(backend, monkeypatch):
@@ -116,7 +120,9 @@ def test_learnable_scalar(backend):
     assert added.abs() < 100 * TOLERANCE[backend.dtype]
 
 
-@pytest.mark.parametrize("mod", [lambda s, b, h, q, kv: -(q - kv).abs(), lambda s, b, h, q, kv: 0.5], ids=["int", "number"])
+@pytest.mark.parametrize(
+    "mod", [lambda s, b, h, q, kv: -(q - kv).abs(), lambda s, b, h, q, kv: 0.5], ids=["int", "number"]
+)
 def test_score_ignored(backend, mod):
     _, (dq, dk, _) = check(backend.qkv(), mod)
     assert not dq.any() and not dk.any()

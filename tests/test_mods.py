@@ -5,6 +5,7 @@ import types
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from flexattn import and_masks, flex_attention, noop_mask, or_masks
 from tests.judge import causal, check, on
@@ -97,6 +98,11 @@ def vector_of_indices(backend):
     return (lambda s, b, h, q, kv: s + table[ids[kv]][1:].mean() + table[ids[q], h].amax() * s), [table]
 
 
+def embedding_of_buckets(backend):
+    embedding = torch.nn.Embedding(8, 2).to(backend.device)
+    return (lambda s, b, h, q, kv: s + embedding(((q - kv).abs() + 1).log2().long())[h]), [embedding.weight]
+
+
 def module(backend):
     bias = Bias().to(backend.device)
     return bias, [bias.table]
@@ -150,6 +156,7 @@ MODS = [
     index_from_the_score,
     short_dot_product,
     vector_of_indices,
+    embedding_of_buckets,
     module,
     attributes_and_partial,
     tensor_surface,
@@ -189,9 +196,20 @@ def test_function_of_the_old_style_that_is_passed_a_captured_tensor(compiled, le
     (q, k, v), weight = on("cpu").qkv(), torch.tensor(0.7, requires_grad=True)
     attention = torch.compile(flex_attention, fullgraph=True, backend="aot_eager") if compiled else flex_attention
     factor = weight if leaf else weight * 1
-    got = torch.autograd.grad(attention(q.detach(), k, v, lambda s, *_: Scale.apply(s, factor)).square().sum(), (k, weight))
+    got = torch.autograd.grad(
+        attention(q.detach(), k, v, lambda s, *_: Scale.apply(s, factor)).square().sum(), (k, weight)
+    )
     true = torch.autograd.grad(flex_attention(q, k, v, lambda s, *_: s * weight).square().sum(), (k, weight))
     torch.testing.assert_close(got, (2 * true[0], 3 * true[1]), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_custom_backward_inside_a_checkpoint(compiled):
+    score_mod, learnable = custom_backward(on("cpu"))
+    attention = lambda *args, **kwargs: checkpoint(flex_attention, *args, **kwargs, use_reentrant=False)
+    if compiled:
+        attention = torch.compile(attention, fullgraph=True, backend="aot_eager")
+    check(on("cpu").qkv(1, 2, L), score_mod, learnable=learnable, attention=attention)
 
 
 def test_changed_attribute_is_seen(backend):

@@ -19,15 +19,17 @@ ROWS = 64
 
 
 def unary(names, shape=lambda x: x):
-    return {name: lambda x, y, function=find(name): function(shape(x)) for name in names.split()}
+    return {name: lambda x, y, function=function: function(shape(x)) for name, function in find(names)}
 
 
 def binary(names, shape=lambda x: x):
-    return {name: lambda x, y, function=find(name): function(shape(x), y) for name in names.split()}
+    return {name: lambda x, y, function=function: function(shape(x), y) for name, function in find(names)}
 
 
-def find(name):
-    return next(getattr(space, name) for space in (torch, F, torch.special, torch.Tensor) if callable(getattr(space, name, 0)))
+def find(names):
+    for name in names.split():
+        candidates = (getattr(space, name, None) for space in (torch, F, torch.special, torch.Tensor))
+        yield name, next(filter(callable, candidates))
 
 
 def in_place(x, y):
@@ -64,14 +66,20 @@ FLOAT = {
     "powers": lambda x, y: x**2 + x**3 + x**5 + y**-2 + y.abs() ** 0.5 + y.abs() ** -0.5 + x**0,
     "clamps": lambda x, y: x.clamp(-1, 0.5) + torch.clip(y, max=1) + y.clamp_min(0) + x.clamp_max(1) + x.clamp(min=y),
     "clamp at the bound": lambda x, y: (x - x.detach()).clamp(0, 1) + (y - y.detach()).clamp(max=0),
-    "selection": lambda x, y: torch.where(x > 0, y, 2) + x.where(y > 0, 0.5) + x.masked_fill(y < 1, -3) + torch.where(x > y, 1, 0.5),
-    "constructors": lambda x, y: x.new_ones(()) + y.new_zeros(()) + x.new_full((), 2.5) * torch.full_like(x, 3) + x.new_tensor(4),
-    "settings": lambda x, y: F.gelu(x, approximate="tanh") + F.softplus(y, 2, 3) + F.threshold(x, 0.5, 2) + F.elu(y, 0.3),
+    "selection": lambda x, y: (
+        torch.where(x > 0, y, 2) + x.where(y > 0, 0.5) + x.masked_fill(y < 1, -3) + torch.where(x > y, 1, 0.5)
+    ),
+    "constructors": lambda x, y: (
+        x.new_ones(()) + y.new_zeros(()) + x.new_full((), 2.5) * torch.full_like(x, 3) + x.new_tensor(4)
+    ),
+    "settings": lambda x, y: (
+        F.gelu(x, approximate="tanh") + F.softplus(y, 2, 3) + F.threshold(x, 0.5, 2) + F.elu(y, 0.3)
+    ),
     "half arithmetic": lambda x, y: (x.half() * 0.1 + y.half()).to(torch.bfloat16) * 3 > 1.3,
     "double arithmetic": lambda x, y: (x.double() + 1e10 + 0.1 - 1e10).type(torch.float32),
     "in place": in_place,
     "logical_not": lambda x, y: torch.logical_not(x.round()) + ((x > 0) + (y > 0)) * 2 + ((x > 0) * (y > 0)).int(),
-}  # fmt: skip
+}
 
 INTEGER = {
     **binary("add sub mul div floor_divide remainder fmod maximum minimum bitwise_and bitwise_or bitwise_xor ge"),
@@ -94,18 +102,31 @@ VECTOR = {
     "extremes": lambda x, y: x.amax() + y.amin(0) + torch.logsumexp(x, 0) + torch.count_nonzero(y.round()),
     "truths": lambda x, y: (x > 1).any() * 2 + (y > -3).all(0) + (x > y).sum(),
     "softmax": lambda x, y: (x.softmax(0) * y).sum() + F.log_softmax(x, dim=-1)[1] + x.cumsum(0)[-2],
-    "norms": lambda x, y: torch.linalg.vector_norm(x, 1) + torch.linalg.vecdot(x, y) + F.cosine_similarity(x, y, 0) + (x - y).norm(),
-    "matrices": lambda x, y: (x[:, None] * y).t().flatten()[1] + x @ torch.stack([x, y, x]) @ y + F.linear(x, torch.stack([y, x]))[0],
-    "moves": lambda x, y: torch.cat([x, y]).view(2, 3).transpose(0, 1).permute(1, 0).flip(0).reshape(-1)[1:4:2].select(0, 1),
-    "pieces": lambda x, y: x.unbind()[1] * y.split(2)[1].squeeze() + x.chunk(3)[0].expand(2).sum() + y.unsqueeze(0).expand_as(x[None]).view_as(x)[..., 2],
+    "norms": lambda x, y: (
+        torch.linalg.vector_norm(x, 1) + torch.linalg.vecdot(x, y) + F.cosine_similarity(x, y, 0) + (x - y).norm()
+    ),
+    "matrices": lambda x, y: (
+        (x[:, None] * y).t().flatten()[1] + x @ torch.stack([x, y, x]) @ y + F.linear(x, torch.stack([y, x]))[0]
+    ),
+    "moves": lambda x, y: (
+        torch.cat([x, y]).view(2, 3).transpose(0, 1).permute(1, 0).flip(0).reshape(-1)[1:4:2].select(0, 1)
+    ),
+    "pieces": lambda x, y: (
+        x.unbind()[1] * y.split(2)[1].squeeze()
+        + x.chunk(3)[0].expand(2).sum()
+        + y.unsqueeze(0).expand_as(x[None]).view_as(x)[..., 2]
+    ),
     "unpacking": unpacked,
     "picked": lambda x, y: (x * 2)[y.argmax()] + x.exp()[y.argmin() - 3],
-}  # fmt: skip
+}
 
 
 def groups(kind, table, size=12):
     names = list(table)
-    return [pytest.param(kind, {n: table[n] for n in names[at : at + size]}, id=f"{kind}-{names[at]}") for at in range(0, len(names), size)]  # fmt: skip
+    return [
+        pytest.param(kind, {n: table[n] for n in names[at : at + size]}, id=f"{kind}-{names[at]}")
+        for at in range(0, len(names), size)
+    ]
 
 
 GROUPS = groups("float", FLOAT) + groups("integer", INTEGER) + groups("vector", VECTOR, 6)

@@ -36,9 +36,11 @@ def call(names, *operands):
 
 integers = st.recursive(
     st.sampled_from(["q", "kv", "q", "kv", "b", "h"]),
-    lambda inner: call("add sub xor", inner, inner)
-    | call("add sub floordiv mod", inner, st.sampled_from([-5, 2, 3, 16, 70]))
-    | call("abs ids", inner),
+    lambda inner: (
+        call("add sub xor", inner, inner)
+        | call("add sub floordiv mod", inner, st.sampled_from([-5, 2, 3, 16, 70]))
+        | call("abs ids", inner)
+    ),
     max_leaves=4,
 )
 truths = st.recursive(
@@ -46,11 +48,13 @@ truths = st.recursive(
 )
 scores = st.recursive(
     st.just("s") | call("table", integers, integers),
-    lambda inner: call("add sub", inner, inner)
-    | call("mul", call("sigmoid", inner), inner)
-    | call("mul add", inner, st.sampled_from([-0.7, 0.5, 1]))
-    | call("sin sigmoid gelu", inner)
-    | call("where", truths, inner, inner),
+    lambda inner: (
+        call("add sub", inner, inner)
+        | call("mul", call("sigmoid", inner), inner)
+        | call("mul add", inner, st.sampled_from([-0.7, 0.5, 1]))
+        | call("sin sigmoid gelu", inner)
+        | call("where", truths, inner, inner)
+    ),
     max_leaves=4,
 )
 lengths = st.sampled_from([1, 2, 63, 64, 65, 127, 128, 129]) | st.integers(1, 270)
@@ -88,13 +92,17 @@ def test_random_programs(backend):
         qkv = [LAYOUTS[name](x) if name else x for name, x in zip(layouts, backend.qkv(*shape, **sharing), strict=True)]
 
         def score_mod(s, b, h, q, kv):
-            return evaluate(score, tensors | {"s": s, "b": b, "h": h, "q": q, "kv": kv}) + s * tensors["table"][0, 0].cos()
+            return (
+                evaluate(score, tensors | {"s": s, "b": b, "h": h, "q": q, "kv": kv}) + s * tensors["table"][0, 0].cos()
+            )
 
         def mask_mod(b, h, q, kv):
             return evaluate(mask, tensors | {"b": b, "h": h, "q": q, "kv": kv})
 
         blocks = mask and backend.mask(mask_mod, *shape[2:4], BLOCK_SIZE=block_size, align=align)
         truth = {"block_mask": None, "mask_mod": mask and mask_mod}
-        check(qkv, score_mod, block_mask=blocks, enable_gqa=True, align=align, learnable=[tensors["table"]], truth=truth)
+        check(
+            qkv, score_mod, block_mask=blocks, enable_gqa=True, align=align, learnable=[tensors["table"]], truth=truth
+        )
 
     one_program()

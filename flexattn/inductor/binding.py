@@ -32,11 +32,13 @@ def runtime_ints(ints: Sequence[int]) -> IntKinds:
 
 def specialised_ints(mods: Mods) -> IntKinds:
     """An int is compiled in, which makes `q // 64` a shift, until it changes. Then it is an argument for good."""
-    values = [value if isinstance(value, int) else None for value in mods.ints]
+    values: list[int | None] = [value if isinstance(value, int) else None for value in mods.ints]
     steady = _steady_ints.setdefault(mods.program, values)
     if steady != values:
         steady[:] = [old if old == new else None for old, new in zip(steady, values, strict=True)]
-    return tuple(lowering.int_dtype(value) if old is None else old for old, value in zip(steady, mods.ints, strict=True))
+    return tuple(
+        lowering.int_dtype(value) if old is None else old for old, value in zip(steady, mods.ints, strict=True)
+    )
 
 
 def bind(

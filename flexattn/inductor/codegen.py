@@ -103,7 +103,9 @@ def _type(dtype: torch.dtype) -> str:
 def _constant(value: float, dtype: torch.dtype) -> str:
     if dtype == torch.float64:
         return f"tl.cast({float_bits(value)}, tl.int64).to(tl.float64, bitcast=True)"
-    return f"tl.cast({value!r}, {_type(dtype)})" if math.isfinite(value) else f'tl.cast(float("{value}"), {_type(dtype)})'
+    return (
+        f"tl.cast({value!r}, {_type(dtype)})" if math.isfinite(value) else f'tl.cast(float("{value}"), {_type(dtype)})'
+    )
 
 
 class _Writer:

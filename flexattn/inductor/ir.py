@@ -53,7 +53,7 @@ class Node:
     def where(self, if_true: Any, if_false: Any) -> Node:
         typed = if_true if isinstance(if_true, Node) else if_false
         if self.op == "constant":
-            return typed.like(if_true if self.detail else if_false)  # type: ignore[no-any-return]
+            return typed.like(if_true if self.detail else if_false)
         return self.builder.node("where", (self, typed.like(if_true), typed.like(if_false)), typed.dtype)
 
     def eq(self, other: Any) -> Node:

@@ -168,7 +168,7 @@ class _Lowering:
 
     def lower_vector_operator(self, name: str, node: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
         working = dtype if name == "any" else _working_dtype(dtype)
-        dims = args[1] if len(args) > 1 else kwargs.get("dim")
+        dims: Any = args[1] if len(args) > 1 else kwargs.get("dim")
         if name in ("argmax", "argmin") or (name in ("max", "min") and dims is not None):
             values = self.cast(args[0], _working_dtype(node.args[0].meta["val"].dtype))
             best, place = self.extremum(_slices(values, dims), "max" in name)

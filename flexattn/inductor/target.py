@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import os
+from typing import Any
 
 import torch
 
@@ -33,7 +34,7 @@ def interpreting() -> bool:
 def target_of(device: torch.device) -> Target:
     if interpreting():
         return Target("interpreter", (0, 0), 512 * 1024, 1)
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Target("hip", (card.major, card.minor), 64 * 1024, card.multi_processor_count)
     return Target("cuda", (card.major, card.minor), card.shared_memory_per_block_optin, card.multi_processor_count)

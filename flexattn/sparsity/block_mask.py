@@ -209,8 +209,8 @@ class BlockMask:
         mask_mod, shift = self._mask_mod, self._shift()
         shifted = (lambda b, h, q_idx, kv_idx: mask_mod(b, h, q_idx + shift, kv_idx)) if shift else mask_mod
         blocks = self._block_states()
-        lists: Any = (*states.as_lists(blocks), *states.as_lists(blocks.mT))
-        return TorchBlockMask(self._seq_lengths, *lists, self.BLOCK_SIZE, shifted)  # type: ignore[call-arg]
+        fields: Any = (*states.as_lists(blocks), *states.as_lists(blocks.mT), self.BLOCK_SIZE, shifted)
+        return TorchBlockMask(self._seq_lengths, *fields)
 
     def __getitem__(self, index: Any) -> BlockMask:
         """Choose batch entries, heads and query blocks. Assign the result's `mask_mod` before using it."""
@@ -277,7 +277,8 @@ class BlockMask:
 
     def _handed_out_lists(self) -> Lists:
         if self._states is not None:
-            self._states, self._lists, self._plans = None, states.as_lists(self._states), {}
+            self._lists = states.as_lists(self._states)
+            self._states, self._plans = None, {}
         return self._lists
 
     def _transposed_lists(self) -> Lists:

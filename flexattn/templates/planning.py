@@ -109,7 +109,7 @@ def _plan(blocks: Blocks, lengths: tuple[int, int], tiles: tuple[int, int], key_
     key = (lengths, blocks.size, tiles, key_rows, torch.cuda.current_stream(device).cuda_stream)
     if key not in blocks.plans:
         blocks.plans[key] = _make_plan(blocks, lengths, tiles, key_rows)
-    return blocks.plans[key]  # type: ignore[no-any-return]
+    return blocks.plans[key]
 
 
 def _make_plan(blocks: Blocks, lengths: tuple[int, int], tiles: tuple[int, int], key_rows: bool) -> Plan:

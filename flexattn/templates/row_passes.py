@@ -29,7 +29,7 @@ def strided(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def padded_rows(problem: Problem) -> int:
     batch, heads, q_len, _ = problem.query.shape
-    return batch * heads * count_blocks(q_len, rows.ROW_PADDING.value) * rows.ROW_PADDING.value  # type: ignore[no-any-return]
+    return batch * heads * count_blocks(q_len, rows.ROW_PADDING.value) * rows.ROW_PADDING.value
 
 
 def prepare(

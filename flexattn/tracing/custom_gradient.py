@@ -41,7 +41,7 @@ def record(recorder: Recorder, node: Any, position: int, result: Value) -> None:
 def _input_behind(recorder: Recorder, node: Any, edge: tuple[Any, int]) -> torch.Tensor:
     source = edge[0]
     if hasattr(source, "variable"):  # a leaf: a `Value`, or a parameter passed as it is
-        return source.variable  # type: ignore[no-any-return]
+        return source.variable
     if edge in recorder.function_results:
         return recorder.function_results[edge]
     for tensor in recorder.captures:

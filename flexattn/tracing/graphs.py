@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from flexattn import torch_private
 from flexattn.errors import ModError
 from flexattn.tracing.program import Program, parse
-from flexattn.tracing.replay import LiftedReplay
+from flexattn.tracing.replay import LiftedReplay, clamp_passes_gradient_at_bound
 from flexattn.tracing.worker import in_clean_thread
 
 aten = torch.ops.aten
@@ -53,8 +53,11 @@ def capture(text: str, wide_ints: tuple[bool, ...], learnable: tuple[bool, ...] 
 def _capture(program: Program, wide_ints: tuple[bool, ...], learnable: tuple[bool, ...] | None) -> Graph:
     assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled(), "gradients would silently be zero"
     slots: list[int] = []
+    clamp_passes = clamp_passes_gradient_at_bound()
 
-    def mods(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any, grad: Any, captures: Any, ints: Any, floats: Any) -> Any:
+    def mods(
+        score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any, grad: Any, captures: Any, ints: Any, floats: Any
+    ) -> Any:
         leaves: list[tuple[list[torch.Tensor], torch.Tensor]] = []
 
         def read_capture(slot: int, entries: tuple[Any, ...]) -> torch.Tensor:
@@ -67,7 +70,7 @@ def _capture(program: Program, wide_ints: tuple[bool, ...], learnable: tuple[boo
 
         score = score.detach().requires_grad_(learnable is not None)
         inputs = {"a": (score, b, h, q_idx, kv_idx), "i": ints, "f": floats, "w": captures}
-        replay = LiftedReplay(program, inputs, read_capture)
+        replay = LiftedReplay(program, inputs, read_capture, clamp_passes)
         replay.run(program.steps_behind([program.score]))
         result = score if program.score is None else replay.value(program.score).to(score.dtype).reshape(())
         with torch.no_grad():

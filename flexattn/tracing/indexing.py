@@ -115,6 +115,8 @@ def _index_vector(recorder: Recorder, vector: Value, keys: list[Any]) -> Value:
         if isinstance(key, Value):
             if key.ndim:
                 recorder.refuse("a vector cannot index a computed vector", "index the captured tensor itself")
-            rows = recorder.call("Tensor.permute", (result, (place, *(d for d in range(result.ndim) if d != place))), {})
+            rows = recorder.call(
+                "Tensor.permute", (result, (place, *(d for d in range(result.ndim) if d != place))), {}
+            )
             result = recorder.append(program.PICK, recorder.encode((rows, key)), rows.dtype, rows.value_shape[1:])
     return result

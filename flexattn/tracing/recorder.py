@@ -95,7 +95,9 @@ class Recorder:
     def index(self, target: torch.Tensor, key: Any) -> Value:
         return self._detached_under_no_grad(indexing.index(self, target, key))
 
-    def append(self, name: str, arguments: str, dtype: torch.dtype, shape: tuple[int, ...], keywords: str = "") -> Value:
+    def append(
+        self, name: str, arguments: str, dtype: torch.dtype, shape: tuple[int, ...], keywords: str = ""
+    ) -> Value:
         if dtype not in vocabulary.DTYPE_NAMES:
             self.refuse(f"{dtype} is not supported in a mod", f"use one of {', '.join(vocabulary.DTYPES)}")
         if shape and not 0 < math.prod(shape) <= MAX_VECTOR:
@@ -106,7 +108,7 @@ class Recorder:
         self.steps.append(f'["{name}",{arguments},{{{keywords}}},"{vocabulary.DTYPE_NAMES[dtype]}"]')
         return Value.create(self, f'"v{len(self.steps) - 1}"', dtype, shape)
 
-    def as_value(self, tensor: torch.Tensor) -> Value:
+    def as_value(self, tensor: torch.Tensor | int) -> Value:
         if not isinstance(tensor, torch.Tensor):
             return self.parameter(1).new_full((), tensor)
         if not isinstance(tensor, Value):
@@ -154,7 +156,7 @@ class Recorder:
         if isinstance(argument, (tuple, list)):
             return tuple(self._as_operand(item) for item in argument)
         if isinstance(argument, torch.SymBool):
-            return self.as_value(torch.sym_ite(argument, 1, 0)) != 0  # type: ignore[no-untyped-call]
+            return self.as_value(torch.sym_ite(argument, 1, 0)) != 0
         if type(argument).__module__ == "numpy" and argument.ndim == 0:
             return argument.item()
         return argument
@@ -167,7 +169,7 @@ class Recorder:
 
     def _lift_float(self, number: Any) -> str:
         if isinstance(number, torch.SymFloat):  # as an operator's float argument it would recompile for each value
-            carrier = torch.ones((), dtype=torch.float64, device=self.device) * number
+            carrier: Any = torch.ones((), dtype=torch.float64, device=self.device) * number  # type: ignore[operator]
             return f'"w{self._capture(carrier)}"'
         self.floats.append(number)
         return f'"f{len(self.floats) - 1}"'

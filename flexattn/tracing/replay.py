@@ -54,9 +54,14 @@ class Replay:
 class LiftedReplay(Replay):
     """A replay whose lifted numbers are 0-d tensors, which yet promote as Python numbers do."""
 
+    def __init__(self, program: Program, inputs: dict[str, Sequence[Any]], read: Reader, clamp_passes: bool) -> None:
+        """`clamp_passes` is the answer of `clamp_passes_gradient_at_bound`, which cannot run under a tracer."""
+        super().__init__(program, inputs, read)
+        self.clamp_passes = clamp_passes
+
     def call(self, step: Step) -> Any:
         name = vocabulary.short_name(step.function)
-        operands = {**dict(enumerate(step.args)), **step.kwargs}
+        operands: dict[Any, Any] = {**dict(enumerate(step.args)), **step.kwargs}
         numbers = {key for key, ref in operands.items() if isinstance(ref, Ref) and ref.kind in _NUMBER_KINDS}
         if not numbers:
             result = super().call(step)
@@ -72,7 +77,7 @@ class LiftedReplay(Replay):
             if isinstance(value, torch.Tensor) and key not in condition:
                 values[key] = value.to(dtype)
         args = [values.pop(position) for position in range(len(step.args))]
-        return _with_tensor_operands(step.function)(*args, **values).to(step.dtype)  # type: ignore[misc]
+        return _with_tensor_operands(step.function, self.clamp_passes)(*args, **values).to(step.dtype)
 
     @staticmethod
     def _working_dtype(name: str, result: torch.dtype, values: dict[Any, Any], numbers: set[Any]) -> torch.dtype:
@@ -91,7 +96,7 @@ def _condition_keys(function: str) -> tuple[Any, ...]:
     return (1, "condition", "mask") if vocabulary.short_name(function) in ("where", "masked_fill") else ()
 
 
-def _with_tensor_operands(function: str) -> Callable[..., torch.Tensor]:
+def _with_tensor_operands(function: str, clamp_passes: bool) -> Callable[..., torch.Tensor]:
     """The function, or its equal where PyTorch's would read a 0-d tensor's value on the host."""
     name = vocabulary.short_name(function)
     if name == "masked_fill":
@@ -99,17 +104,24 @@ def _with_tensor_operands(function: str) -> Callable[..., torch.Tensor]:
     if name == "__rpow__":
         return lambda exponent, base: torch.pow(base, exponent)
     if name in ("clamp", "clip", "clamp_min", "clamp_max"):
-        return functools.partial(_clamp, upper_first=name == "clamp_max")
+        return functools.partial(_clamp, upper_first=name == "clamp_max", passes=clamp_passes)
     return vocabulary.FUNCTIONS[function]
 
 
-def _clamp(input: torch.Tensor, *bounds: Any, upper_first: bool, **named: Any) -> torch.Tensor:
-    """Clamping to numbers: the input keeps its whole gradient where it equals a bound."""
+@functools.cache
+def clamp_passes_gradient_at_bound() -> bool:
+    """Releases of PyTorch differ on the gradient of a value that equals the number it is clamped to."""
+    value = torch.zeros((), requires_grad=True)
+    return bool(torch.autograd.grad(value.clamp(min=0), value)[0])
+
+
+def _clamp(input: torch.Tensor, *bounds: Any, upper_first: bool, passes: bool, **named: Any) -> torch.Tensor:
+    beyond = torch.lt if passes else torch.le
     named.update(zip(("max",) if upper_first else ("min", "max"), bounds, strict=False))
     if named.get("min") is not None:
-        input = torch.where(input < named["min"], named["min"], input)
+        input = torch.where(beyond(input, named["min"]), named["min"], input)
     if named.get("max") is not None:
-        input = torch.where(input > named["max"], named["max"], input)
+        input = torch.where(beyond(named["max"], input), named["max"], input)
     return input
 
 
@@ -127,7 +139,7 @@ class _CustomGradient(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         _, cotangent, _, gradients = ctx.step.args
         ctx.replay.results[cotangent.index] = gradient
         ctx.replay.run(ctx.replay.program.steps_behind(list(references(gradients))))

@@ -23,7 +23,7 @@ class StoredMod:
         inputs: dict[str, Any] = {"a": (None, b, h, q_idx, kv_idx), "i": self.mods.ints, "f": self.mods.floats}
         replay = Replay(self.program, inputs, self._read)
         replay.run(self.order)
-        return replay.value(self.program.mask)  # type: ignore[no-any-return]
+        return replay.value(self.program.mask)
 
     def _read(self, slot: int, entries: tuple[Any, ...]) -> torch.Tensor:
         return self.mods.captures[slot][entries] if entries else self.mods.captures[slot]

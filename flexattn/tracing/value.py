@@ -36,7 +36,7 @@ class Value(torch.Tensor):
         value = torch_private.storageless(Value, dtype, dtype.is_floating_point and torch.is_grad_enabled())
         value.recorder, value.reference, value.window = recorder, reference, window
         value.value_dtype, value.value_shape = dtype, shape
-        return value  # type: ignore[no-any-return]
+        return value
 
     @classmethod
     def __torch_function__(
@@ -46,6 +46,8 @@ class Value(torch.Tensor):
         recorder = next(values_in((*args, *kwargs.values()))).recorder
         if func is torch.Tensor.__getitem__:
             return recorder.index(*args)
+        if func is torch.nn.functional.embedding and kwargs["padding_idx"] is None and kwargs["max_norm"] is None:
+            return recorder.index(args[1], args[0])
         if func in vocabulary.NAMES:
             return recorder.call(vocabulary.NAMES[func], args, kwargs)
         name = getattr(func, "__name__", repr(func))
@@ -91,7 +93,7 @@ class Value(torch.Tensor):
     def dim(self) -> int:
         return self.ndim
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     def numel(self) -> int:

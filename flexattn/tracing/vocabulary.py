@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 COMPARISONS = frozenset(
-    "eq ne lt le gt ge greater greater_equal less less_equal not_equal __eq__ __ne__ __lt__ __le__ __gt__ __ge__".split()
+    """eq ne lt le gt ge greater greater_equal less less_equal not_equal
+    __eq__ __ne__ __lt__ __le__ __gt__ __ge__""".split()
 )
 POWERS = frozenset("pow __pow__".split())
 FILLS = frozenset("full_like new_full".split())

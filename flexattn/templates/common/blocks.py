@@ -7,9 +7,7 @@ from flexattn.templates.common.scores import FULL, PARTIAL
 
 
 @triton.jit
-def classify_blocks(
-    states, sizes, operands, BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr, STEP: tl.constexpr, MODS
-):
+def classify_blocks(states, sizes, operands, BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr, STEP: tl.constexpr, MODS):
     """One block a program, `STEP` by `STEP` pairs at a time. A block that overhangs a length is never full."""
     heads, q_len, kv_len, shift = sizes
     block = tl.program_id(0)

@@ -150,6 +150,7 @@ def classify(states: torch.Tensor, mods: Mods, lengths: tuple[int, int], size: t
         for first in range(top, bottom := min(top + size[0], q_len), step):
             rows = slice(first + shift, min(first + step, bottom) + shift)
             (visible,) = evaluate(positions(slice(0, batch), slice(0, heads), rows, slice(0, kv_len), states.device))
+            evaluate.check_reads(visible)
             seen += visible.expand(batch, heads, rows.stop - rows.start, kv_len).sum(2, dtype=torch.int32)
         pairs = seen.new_zeros((batch, heads, columns), dtype=torch.int64).scatter_add_(2, block_of_key, seen.long())
         states[:, :, row] = torch.where(pairs == size[0] * size[1], FULL, torch.where(pairs > 0, PARTIAL, HIDDEN))

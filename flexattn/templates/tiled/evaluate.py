@@ -35,7 +35,7 @@ class Evaluator:
             if wrong.any():
                 raise IndexError(
                     f"a mod reads index {index.expand(wrong.shape)[wrong][0]} in dimension {dimension} of a tensor of "
-                    f"shape {tuple(self.mods.captures[slot].shape)}, at a visible pair; clamp the index or hide the pair"
+                    f"shape {tuple(self.mods.captures[slot].shape)}, at a visible pair; clamp it or hide the pair"
                 )
 
     def _compute(self, node: Node, args: list[torch.Tensor], parameters: Mapping[str, torch.Tensor]) -> torch.Tensor:

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Extra requirements, for example PINS="torch==2.11.0"
+PINS ?=
+WORKERS ?= auto
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/ready
+	$(BIN)/python -m flexattn
+
+# Triton's interpreter takes over a whole process, so its tests have a run of their own.
+test: $(VENV)/ready
+	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/ready
+	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.accuracy
+
+$(VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -e ".[dev]" $(PINS)
+	touch $@
