@@ -109,7 +109,7 @@ def test_mods(role, mod, message, compiled):
 def test_indexing_that_pytorch_refuses_too(mod, ours, pytorchs):
     with pytest.raises(ModError, match=rf"test_errors.py:{mod.__code__.co_firstlineno}: .*{ours}"):
         flex_attention(Q, Q, Q, mod)
-    with pytest.raises(RuntimeError, match=rf"(?s){pytorchs}.*test_errors.py"):
+    with pytest.raises((RuntimeError, IndexError), match=rf"(?s){pytorchs}.*test_errors.py"):
         torch.compile(flex_attention, backend="eager", fullgraph=True)(Q, Q, Q, mod)
 
 

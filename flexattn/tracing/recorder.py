@@ -110,7 +110,7 @@ class Recorder:
 
     def as_value(self, tensor: torch.Tensor | int) -> Value:
         if not isinstance(tensor, torch.Tensor):
-            return self.parameter(1).new_full((), tensor)
+            return self.as_value(self.parameter(1).new_full((), tensor))
         if not isinstance(tensor, Value):
             return Window.whole(tensor).as_value(self)
         if tensor.recorder is not self:
