@@ -105,6 +105,10 @@ def test_block_sizes(backend, block_size):
     assert torch.equal(reference.visible_pairs(shape, backend.device, mask), want)
 
 
+def test_full_blocks_with_gaps_between_them(backend):
+    check(backend.qkv(1, 1, 384, 640), mask_mod=lambda b, h, q, kv: (q // 128 + kv // 128) % 2 == 0)
+
+
 def test_rows_and_keys_that_see_nothing(backend):
     _, (_, dk, dv) = check(backend.qkv(1, 1, 300), mask_mod=lambda b, h, q, kv: (q > 140) & (kv < 100) & (q % 7 > 0))
     assert not dk[:, :, 100:].any() and not dv[:, :, 100:].any()

@@ -14,6 +14,16 @@ _SMALLEST = 16
 #: PyTorch's names for each kernel's query tile and key tile.
 _OPTION_NAMES = {FORWARD: ("BLOCK_M", "BLOCK_N"), DKDV: ("BLOCK_M1", "BLOCK_N1"), DQ: ("BLOCK_M2", "BLOCK_N2")}
 
+#: Rows, columns, warps and stages for half precision, by kernel and head width.
+_MEASURED_ON_HOPPER = {
+    (FORWARD, 64): (128, 64, 4, 3),
+    (FORWARD, 128): (128, 64, 8, 3),
+    (DQ, 64): (64, 64, 4, 3),
+    (DQ, 128): (128, 64, 8, 3),
+    (DKDV, 64): (64, 64, 4, 3),
+    (DKDV, 128): (128, 64, 8, 3),
+}
+
 
 class Demand(NamedTuple):
     itemsize: int
@@ -72,9 +82,7 @@ def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, i
         return (128, 64, 4, 1) if kernel == FORWARD else (64, 64, 4, 1)
     if target.capability[0] < 9:
         return (128, 64, 4 if width <= 64 else 8, 3) if kernel == FORWARD else (64, 64, 4, 2)
-    if width <= 64:
-        return (128, 64, 8, 3) if kernel != DKDV else (64, 64, 4, 3)
-    return 128, 64, 8, 3
+    return _MEASURED_ON_HOPPER[kernel, max(width, 64)]
 
 
 def shared_memory(kernel: str, tiling: Tiling, demand: Demand) -> int:

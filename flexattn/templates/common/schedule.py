@@ -56,6 +56,23 @@ def entry_at(visits, position):
 
 
 @triton.jit
+def are_adjacent(visits, masked_count, count):
+    """Whether the unmasked tiles follow one another, as under most masks they do."""
+    last = tl.maximum(count - 1, masked_count)
+    return entry_at(visits, last) - entry_at(visits, masked_count) == 2 * (last - masked_count)
+
+
+@triton.jit
+def entry_after(visits, position, entry, adjacent, PLAIN: tl.constexpr):
+    """A pipelined loop waits for this before it can prefetch, so among adjacent tiles the read is left out."""
+    if PLAIN and len(visits) == 1:
+        listed = tl.load(visits[0] + position + 1, mask=not adjacent).to(tl.int32)
+        return tl.where(adjacent, entry + 2, listed)
+    else:
+        return entry_at(visits, position + 1)
+
+
+@triton.jit
 def site_of(sizes, b, h):
     return b, h, sizes[2], sizes[3], sizes[6]
 

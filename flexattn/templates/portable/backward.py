@@ -5,6 +5,8 @@ import triton.language as tl
 
 from flexattn.templates.common.rows import load_rows, padded_row, store_rows
 from flexattn.templates.common.schedule import (
+    are_adjacent,
+    entry_after,
     entry_at,
     kv_slice_of,
     locate,
@@ -50,6 +52,7 @@ def attention_backward_dq(
 
     result = tl.zeros([TILE_Q, query[6]], tl.float32)
     entry = entry_at(visits, 0)
+    adjacent = are_adjacent(visits, masked_count, count)
     for plain in tl.static_range(2):
         for position in range(masked_count if plain else 0, count if plain else masked_count):
             first = (entry >> 1) * TILE_KV
@@ -63,7 +66,7 @@ def attention_backward_dq(
             spread = tl.dot(grads, tl.trans(values), input_precision=PRECISION) - delta[:, None]
             d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, not plain)
             result = tl.dot(d_product.to(keys.dtype), keys, result, input_precision=PRECISION)
-            entry = entry_at(visits, position + 1)
+            entry = entry_after(visits, position, entry, adjacent, plain == 1)
     store_rows(dq, result * context[0], b, h, row_tile * TILE_Q, sizes[2])
 
 
@@ -87,6 +90,7 @@ def attention_backward_dkdv(
         site = site_of(sizes, b, h)
         start = padded_row(sizes, b, h)
         entry = entry_at(visits, 0)
+        adjacent = are_adjacent(visits, masked_count, count)
         for plain in tl.static_range(2):
             for position in range(masked_count if plain else 0, count if plain else masked_count):
                 first = (entry >> 1) * TILE_Q
@@ -105,6 +109,6 @@ def attention_backward_dkdv(
                 add_capture_gradients(weights, spread, product, q, kv, site, context, MODS)
                 d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, not plain)
                 d_keys = tl.dot(d_product.to(queries.dtype), queries, d_keys, input_precision=PRECISION)
-                entry = entry_at(visits, position + 1)
+                entry = entry_after(visits, position, entry, adjacent, plain == 1)
     store_rows(dk, d_keys * context[0], kv_b, kv_h, row_tile * TILE_KV, sizes[3])
     store_rows(dv, d_values, kv_b, kv_h, row_tile * TILE_KV, sizes[3])

@@ -4,7 +4,16 @@ import triton
 import triton.language as tl
 
 from flexattn.templates.common.rows import load_rows, store_rows
-from flexattn.templates.common.schedule import entry_at, kv_slice_of, locate, row_tile_of, site_of, visits_of
+from flexattn.templates.common.schedule import (
+    are_adjacent,
+    entry_after,
+    entry_at,
+    kv_slice_of,
+    locate,
+    row_tile_of,
+    site_of,
+    visits_of,
+)
 from flexattn.templates.common.scores import finish_rows, softmax_step, tile_scores
 
 
@@ -26,6 +35,7 @@ def attention_forward(
     result = tl.zeros([TILE_Q, value[6]], tl.float32)
     # Each entry is read one turn ahead, which lets the compiler prefetch the tiles it names.
     entry = entry_at(visits, 0)
+    adjacent = are_adjacent(visits, masked_count, count)
     for plain in tl.static_range(2):
         for position in range(masked_count if plain else 0, count if plain else masked_count):
             first = (entry >> 1) * TILE_KV
@@ -36,7 +46,7 @@ def attention_forward(
             weights, decay, peak, total = softmax_step(scores, peak, total, context, MODS)
             values = load_rows(value, kv_b, kv_h, first, sizes[3], TILE_KV, not plain)
             result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision=PRECISION)
-            entry = entry_at(visits, position + 1)
+            entry = entry_after(visits, position, entry, adjacent, plain == 1)
 
     factor = finish_rows(stats, q, peak, total, site, sizes[1], MODS)
     store_rows(out, result * factor[:, None], b, h, row_tile * TILE_Q, sizes[2])
