@@ -68,8 +68,11 @@ def entry_after(visits, position, entry, adjacent, PLAIN: tl.constexpr):
     if PLAIN and len(visits) == 1:
         listed = tl.load(visits[0] + position + 1, mask=not adjacent).to(tl.int32)
         return tl.where(adjacent, entry + 2, listed)
-    else:
+    elif len(visits) == 1:
         return entry_at(visits, position + 1)
+    else:
+        # Were this linear in the position, the compiler would keep a running pointer for each load, and spill them.
+        return tl.maximum(entry - 2, 0)
 
 
 @triton.jit

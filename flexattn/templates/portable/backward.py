@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from flexattn.templates.common.rows import load_rows, padded_row, store_rows
+from flexattn.templates.common.rows import ROW_PADDING, load_rows, padded_row, store_rows
 from flexattn.templates.common.schedule import (
     are_adjacent,
     entry_after,
@@ -25,12 +25,13 @@ from flexattn.templates.common.scores import (
 
 
 @triton.jit
-def load_row_term(term, q, q_len, BOUNDED: tl.constexpr):
-    """The rows' lse or delta."""
-    if BOUNDED:
-        return tl.load(term + q, mask=q < q_len, other=0.0)
+def load_row_term(term, first, q_len, ROWS: tl.constexpr):
+    """The rows' lse or delta. `first` is added as a scalar: a vector of pointers kept across the loop would spill."""
+    rows = tl.arange(0, ROWS)
+    if ROWS > ROW_PADDING:
+        return tl.load(term + first + rows, mask=rows < q_len - first, other=0.0)
     else:
-        return tl.load(term + q)
+        return tl.load(term + first + rows)
 
 
 @triton.jit
@@ -43,12 +44,11 @@ def attention_backward_dq(
     visits, masked_count, count = visits_of(plan, walk, b, h, row_tile)
     site = site_of(sizes, b, h)
     kv_b, kv_h = kv_slice_of(sizes, b, h)
-    rows = row_tile * TILE_Q + tl.arange(0, TILE_Q)
-    q = rows[:, None]
+    q = (row_tile * TILE_Q + tl.arange(0, TILE_Q))[:, None]
     queries = load_rows(query, b, h, row_tile * TILE_Q, sizes[2], TILE_Q, True)
     grads = load_rows(grad_out, b, h, row_tile * TILE_Q, sizes[2], TILE_Q, True)
-    lse = load_row_term(row_terms[0] + padded_row(sizes, b, h), rows, sizes[2], True)
-    delta = load_row_term(row_terms[1] + padded_row(sizes, b, h), rows, sizes[2], True)
+    lse = load_row_term(row_terms[0] + padded_row(sizes, b, h), row_tile * TILE_Q, sizes[2], TILE_Q)
+    delta = load_row_term(row_terms[1] + padded_row(sizes, b, h), row_tile * TILE_Q, sizes[2], TILE_Q)
 
     result = tl.zeros([TILE_Q, query[6]], tl.float32)
     entry = entry_at(visits, 0)
@@ -94,18 +94,17 @@ def attention_backward_dkdv(
         for plain in tl.static_range(2):
             for position in range(masked_count if plain else 0, count if plain else masked_count):
                 first = (entry >> 1) * TILE_Q
-                columns = first + tl.arange(0, TILE_Q)
-                q = columns[None, :]
+                q = (first + tl.arange(0, TILE_Q))[None, :]
                 queries = load_rows(query, b, h, first, sizes[2], TILE_Q, not plain)
                 product = tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
                 scores = tile_scores(product, q, kv, entry, site, context, MODS, not plain, True)
-                lse = load_row_term(row_terms[0] + start, columns, sizes[2], not plain)
+                lse = load_row_term(row_terms[0] + start, first, sizes[2], TILE_Q)
                 weights = exponential(scores, lse[None, :], context, MODS)
                 factor = gradient_factor(product, weights, q, kv, site, context, MODS, not plain)
                 grads = load_rows(grad_out, b, h, first, sizes[2], TILE_Q, not plain)
                 d_values = tl.dot(weights.to(grads.dtype), grads, d_values, input_precision=PRECISION)
                 spread = tl.dot(values, tl.trans(grads), input_precision=PRECISION)
-                spread -= load_row_term(row_terms[1] + start, columns, sizes[2], not plain)[None, :]
+                spread -= load_row_term(row_terms[1] + start, first, sizes[2], TILE_Q)[None, :]
                 add_capture_gradients(weights, spread, product, q, kv, site, context, MODS)
                 d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, not plain)
                 d_keys = tl.dot(d_product.to(queries.dtype), queries, d_keys, input_precision=PRECISION)
