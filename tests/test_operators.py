@@ -3,7 +3,6 @@
 With one key and a query of zeros, a row's lse is the mod's result, so attention becomes a way to evaluate a mod.
 """
 
-import itertools
 import re
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import torch
 from torch.nn import functional as F
 
 from flexattn import flex_attention
+from flexattn.inductor.target import interpreting
 from flexattn.tracing import vocabulary
 from tests.judge import on
 
@@ -133,18 +133,20 @@ GROUPS = groups("float", FLOAT) + groups("integer", INTEGER) + groups("vector", 
 
 
 def operands(kind, count, device):
-    """Two tables for each function."""
+    """Two tables, with a slice for each function."""
+    shape = (count, ROWS, 3) if kind == "vector" else (count, ROWS)
     if kind == "integer":
-        signed = lambda: torch.randint(1, 40, (ROWS,), dtype=torch.int32) * (torch.randint(2, (ROWS,)).int() * 2 - 1)
-        return [[signed().to(device), signed().to(device)] for _ in range(count)]
-    shape = (ROWS, 3) if kind == "vector" else (ROWS,)
-    return [[(torch.rand(shape) * 8 - 4).to(device).requires_grad_() for _ in range(2)] for _ in range(count)]
+        return [(torch.randint(1, 40, shape) * (torch.randint(2, shape) * 2 - 1)).int().to(device) for _ in range(2)]
+    return [(torch.rand(shape) * 8 - 4).to(device).requires_grad_() for _ in range(2)]
 
 
-def one_for_each_head(functions, tables):
+def one_for_each_head(functions, tables, by_batch=False):
     def score_mod(s, b, h, q, kv):
-        for head, (function, (x, y)) in enumerate(zip(functions, tables, strict=True)):
-            s = torch.where(h == head, function(x[q], y[q]).float(), s)
+        values = [table[h, b if by_batch else q] for table in tables]
+        for head, function in enumerate(functions):
+            # Another head's function must not send a NaN back.
+            own = (torch.where(h == head, value, value.detach()) for value in values)
+            s = torch.where(h == head, function(*own).float(), s)
         return s
 
     return score_mod
@@ -152,21 +154,23 @@ def one_for_each_head(functions, tables):
 
 def evaluate_and_compare(backend, kind, functions, attention):
     tables = operands(kind, len(functions), backend.device)
-    zeros = lambda length: torch.zeros(1, len(functions), length, 16, dtype=backend.dtype, device=backend.device)
-    score_mod = one_for_each_head(list(functions.values()), tables)
-    got = attention(zeros(ROWS), zeros(1), zeros(1), score_mod, return_lse=True)[1][0]
-    inputs = [table for table in itertools.chain(*tables) if table.requires_grad]
-    gradients = iter(torch.autograd.grad(got.sum(), inputs, materialize_grads=True) if inputs else ())
+    # A dozen functions unrolled over a whole tile take minutes to compile, so a GPU gets each value as a batch entry.
+    by_batch = backend.name in ("TRITON", "HOPPER") and not interpreting()
+    batch, length = (ROWS, 1) if by_batch else (1, ROWS)
+    query = torch.zeros(batch, len(functions), length, 16, dtype=backend.dtype, device=backend.device)
+    score_mod = one_for_each_head(list(functions.values()), tables, by_batch)
+    got = attention(query, query[:, :, :1], query[:, :, :1], score_mod, return_lse=True)[1].transpose(0, 1).flatten(1)
+    gradients = () if kind == "integer" else torch.autograd.grad(got.sum(), tables, materialize_grads=True)
     # Half-precision kernels use the hardware's approximate tanh.
     tolerance = {"atol": 2e-5, "rtol": 2e-5} if backend.dtype == torch.float32 else {"atol": 2e-4, "rtol": 2e-4}
-    for (name, function), (x, y), values in zip(functions.items(), tables, got, strict=True):
-        x, y = (table.detach().cpu().requires_grad_(table.requires_grad) for table in (x, y))
+    for head, (name, function) in enumerate(functions.items()):
+        x, y = (table[head].detach().cpu().requires_grad_(table.requires_grad) for table in tables)
         want = torch.stack([function(x[row], y[row]).float() for row in range(ROWS)])
-        torch.testing.assert_close(values.cpu(), want, **tolerance, msg=lambda text, name=name: f"{name}: {text}")
-        if inputs:
-            for exact in torch.autograd.grad(want.sum() + 0 * (x + y).sum(), (x, y)):
+        torch.testing.assert_close(got[head].cpu(), want, **tolerance, msg=lambda text, name=name: f"{name}: {text}")
+        if gradients:
+            for ours, exact in zip(gradients, torch.autograd.grad(want.sum() + 0 * (x + y).sum(), (x, y)), strict=True):
                 message = lambda text, name=name: f"gradient of {name}: {text}"
-                torch.testing.assert_close(next(gradients).cpu(), exact, **tolerance, msg=message)
+                torch.testing.assert_close(ours[head].cpu(), exact, **tolerance, msg=message)
 
 
 @pytest.mark.parametrize(("kind", "functions"), GROUPS)
