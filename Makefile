@@ -23,6 +23,7 @@ lint: $(VENV)/ready
 benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.memory
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
