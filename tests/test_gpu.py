@@ -146,13 +146,17 @@ def test_deterministic_algorithms_are_followed(learns):
     assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
 
 
-def test_float32_follows_the_tf32_setting(monkeypatch):
+def test_float32_follows_the_tf32_setting():
     qkv = GPU.qkv(dim=64, dtype=torch.float32)
     want = reference.flex_attention(*qkv)
     error = lambda: (flex_attention(*qkv) - want).norm() / want.norm()
     assert error() < 1e-6
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert 1e-5 < error() < 3e-3
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert 1e-5 < error() < 3e-3
+    finally:
+        matmul.fp32_precision = before
 
 
 @pytest.mark.hopper

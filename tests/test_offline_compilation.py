@@ -27,6 +27,11 @@ def demanding(q, k, v):
     return flex_attention(q, k, v, score_mod, mask, enable_gqa=True)
 
 
+def indexed_by_score(q, k, v):
+    table = torch.ones(2)
+    return flex_attention(q, k, v, lambda s, *_: s * table[(s > 0).long()], enable_gqa=True)
+
+
 def compile_and_check(card, backend, attention, *shape):
     with offline.compiling(card, backend) as kernels:
         offline.forward_and_backward(attention, *shape)
@@ -44,6 +49,7 @@ def compile_and_check(card, backend, attention, *shape):
         ("sm86", plain, torch.float16, 256),
         ("sm86", plain, torch.bfloat16, 512),
         ("sm86", plain, torch.float32, 512),
+        ("sm90", indexed_by_score, torch.float16, 16),
         ("gfx942", demanding, torch.float16, 80),
         ("gfx942", plain, torch.float32, 512),
     ],

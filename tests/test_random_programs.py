@@ -1,7 +1,8 @@
 """Random mods, masks, shapes and strides against the reference."""
 
+import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.judge import check
@@ -69,10 +70,11 @@ def evaluate(expression, names):
     return FUNCTIONS[expression[0]](*operands)
 
 
-def test_random_programs(backend):
+@pytest.mark.parametrize("number", range(4))  # a GPU takes seconds to compile each program, so workers share them
+def test_random_programs(backend, number):
+    @seed(number)
     @settings(
-        max_examples=150 if backend.name == "TORCH" else 12,
-        derandomize=True,
+        max_examples=40 if backend.name == "TORCH" else 4,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),

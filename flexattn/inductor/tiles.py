@@ -30,6 +30,7 @@ class Demand(NamedTuple):
     key_width: int  # head dimensions, padded
     value_width: int
     pair_reads: int  # bytes of captures for each (query, key) pair
+    reads_by_score: bool
     block_size: tuple[int, int] | None
 
 
@@ -62,7 +63,9 @@ def choose(kernel: str, target: Target, demand: Demand, tuning: Mapping[str, Any
             sizes[axis] = min(sizes[axis], block & -block)
     sizes = [tuning.get(name, size) for name, size in zip(_OPTION_NAMES[kernel], sizes, strict=True)]
     rows, columns = reversed(sizes) if key_rows else sizes
-    tiling = Tiling(key_rows, rows, columns, warps, tuning.get("num_stages", stages))
+    # To prefetch a read whose index needs the score, Triton would move the product ahead too, and it crashes trying.
+    stages = 1 if demand.reads_by_score else tuning.get("num_stages", stages)
+    tiling = Tiling(key_rows, rows, columns, warps, stages)
     while shared_memory(kernel, tiling, demand) > target.shared_memory and (smaller := _shrink(tiling, target)):
         tiling = smaller
     few_rows = tiling.rows < 128 and max(demand.key_width, demand.value_width) <= 128
