@@ -17,7 +17,7 @@ _OPTION_NAMES = {FORWARD: ("BLOCK_M", "BLOCK_N"), DKDV: ("BLOCK_M1", "BLOCK_N1")
 #: Rows, columns, warps and stages for half precision, by kernel and head width.
 _MEASURED_ON_HOPPER = {
     (FORWARD, 64): (128, 64, 4, 3),
-    (FORWARD, 128): (128, 64, 8, 3),
+    (FORWARD, 128): (64, 64, 4, 3),
     (DQ, 64): (64, 64, 4, 3),
     (DQ, 128): (128, 64, 8, 3),
     (DKDV, 64): (64, 64, 4, 3),

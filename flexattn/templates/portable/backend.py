@@ -40,7 +40,7 @@ def _launch(kernel: str, problem: Problem, mods: binding.BoundMods, **arguments:
         key_width=padded_width(problem.key),
         value_width=padded_width(problem.value),
         pair_reads=mods.source.pair_reads,
-        reads_by_score=mods.source.reads_by_score,
+        reads_by_score=mods.lowered.reads_by_score,
         block_size=problem.blocks.size if problem.blocks else None,
     )
     tiling = tiles.choose(kernel, target, demand, problem.tuning)

@@ -40,11 +40,13 @@ def attention_forward(
         for position in range(masked_count if plain else 0, count if plain else masked_count):
             first = (entry >> 1) * TILE_KV
             keys = load_rows(key, kv_b, kv_h, first, sizes[3], TILE_KV, not plain)
+            # Loaded this early, the values never reuse the keys' shared memory. ptxas 12.8 miscompiles the wgmma
+            # descriptors of an address that is read with two different swizzles.
+            values = load_rows(value, kv_b, kv_h, first, sizes[3], TILE_KV, not plain)
             product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
             kv = first + tl.arange(0, TILE_KV)
             scores = tile_scores(product, q[:, None], kv[None, :], entry, site, context, MODS, not plain, False)
             weights, decay, peak, total = softmax_step(scores, peak, total, context, MODS)
-            values = load_rows(value, kv_b, kv_h, first, sizes[3], TILE_KV, not plain)
             result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision=PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
 
