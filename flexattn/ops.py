@@ -12,6 +12,7 @@ import torch
 from flexattn import execution, selection, torch_private
 from flexattn.errors import debugging
 from flexattn.execution import Call
+from flexattn.inductor import lowering
 from flexattn.inductor.target import interpreting
 from flexattn.tracing.program import Mods
 
@@ -69,6 +70,12 @@ def _fake_backward(out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Any, le
     return execution.empty_input_gradients(call) + [capture.new_empty(capture.shape) for capture in captures]
 
 
+def _inlines_backward(call: Call, learnable: list[bool]) -> bool:
+    # Where the score picks the place of a gradient, Inductor would take the query and key to be written as well.
+    misread = any(learnable) and lowering.outline(call.mods).reads_by_score
+    return call.choose_backend(learnable).name == "TRITON" and not misread
+
+
 _attention = _define(
     "attention",
     f"({_CALL}) -> (Tensor, Tensor, Tensor)",
@@ -81,7 +88,7 @@ _attention_backward = _define(
     f"(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool[] learnable, {_CALL}) -> Tensor[]",
     run=lambda *args: execution.backward(_pack(*args[5:]), *args[:5]),
     fake=_fake_backward,
-    inline=lambda *args: _pack(*args[5:]).choose_backend(args[4]).name == "TRITON",
+    inline=lambda *args: _inlines_backward(_pack(*args[5:]), args[4]),
 )
 _classify_blocks = _define(
     "classify_blocks",

@@ -1,5 +1,6 @@
 """Compiles the kernels that a call would launch, for a GPU that is not there."""
 
+import collections
 import contextlib
 import re
 import subprocess
@@ -72,6 +73,16 @@ def ptxas_report(kernel):
 
 def serialises_wgmma(kernel):
     return ptxas_report(kernel)[1]
+
+
+def swizzles_of_each_address(kernel):
+    """How many different high words the wgmma descriptors of each shared-memory address have."""
+    used = set(re.findall(r"%rd\d+", " ".join(re.findall(r"wgmma.mma_async.*", kernel.asm["ptx"]))))
+    words = collections.defaultdict(set)
+    for result, address, bits in re.findall(r"(?:or.b|add.s)64\s+(%rd\d+), (%rd\d+), (-?\d{15,});", kernel.asm["ptx"]):
+        if result in used:
+            words[address].add(int(bits) >> 32)
+    return [len(kinds) for kinds in words.values()]
 
 
 def forward_and_backward(attention, dtype, dim, value_dim=None, length=512, heads=(4, 2)):

@@ -14,7 +14,7 @@ def test_lengths(backend, lengths, mask_mod):
     check(backend.qkv(1, 2, *lengths), mask_mod=mask_mod)
 
 
-@pytest.mark.parametrize("dims", [(8, 8), (64, 64), (80, 80), (96, 64), (64, 128), (128, 128)], ids=str)
+@pytest.mark.parametrize("dims", [(8, 8), (40, 24), (64, 64), (80, 80), (96, 64), (64, 128), (128, 128)], ids=str)
 def test_head_dims(backend, dims):
     check(backend.qkv(1, 1, 150, dim=dims[0], value_dim=dims[1]), mask_mod=causal)
 

@@ -71,6 +71,13 @@ def test_hopper_templates(attention, dtype, dims):
         assert not offline.serialises_wgmma(kernel)
 
 
+def test_no_shared_address_is_read_with_two_swizzles():
+    """Unaligned rows are not prefetched, so their tiles could share memory. ptxas 12.8 would miscompile that."""
+    kernels = compile_and_check("sm90", "TRITON", plain, torch.float16, 40, 24)
+    for name in PORTABLE:
+        assert set(offline.swizzles_of_each_address(kernels[name])) == {1}, name
+
+
 @pytest.mark.parametrize("card", ["sm80", "gfx942"])
 def test_every_operation_compiles(card):
     """In a mask, whose kernel is small."""
@@ -87,27 +94,39 @@ class Captured(Exception):
     pass
 
 
-def test_inductor_is_given_the_portable_templates():
-    """The graphs that reach Inductor hold the kernels, and each kernel's source stands alone."""
-    graphs, table = [], torch.zeros(4, 512, requires_grad=True)
+def nodes_for_inductor(attention):
+    graphs = []
 
     def keep(forward_and_backward, *args, **kwargs):
         graphs.append(forward_and_backward)
         raise Captured
 
-    def attention(q, k, v):
-        return flex_attention(q, k, v, lambda s, b, h, q, kv: s + table[h, q - kv], mask_mod=causal, enable_gqa=True)
-
-    compiled = torch.compile(attention, fullgraph=True, backend=aot_autograd(fw_compiler=compile_fx, partition_fn=keep))
+    backend = aot_autograd(fw_compiler=compile_fx, partition_fn=keep, keep_inference_input_mutations=True)
     with offline.pretending("sm80", "TRITON"), pytest.raises(RuntimeError, match="Captured"):
-        offline.forward_and_backward(compiled, torch.float16, 64)
-    nodes = graphs[0].graph.nodes
+        offline.forward_and_backward(torch.compile(attention, fullgraph=True, backend=backend), torch.float16, 64)
+    return graphs[0].graph.nodes
+
+
+@pytest.mark.parametrize("by_score", [False, True])
+def test_inductor_takes_no_input_to_be_written(by_score):
+    """It would copy the input, and give up CUDA graphs."""
+    table, mask = torch.zeros(4, 512, requires_grad=True), create_block_mask(causal, None, None, 512, 512, "cpu", 48)
+    score_mod = lambda s, b, h, q, kv: s + table[h, s.long() if by_score else q - kv]
+    nodes = nodes_for_inductor(lambda q, k, v: flex_attention(q, k, v, score_mod, mask, enable_gqa=True))
+    written = [node.kwargs["kwargs"][name] for node in nodes for name in node.kwargs.get("tensors_to_clone", ())]
+    assert written and not [node for node in written if node.op == "placeholder"]
+
+
+def test_inductor_is_given_the_portable_templates():
+    """The graphs that reach Inductor hold the kernels, and each kernel's source stands alone."""
+    table = torch.zeros(4, 512, requires_grad=True)
+    score_mod = lambda s, b, h, q, kv: s + table[h, q - kv]
+    nodes = nodes_for_inductor(lambda q, k, v: flex_attention(q, k, v, score_mod, mask_mod=causal, enable_gqa=True))
     assert not any(str(node.target).startswith("flexattn.") for node in nodes)
     launches = {}
     for node in (node for node in nodes if "kernel_idx" in node.kwargs):
         kernel = kernel_side_table.get_kernel(node.kwargs["kernel_idx"])
         kernel = kernel.fn if isinstance(kernel, Autotuner) else kernel
         launches[kernel.__name__] = user_defined_triton_kernel_transitive_closure_source_code(kernel)
-        assert not any(name.startswith(("query", "key", "value")) for name in node.kwargs["tensors_to_clone"])
     for name in PORTABLE:
         assert all(f"def {part}(" in launches[f"flexattn_{name}"] for part in (name, "tile_scores", "score_mod"))

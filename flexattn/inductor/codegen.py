@@ -40,7 +40,6 @@ class ModSource:
     bundle: str  # the tuple that a template takes as `MODS`: see `templates.common.scores`
     operands: tuple[Operand, ...]
     pair_reads: int  # how many bytes of captures each (query, key) pair loads for itself
-    reads_by_score: bool  # whether some read's index depends on the score
 
 
 @functools.lru_cache(maxsize=256)
@@ -67,13 +66,11 @@ def generate(mods: LoweredMods, dialect: Dialect) -> ModSource:
         "score_gradient": function("score_gradient", f"score, grad, {_INDICES}", mods.score_gradient),
         "capture_gradients": function("capture_gradients", f"score, grad, live, {_INDICES}", None, mods.read_gradients),
     }
-    reads = [node for node in ancestors([mods.score, mods.mask, mods.score_gradient]) if node.op == "read"]
     return ModSource(
         text="\n\n".join(filter(None, functions.values())),
         bundle=f"({', '.join(name if text else 'None' for name, text in functions.items())}, {mods.linear})",
         operands=tuple(operands),
-        pair_reads=sum(node.dtype.itemsize for node in reads if _axes([node]) == {"q", "kv"}),
-        reads_by_score=any(node.inputs & {"score", "grad"} for node in reads),
+        pair_reads=sum(node.dtype.itemsize for node in mods.reads if _axes([node]) == {"q", "kv"}),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -142,6 +143,15 @@ class LoweredMods:
     score_gradient: Node | None
     read_gradients: tuple[ReadGradient, ...]
     linear: bool  # the gradients are linear in the incoming one, which only a custom backward can break
+
+    @functools.cached_property
+    def reads(self) -> list[Node]:
+        return [node for node in ancestors([self.score, self.mask, self.score_gradient]) if node.op == "read"]
+
+    @property
+    def reads_by_score(self) -> bool:
+        """Whether the index of some read depends on the score."""
+        return any(node.inputs & {"score", "grad"} for node in self.reads)
 
 
 def ancestors(roots: Iterable[Node | None]) -> list[Node]:

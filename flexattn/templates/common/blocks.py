@@ -51,22 +51,11 @@ def state_of(some_visible, all_visible):
 
 
 @triton.jit
-def tile_states(row_states, strides, row_tile, column_tiles, sizes, BLOCKS, TILES):
-    """The lowest and the highest state among the blocks that each of some tiles touches."""
-    row_length, column_length = sizes[1], sizes[2]
-    top = row_tile * TILES[0] // BLOCKS[0]
-    bottom = (tl.minimum((row_tile + 1) * TILES[0], row_length) - 1) // BLOCKS[0]
-    left = column_tiles * TILES[1] // BLOCKS[1]
-    right = (tl.minimum((column_tiles + 1) * TILES[1], column_length) - 1) // BLOCKS[1]
-    inside = column_tiles * TILES[1] < column_length
-    lowest, highest = tl.full(column_tiles.shape, FULL, tl.int32), tl.zeros(column_tiles.shape, tl.int32)
-    for row in range(top, bottom + 1):
-        for step in range(tl.max(tl.where(inside, right - left, 0)) + 1):
-            column = tl.minimum(left + step, right).to(tl.int64)
-            pointers = row_states + tl.cast(row, tl.int64) * strides[0] + column * strides[1]
-            state = tl.load(pointers, mask=inside, other=0).to(tl.int32)
-            lowest, highest = tl.minimum(lowest, state), tl.maximum(highest, state)
-    return lowest, highest
+def blocks_touched(tile, length, TILE: tl.constexpr, BLOCK: tl.constexpr):
+    """Along one axis: the first block, and how many. A tile past the end touches none."""
+    first = tile * TILE // BLOCK
+    last = (tl.minimum((tile + 1) * TILE, length) - 1) // BLOCK
+    return first, tl.where(tile * TILE < length, last - first + 1, 0)
 
 
 @triton.jit
@@ -79,11 +68,21 @@ def list_tiles(states, counts, entries, sizes, BLOCKS, TILES, KEY_ROWS: tl.const
     row_tile, which = item % rows, (item // rows).to(tl.int64)
     row_states = states[0] + which // heads * states[1] + which % heads * states[2]
     entries += item.to(tl.int64) * (columns + 1)
+    top, height = blocks_touched(row_tile, row_length, TILES[0], BLOCKS[0])
     count = 0
     for full_ones in tl.static_range(2):
         for first in range(0, columns, CHUNK):
             tiles = first + tl.arange(0, CHUNK)
-            lowest, highest = tile_states(row_states, states[3:], row_tile, tiles, sizes, BLOCKS, TILES)
+            left, width = blocks_touched(tiles, column_length, TILES[1], BLOCKS[1])
+            # Not in a helper: if a call's result decides where a store goes, Inductor takes the call's pointers to be
+            # written too, and CUDA graphs refuse a graph that writes to its mask.
+            lowest, highest = tl.full([CHUNK], FULL, tl.int32), tl.zeros([CHUNK], tl.int32)
+            for row in range(top, top + height):
+                for step in range(tl.max(width)):
+                    column = (left + tl.minimum(step, width - 1)).to(tl.int64)
+                    pointers = row_states + tl.cast(row, tl.int64) * states[3] + column * states[4]
+                    state = tl.load(pointers, mask=width > 0, other=0).to(tl.int32)
+                    lowest, highest = tl.minimum(lowest, state), tl.maximum(highest, state)
             plain = (lowest == FULL) & ((tiles + 1) * TILES[1] <= column_length)
             if KEY_ROWS:  # a query past the end harms nothing, but a key past the end would reach dq
                 plain = plain & ((row_tile + 1) * TILES[0] <= row_length)
