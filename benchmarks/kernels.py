@@ -128,8 +128,7 @@ def main() -> None:
     arguments = parser.parse_args()
     configure()
     if arguments.compile_mode is None:  # autotuning needs the GPU to itself
-        multiprocessing.set_forkserver_preload(["flexattn", "torch._inductor.compile_fx"])
-        with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("forkserver")) as pool:
+        with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
             jobs = [pool.submit(warm_caches, n, c, None) for c in reversed(CONTENDERS[:3]) for n in arguments.cases]
             for job in jobs:
                 job.result()
