@@ -1,5 +1,9 @@
 """Every template compiles for its targets and fits their shared memory. No GPU is needed."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
@@ -88,6 +92,24 @@ def test_every_operation_compiles(card):
             mod = test_operators.one_for_each_head(list(table.values()), operands)
             create_block_mask(lambda b, h, q, kv, mod=mod: mod(kv.float(), b, h, q, kv) > 0, 1, 2, 64, 64, "cpu", 32)
     assert len(kernels) == len(tables)
+
+
+def test_cache_keys_do_not_depend_on_the_order_of_calls():
+    script = """
+import sys, torch
+from flexattn.inductor import launcher
+from tests import offline, test_offline_compilation as tests
+keys = set()
+launcher.run = lambda kernel, *_: keys.add(kernel.cache_key)
+for backend in sys.argv[1:]:
+    with offline.pretending("sm90", backend):
+        offline.forward_and_backward(tests.plain, torch.float16, 64)
+print(*keys)
+"""
+    orders = (["TRITON", "HOPPER"], ["HOPPER", "TRITON"])
+    root = Path(__file__).parents[1]
+    keys = [set(subprocess.check_output([sys.executable, "-c", script, *order], cwd=root).split()) for order in orders]
+    assert len(keys[0]) > 5 and keys[0] == keys[1]
 
 
 class Captured(Exception):

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 
 def cache_folder() -> Path:
@@ -30,6 +31,18 @@ def load_source(text: str) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def settle_key(function: Any) -> None:
+    """Have Triton hash a kernel's helpers before the kernel.
+
+    Its key for a function covers a helper's constants only if that helper was hashed earlier. The key would depend on
+    which kernels the process had already run, and another process would miss the disk cache.
+    """
+    if hasattr(type(function), "cache_key"):
+        for name in function.fn.__code__.co_names:
+            settle_key(function.fn.__globals__.get(name))
+        _ = function.cache_key
 
 
 @functools.cache

@@ -89,7 +89,9 @@ def _entry(template: Template, mods: ModSource | None, layout: tuple[tuple[str, 
         f"    {body.__name__}(\n" + "".join(f"        {argument},\n" for argument in arguments) + "    )",
     ]
     module = cache.load_source("\n\n\n".join(section.rstrip() for section in sections if section) + "\n")
-    return getattr(module, f"flexattn_{body.__name__}")
+    entry = getattr(module, f"flexattn_{body.__name__}")
+    cache.settle_key(entry)
+    return entry
 
 
 def _imports(template: Template) -> Iterator[str]:
