@@ -19,6 +19,7 @@ def teach_dynamo(name: str, context: Callable[[], AbstractContextManager[Any]]) 
 
     class Variable(higher_order_ops.WrapHigherOrderVariable):
         _HOP_NAME = name
+        supports_aliasing = True  # q, k and v are often views of one tensor
 
         def _call_function(self, *args: Any, **kwargs: Any) -> Any:
             with context():
