@@ -169,7 +169,11 @@ class _Writer:
                 place = self.assign(f"tl.where({place} < 0, {place} + {size}, {place})")
             places.append(place)
             inside.append(f"({place}.to(tl.uint{bits}) < tl.cast({size}, tl.uint{bits}))")
-        return places, self.assign(" & ".join(inside)) if inside else ""
+        return places, self.truth(" & ".join(inside)) if inside else ""
+
+    def truth(self, expression: str) -> str:
+        """The interpreter spreads a scalar's truth as an int, which Triton 3.9 refuses as a mask."""
+        return self.assign(f"({expression}) != 0" if self.dialect.target == "interpreter" else expression)
 
     def load(self, node: Node) -> str:
         places, inside = self.locate(node.detail, node.args)

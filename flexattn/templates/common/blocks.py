@@ -85,7 +85,7 @@ def list_tiles(states, counts, entries, sizes, BLOCKS, TILES, KEY_ROWS: tl.const
                     lowest, highest = tl.minimum(lowest, state), tl.maximum(highest, state)
             plain = (lowest == FULL) & ((tiles + 1) * TILES[1] <= column_length)
             if KEY_ROWS:  # a query past the end harms nothing, but a key past the end would reach dq
-                plain = plain & ((row_tile + 1) * TILES[0] <= row_length)
+                plain = (plain & ((row_tile + 1) * TILES[0] <= row_length)) != 0  # the interpreter makes it an int
             chosen = plain if full_ones else (highest > 0) & (plain == 0)
             places = count + tl.cumsum(chosen.to(tl.int32), 0) - 1
             tl.store(entries + places, (2 * tiles + (lowest != FULL)).to(entries.dtype.element_ty), mask=chosen)
