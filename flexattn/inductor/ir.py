@@ -148,7 +148,7 @@ class LoweredMods:
     def reads(self) -> list[Node]:
         return [node for node in ancestors([self.score, self.mask, self.score_gradient]) if node.op == "read"]
 
-    @property
+    @functools.cached_property
     def reads_by_score(self) -> bool:
         """Whether the index of some read depends on the score."""
         return any(node.inputs & {"score", "grad"} for node in self.reads)
