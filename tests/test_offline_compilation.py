@@ -150,5 +150,6 @@ def test_inductor_is_given_the_portable_templates():
         kernel = kernel_side_table.get_kernel(node.kwargs["kernel_idx"])
         kernel = kernel.fn if isinstance(kernel, Autotuner) else kernel
         launches[kernel.__name__] = user_defined_triton_kernel_transitive_closure_source_code(kernel)
+        assert not any(name.startswith(("query", "key", "value")) for name in node.kwargs["tensors_to_clone"])
     for name in PORTABLE:
         assert all(f"def {part}(" in launches[f"flexattn_{name}"] for part in (name, "tile_scores", "score_mod"))
