@@ -151,7 +151,7 @@ def test_float32_follows_the_tf32_setting():
     want = reference.flex_attention(*qkv)
     error = lambda: (flex_attention(*qkv) - want).norm() / want.norm()
     assert error() < 1e-6
-    matmul = torch.backends.cuda.matmul
+    matmul = torch.backends.cuda.matmul  # monkeypatch fails to undo a setting of this object
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
         assert 1e-5 < error() < 3e-3
