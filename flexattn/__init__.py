@@ -1,12 +1,13 @@
 """Programmable attention: mods in plain PyTorch, compiled into fused forward and backward kernels."""
 
 from flexattn import reference
-from flexattn.attention import AuxOutput, AuxRequest, flex_attention
+from flexattn.attention import AuxOutput, AuxRequest, flex_attention, flex_attention_varlen
 from flexattn.errors import ModError, PerformanceWarning
 from flexattn.explanation import Explanation, explain
-from flexattn.mask_building import and_masks, create_block_mask, create_mask, or_masks
+from flexattn.mask_building import and_masks, create_block_mask, create_mask, create_varlen_block_mask, or_masks
 from flexattn.options import FlexKernelOptions
 from flexattn.sparsity.block_mask import BlockMask, noop_mask
+from flexattn.sparsity.varlen_mask import VarlenBlockMask
 
 __all__ = [
     "AuxOutput",
@@ -16,11 +17,14 @@ __all__ = [
     "FlexKernelOptions",
     "ModError",
     "PerformanceWarning",
+    "VarlenBlockMask",
     "and_masks",
     "create_block_mask",
     "create_mask",
+    "create_varlen_block_mask",
     "explain",
     "flex_attention",
+    "flex_attention_varlen",
     "noop_mask",
     "or_masks",
     "reference",

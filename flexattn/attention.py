@@ -1,20 +1,19 @@
-"""`flex_attention`."""
+"""`flex_attention` and `flex_attention_varlen`."""
 
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from flexattn import checks, options
-from flexattn.higher_order_op import Body, run_mods
+from flexattn import jagged
+from flexattn.higher_order_op import run_mods
 from flexattn.options import FlexKernelOptions
-from flexattn.sparsity.block_mask import BlockMask, MaskMod, TorchBlockMask, adopt
-from flexattn.stages import Stage
-from flexattn.tracing.user_mods import run_mask_mod, run_score_mod
+from flexattn.preparation import AnyMask, ScoreMod, prepare, prepare_varlen
+from flexattn.sparsity.offsets import Offsets
+from flexattn.sparsity.storage import MaskMod
+from flexattn.sparsity.varlen_mask import VarlenBlockMask
 
 Tensor = torch.Tensor
-ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class AuxRequest(NamedTuple):
@@ -25,7 +24,7 @@ class AuxRequest(NamedTuple):
 
 
 class AuxOutput(NamedTuple):
-    """Each is (B, H, Lq), or None if it was not requested. Only `lse` is differentiable."""
+    """Each is (B, H, Lq) or (H, total_q), or None if it was not requested. Only `lse` is differentiable."""
 
     lse: Tensor | None = None
     max_scores: Tensor | None = None
@@ -36,7 +35,7 @@ def flex_attention(
     key: Tensor,
     value: Tensor,
     score_mod: ScoreMod | None = None,
-    block_mask: BlockMask | TorchBlockMask | None = None,
+    block_mask: AnyMask | None = None,
     scale: float | None = None,
     enable_gqa: bool = False,
     return_lse: bool = False,
@@ -50,7 +49,7 @@ def flex_attention(
     """Attention with `softmax(score_mod(scale * q·k, b, h, q_idx, kv_idx))` over the visible pairs.
 
     Args:
-        query: (B, H, Lq, D), with any strides.
+        query: (B, H, Lq, D), with any strides. With `torch.jagged` lengths, the call is `flex_attention_varlen`'s.
         key: (B or 1, Hkv, Lk, D).
         value: (B or 1, Hkv, Lk, Dv).
         score_mod: Changes one score. Tensors that it reads get gradients.
@@ -67,89 +66,75 @@ def flex_attention(
     Returns:
         The output, (B, H, Lq, Dv). A row that sees no key is 0, and its lse is -inf.
     """
-    if return_lse and return_aux is not None:
-        raise ValueError("return_lse and return_aux were both given; use return_aux=AuxRequest(lse=True) alone")
-    body, tensors = prepare(
-        query, key, value, score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, deterministic
-    )
-    out, lse, max_scores = run_mods(body, *tensors)
-    if return_aux is not None:
-        return out, AuxOutput(lse if return_aux.lse else None, max_scores if return_aux.max_scores else None)
-    return (out, lse) if return_lse else out
+    _check_requests(return_lse, return_aux)
+    masking = {"block_mask": block_mask, "mask_mod": mask_mod, "align": align}
+    scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa}
+    running = {"kernel_options": kernel_options, "deterministic": deterministic}
+    body, tensors = prepare(query, key, value, **masking, **scoring, **running)
+    results = run_mods(body, *tensors)
+    if query.is_nested:
+        results = [jagged.like_query(result, query) for result in results]
+    return _requested(results, return_lse, return_aux)
 
 
-class AttentionBody(Body):
-    def __init__(
-        self,
-        score_mod: ScoreMod | None,
-        mask: BlockMask | None,
-        mask_mod: MaskMod | None,
-        scale: float,
-        align: str | None,
-        encoded_options: str,
-    ) -> None:
-        self.score_mod, self.mask_mod, self.scale, self.options = score_mod, mask_mod, scale, encoded_options
-        self.blocks: list[Tensor] = []
-        self.block_size, self.open = [128, 128], [True, True]
-        if mask is not None:
-            self.mask_mod, self.blocks, self.open = mask.mask_mod, mask._tensors(), list(mask._open)
-            self.block_size = [operator.index(size) for size in mask.BLOCK_SIZE]
-            align = align or mask.align
-            if mask._states is not None and not torch.compiler.is_compiling():
-                self.plans = mask._plans
-        self.bottom_right = align == "bottom_right"
-
-    def arguments(self, stage: Stage, *tensors: Tensor) -> tuple[Any, ...]:
-        score = stage.scaled_score(self.scale)
-        if self.score_mod is not None:
-            score = run_score_mod(self.score_mod, score, stage.parameter)
-        visible = None if self.mask_mod is None else run_mask_mod(self.mask_mod, stage.parameter)
-        return *tensors, self.blocks, score, visible, self.block_size, self.bottom_right, self.open, self.options
-
-    def run(self, stage: Stage, *tensors: Tensor) -> Any:
-        return stage.attend(*self.arguments(stage, *tensors))
-
-
-def prepare(
+def flex_attention_varlen(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    *,
+    cu_seqlens_q_padded: Tensor | None = None,
+    cu_seqlens_k_padded: Tensor | None = None,
     score_mod: ScoreMod | None = None,
-    block_mask: BlockMask | TorchBlockMask | None = None,
+    block_mask: VarlenBlockMask | None = None,
     scale: float | None = None,
     enable_gqa: bool = False,
-    kernel_options: Mapping[str, Any] | None = None,
+    return_lse: bool = False,
+    kernel_options: FlexKernelOptions | None = None,
+    return_aux: AuxRequest | None = None,
     mask_mod: MaskMod | None = None,
     align: str | None = None,
     deterministic: bool | None = None,
-) -> tuple[AttentionBody, tuple[Tensor, Tensor, Tensor]]:
-    """Check a call, and turn it into the higher-order op's arguments."""
-    checks.check_tensors(query, key, value)
-    query, key, value = _autocast(query), _autocast(key), _autocast(value)
-    checks.check_dtypes(query, key, value)
-    checks.check_shapes(query, key, value, enable_gqa)
-    checks.check_align(align)
-    if block_mask is not None and mask_mod is not None:
-        raise ValueError("block_mask and mask_mod were both given; pass one, or combine the mods with and_masks")
-    mask = None if block_mask is None else adopt(block_mask)
-    if mask is not None:
-        checks.check_mask(mask, query, key, align)
-    if scale is None:
-        scale = operator.index(query.shape[3]) ** -0.5
-    elif isinstance(scale, (str, Tensor)):
-        raise TypeError(f"scale must be a number, not a {type(scale).__name__}; multiply by a tensor in score_mod")
-    encoded_options, prescale = options.encode(kernel_options, deterministic)
-    if prescale:
-        query, scale = query * scale, 1.0
-    if key.dtype != query.dtype or value.dtype != query.dtype:  # float8
-        key, value = key.to(query.dtype), value.to(query.dtype)
-    return AttentionBody(score_mod, mask, mask_mod, scale, align, encoded_options), (query, key, value)
+) -> Any:
+    """`flex_attention` for each sequence of a packed batch. `b` is the sequence, and positions start at 0 in it.
+
+    Args:
+        query: (total_q, H, D), with any strides.
+        key: (total_k, Hkv, D).
+        value: (total_k, Hkv, Dv).
+        cu_seqlens_q: (sequences + 1,), on the query's device. Its differences are the numbers of queries.
+        cu_seqlens_k: Likewise, of keys.
+        max_seqlen_q: A hint that the kernels do not need.
+        max_seqlen_k: Likewise.
+        cu_seqlens_q_padded: Where each sequence's queries start, if padding follows them.
+        cu_seqlens_k_padded: Likewise, its keys.
+        block_mask: From `create_varlen_block_mask`.
+
+    The other keywords are `flex_attention`'s.
+
+    Returns:
+        The output, (total_q, H, Dv); lse is (H, total_q). A row that is padding or sees no key is 0, and its lse -inf.
+    """
+    _check_requests(return_lse, return_aux)
+    offsets = Offsets(cu_seqlens_q, cu_seqlens_k, cu_seqlens_q_padded, cu_seqlens_k_padded)
+    masking = {"block_mask": block_mask, "mask_mod": mask_mod, "align": align}
+    scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa}
+    running = {"kernel_options": kernel_options, "deterministic": deterministic}
+    body, tensors = prepare_varlen(query, key, value, offsets, **masking, **scoring, **running)
+    out, lse, max_scores = run_mods(body, *tensors)
+    return _requested((out.transpose(1, 2).squeeze(0), lse.squeeze(0), max_scores.squeeze(0)), return_lse, return_aux)
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    """Not the operator's own autocast rule, which would cast the captured tensors too."""
-    device = tensor.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        if tensor.dtype in (torch.float32, torch.float16, torch.bfloat16):
-            return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
+def _check_requests(return_lse: bool, return_aux: AuxRequest | None) -> None:
+    if return_lse and return_aux is not None:
+        raise ValueError("return_lse and return_aux were both given; use return_aux=AuxRequest(lse=True) alone")
+
+
+def _requested(results: Sequence[Tensor], return_lse: bool, return_aux: AuxRequest | None) -> Any:
+    out, lse, max_scores = results
+    if return_aux is not None:
+        return out, AuxOutput(lse if return_aux.lse else None, max_scores if return_aux.max_scores else None)
+    return (out, lse) if return_lse else out

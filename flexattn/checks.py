@@ -1,27 +1,36 @@
 """Checks of the public functions' arguments. None reads a tensor's values."""
 
 import operator
+from typing import NoReturn
 
 import torch
 
 from flexattn.sparsity import states
-from flexattn.sparsity.block_mask import BlockMask, unassigned_mask_mod
+from flexattn.sparsity.block_mask import BlockMask
+from flexattn.sparsity.offsets import Offsets
+from flexattn.sparsity.storage import unassigned_mask_mod
+from flexattn.sparsity.varlen_mask import VarlenBlockMask
 
 MAX_HEAD_DIM = 512
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-def check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+def check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dimensions: tuple[str, ...]) -> None:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} must be a tensor, not a {type(tensor).__name__}")
         if tensor.is_nested or tensor.layout != torch.strided:
             raise ValueError(f"{name} must be an ordinary dense tensor, not a nested or sparse one")
-        if tensor.ndim != 4:
-            raise ValueError(f"{name} must be (batch, heads, length, head dim), but its shape is {tuple(tensor.shape)}")
+        if tensor.ndim != len(dimensions):
+            raise ValueError(f"{name} must be ({', '.join(dimensions)}), but its shape is {tuple(tensor.shape)}")
         if tensor.device != query.device:
             raise ValueError(f"query is on {query.device} and {name} on {tensor.device}; move them to one device")
+    if key.shape[:-1] != value.shape[:-1]:
+        raise ValueError(
+            f"key is {tuple(key.shape)} and value is {tuple(value.shape)}; "
+            f"their {', '.join(dimensions[:-2])} and {dimensions[-2]} must agree"
+        )
 
 
 def check_dtypes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
@@ -37,10 +46,6 @@ def check_dtypes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) ->
 
 def check_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> None:
     (batch, heads, q_len, dim), (kv_batch, kv_heads, kv_len, key_dim) = query.shape, key.shape
-    if key.shape[:3] != value.shape[:3]:
-        raise ValueError(
-            f"key is {tuple(key.shape)} and value is {tuple(value.shape)}; their batch, heads and length must agree"
-        )
     if key_dim != dim:
         raise ValueError(f"query has head dim {dim} and key has {key_dim}; they must agree")
     for name, size in (("query", dim), ("value", value.shape[3])):
@@ -62,31 +67,63 @@ def check_align(align: str | None) -> None:
         raise ValueError(f"align is {align!r}, but must be 'top_left' or 'bottom_right'")
 
 
-def check_mask(mask: BlockMask, query: torch.Tensor, key: torch.Tensor, align: str | None) -> None:
-    if mask.mask_mod is unassigned_mask_mod:
-        unassigned_mask_mod()
-    q_len, kv_len = query.shape[2], key.shape[2]
-    if mask.seq_lengths[0] != q_len or mask.seq_lengths[1] != kv_len:
-        raise ValueError(
-            f"block_mask was built for lengths {mask.seq_lengths}, but query and key have {(q_len, kv_len)}; "
-            "build a mask for these lengths"
-        )
+def check_mask(
+    mask: BlockMask | VarlenBlockMask,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    align: str | None,
+    offsets: Offsets | None,
+) -> None:
+    lengths = (query.shape[2], key.shape[2])
+    if isinstance(mask, VarlenBlockMask):
+        _check_varlen_mask(mask, lengths, offsets)
+    elif offsets is None:
+        _check_dense_mask(mask, lengths)
+    else:
+        raise TypeError("a packed or jagged batch needs a block_mask from create_varlen_block_mask, or a mask_mod")
     if align is not None and mask.align is not None and align != mask.align:
         raise ValueError(f"align is {align!r}, but block_mask was built with {mask.align!r}; give both the same")
-    if mask._states is None:
-        states.check_shapes(mask._lists)
-    device = mask._tensors()[0].device
-    if device != query.device:
-        raise ValueError(f"query is on {query.device} and block_mask on {device}; use block_mask.to(query.device)")
-    batch, heads, rows = (1, 1, *mask._rows_shape())[-3:]
+    blocks = mask._tensors()[0]
+    if blocks.device != query.device:
+        raise ValueError(
+            f"query is on {query.device} and block_mask on {blocks.device}; use block_mask.to(query.device)"
+        )
+    batch, heads = (1, 1, *blocks.shape[:3])[-3:-1]
     if (batch != 1 and batch != query.shape[0]) or (heads != 1 and heads != query.shape[1]):
         raise ValueError(
             f"block_mask has batch size and heads {(batch, heads)}, but query has {tuple(query.shape[:2])}; "
             "each must be the same or 1"
         )
-    columns = None if mask._states is None else mask._states.shape[3]
-    if rows * mask.BLOCK_SIZE[0] < q_len or (columns is not None and columns * mask.BLOCK_SIZE[1] < kv_len):
+
+
+def _refuse_lengths(mask: BlockMask | VarlenBlockMask, lengths: tuple[int, int]) -> NoReturn:
+    raise ValueError(
+        f"block_mask was built for lengths {mask.seq_lengths}, but query and key have {lengths}; "
+        "build a mask for these lengths"
+    )
+
+
+def _check_dense_mask(mask: BlockMask, lengths: tuple[int, int]) -> None:
+    if mask.mask_mod is unassigned_mask_mod:
+        unassigned_mask_mod()
+    if mask.seq_lengths[0] != lengths[0] or mask.seq_lengths[1] != lengths[1]:
+        _refuse_lengths(mask, lengths)
+    if mask._states is None:
+        states.check_shapes(mask._lists)
+    rows, columns = mask._rows_shape()[-1], states.count_blocks(lengths[1], mask.BLOCK_SIZE[1])
+    if rows * mask.BLOCK_SIZE[0] < lengths[0] or (mask._states is not None and mask._states.shape[3] < columns):
         raise ValueError(
-            f"block_mask has too few blocks of size {mask.BLOCK_SIZE} for lengths {(q_len, kv_len)}: "
-            f"it has {rows} rows of them"
+            f"block_mask has too few blocks of size {mask.BLOCK_SIZE} for lengths {lengths}: it has {rows} rows of them"
         )
+    if mask.kv_block_sizes is not None:
+        states.check_key_counts_shape(mask.kv_block_sizes, columns, mask._tensors()[0].device)
+
+
+def _check_varlen_mask(mask: VarlenBlockMask, lengths: tuple[int, int], offsets: Offsets | None) -> None:
+    if offsets is None:
+        raise TypeError("block_mask is for a packed batch; call flex_attention_varlen, or take block_mask[sequence]")
+    if mask.sequences != offsets.sequences:
+        raise ValueError(f"block_mask was built for {mask.sequences} sequences, but the call has {offsets.sequences}")
+    for built, given, starts in zip(mask.seq_lengths, lengths, offsets[2:], strict=True):
+        if built != given if starts is None else built > given:  # the mask need not count the padding
+            _refuse_lengths(mask, lengths)

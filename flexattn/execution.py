@@ -1,8 +1,7 @@
 """Runs a checked call: allocates its results, picks the backend and hands over."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,9 @@ import torch
 from flexattn import options, selection
 from flexattn.errors import debugging
 from flexattn.inductor import lowering
-from flexattn.sparsity import states
+from flexattn.inductor.target import on_device
+from flexattn.sparsity import offsets, states
+from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates.problem import Blocks, Gradients, Problem, Results
 from flexattn.templates.tiled import backend as tiled
@@ -24,12 +25,14 @@ class Call:
     query: torch.Tensor
     key: torch.Tensor
     value: torch.Tensor
-    mask: Sequence[torch.Tensor]  # nothing, the block states, or two or four lists
+    mask: Sequence[torch.Tensor]  # nothing, block states, a block map, two or four lists, or packed states and offsets
     mods: Mods
     scale: float | None
     block_size: Sequence[int]
     bottom_right: bool
     options: str
+    key_counts: torch.Tensor | None = None
+    offsets: Offsets | None = None
     plans: dict[Any, Any] | None = None
 
     def choose_backend(self, learnable: Sequence[bool] | None = None) -> selection.Choice:
@@ -71,10 +74,12 @@ def empty_input_gradients(call: Call) -> list[torch.Tensor]:
 
 def forward(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     choice, results = call.choose_backend(), empty_results(call)
+    if choice.name == "TORCH" or debugging():
+        _check_values(call)
     if call.is_empty:
         return results.out.zero_(), results.lse.fill_(-torch.inf), results.max_scores.fill_(-torch.inf)
-    with _on_device(call.query.device):
-        problem = _problem(call, check_lists=choice.name == "TORCH" or debugging(), backward=False)
+    with on_device(call.query.device):
+        problem = _problem(call, backward=False)
         if debugging() and choice.name != "TORCH":
             tiled.forward(problem, results)  # for its checks of the mods' indices
         choice.load().forward(problem, results)
@@ -98,61 +103,38 @@ def backward(
     else:
         grad_lse = None if grad_lse is None else grad_lse.contiguous()
         gradients = Gradients(out, lse.contiguous(), grad_out, grad_lse, dq, dk, dv, sums)
-        with _on_device(call.query.device):
-            choice.load().backward(_problem(call, check_lists=False, backward=True), gradients)
+        with on_device(call.query.device):
+            choice.load().backward(_problem(call, backward=True), gradients)
     return [dq, dk, dv, *(total.to(captures[slot].dtype) for slot, total in sums.items())]
 
 
-def empty_states(shape: Sequence[int], block_size: Sequence[int], device: torch.device) -> torch.Tensor:
-    """`shape` is (B, H, q_len, kv_len)."""
-    blocks = (count_blocks(shape[2], block_size[0]), count_blocks(shape[3], block_size[1]))
-    return torch.empty((*shape[:2], *blocks), dtype=torch.uint8, device=device)
-
-
-def classify(
-    mods: Mods, shape: Sequence[int], block_size: Sequence[int], bottom_right: bool, device: torch.device
-) -> torch.Tensor:
-    """The state of each block under the program's mask."""
-    mods.check_operands()
-    result, (_, _, q_len, kv_len) = empty_states(shape, block_size, device), shape
-    if not result.numel():
-        return result
-    if lowering.outline(mods).mask is None:  # nothing is hidden
-        result.fill_(states.FULL)
-        result[:, :, q_len // block_size[0] :] = result[..., kv_len // block_size[1] :] = states.PARTIAL
-        return result
-    builder = tiled.classify
-    if selection.builds_masks_with_triton(device):
-        from flexattn.templates.planning import classify as builder
-    with _on_device(device):
-        builder(result, mods, (q_len, kv_len), (block_size[0], block_size[1]), kv_len - q_len if bottom_right else 0)
-    return result
-
-
-@contextlib.contextmanager
-def _on_device(device: torch.device) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if device.type == "cuda":  # Triton launches on the current device
-            stack.enter_context(torch.cuda.device(device))
-        if torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        yield
-
-
-def _problem(call: Call, check_lists: bool, backward: bool) -> Problem:
+def _problem(call: Call, backward: bool) -> Problem:
     call.mods.check_operands()
-    q_len, kv_len = call.query.shape[2], call.key.shape[2]
-    blocks = None
-    if call.mask:
-        size = (call.block_size[0], call.block_size[1])
-        if len(call.mask) == 1:
-            blocks = Blocks(call.mask[0], size, call.plans)
-        else:
-            columns = count_blocks(kv_len, size[1])
-            if check_lists:
-                states.check_values(call.mask, columns)
-            listed = states.from_lists(call.mask, columns)
-            blocks = Blocks(listed[(None,) * (4 - listed.ndim)], size)
-    shift = kv_len - q_len if call.bottom_right else 0
-    tuning = options.decode(call.options, backward).tuning
-    return Problem(call.query, call.key, call.value, call.mods, call.scale, blocks, shift, tuning)
+    inputs, tuning = (call.query, call.key, call.value), options.decode(call.options, backward).tuning
+    return Problem(*inputs, call.mods, call.scale, _blocks(call), call.bottom_right, tuning, call.offsets)
+
+
+def _blocks(call: Call) -> Blocks | None:
+    if not call.mask:
+        return None
+    blocks, size = call.mask[0], (call.block_size[0], call.block_size[1])
+    if call.offsets is not None:
+        return Blocks(blocks, size, built_for=call.mask[1:])
+    if len(call.mask) > 1:
+        listed = states.from_lists(call.mask, count_blocks(call.key.shape[2], size[1]))
+        blocks = listed[(None,) * (4 - listed.ndim)]
+    elif blocks.dtype == torch.bool:
+        blocks = states.from_map(blocks, has_mod=lowering.outline(call.mods).mask is not None)
+    return Blocks(blocks, size, call.plans, call.key_counts)
+
+
+def _check_values(call: Call) -> None:
+    """Of the offsets and the mask. This waits for the device."""
+    if call.offsets is not None:
+        spans = offsets.read_spans(call.offsets, call.query.shape[2], call.key.shape[2])
+        if call.mask:
+            offsets.check_built_for(call.mask[1:], spans)
+    elif len(call.mask) > 1:
+        states.check_values(call.mask, count_blocks(call.key.shape[2], call.block_size[1]))
+    if call.key_counts is not None:
+        states.check_key_counts(call.key_counts, call.block_size[1])

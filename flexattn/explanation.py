@@ -1,4 +1,4 @@
-"""`explain`: what a call of `flex_attention` would do."""
+"""`explain`: what a call of `flex_attention` or `flex_attention_varlen` would do."""
 
 import dataclasses
 import inspect
@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from flexattn import attention
+from flexattn import attention, preparation
 from flexattn.inductor import binding, lowering
 from flexattn.inductor.target import Target, target_of
+from flexattn.sparsity.offsets import Offsets
 from flexattn.stages import Recording
 
 #: The card that source is shown for when the tensors are not on a GPU.
@@ -39,9 +40,8 @@ class Explanation:
 
 
 def explain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any) -> Explanation:
-    """Takes `flex_attention`'s arguments, and computes no attention. Print the result."""
-    given = inspect.signature(attention.flex_attention).bind(query, key, value, *args, **kwargs).arguments
-    body, tensors = attention.prepare(**{name: item for name, item in given.items() if not name.startswith("return_")})
+    """Takes the arguments of `flex_attention` or `flex_attention_varlen`, and computes nothing. Print the result."""
+    body, tensors = _prepare(query, key, value, *args, **kwargs)
     with Recording(tensors[0]) as stage:
         call = stage.call(*body.arguments(stage, *tensors))
     mods = call.mods
@@ -64,6 +64,17 @@ def explain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: 
         joint_graph=lowering.capture_graph(mods.program, ints, learnable).module,
         source=binding.bind(mods, target, call.query.dtype, gradients).source.text,
     )
+
+
+def _prepare(*args: Any, **kwargs: Any) -> preparation.Prepared:
+    packed = "cu_seqlens_q" in kwargs or (len(args) > 3 and isinstance(args[3], torch.Tensor))
+    function = attention.flex_attention_varlen if packed else attention.flex_attention
+    given = inspect.signature(function).bind(*args, **kwargs).arguments  # type: ignore[arg-type]
+    given = {name: item for name, item in given.items() if not name.startswith(("return_", "max_seqlen_"))}
+    if not packed:
+        return preparation.prepare(**given)
+    offsets = Offsets(*(given.pop(name, None) for name in Offsets._fields))
+    return preparation.prepare_varlen(**given, offsets=offsets)
 
 
 def _code(module: torch.fx.GraphModule) -> str:

@@ -1,14 +1,17 @@
-"""`create_block_mask`, `create_mask`, and ways to combine mask mods."""
+"""`create_block_mask`, `create_varlen_block_mask`, `create_mask`, and ways to combine mask mods."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from flexattn import checks
 from flexattn.higher_order_op import Body, run_mods
-from flexattn.sparsity.block_mask import BlockMask, MaskMod, as_pair
+from flexattn.sparsity import offsets
+from flexattn.sparsity.block_mask import BlockMask, as_pair
 from flexattn.sparsity.states import PARTIAL
+from flexattn.sparsity.storage import MaskMod
+from flexattn.sparsity.varlen_mask import VarlenBlockMask
 from flexattn.stages import Stage
 from flexattn.tracing.user_mods import accepts, run_mask_mod
 
@@ -48,15 +51,54 @@ def create_block_mask(
     """
     checks.check_align(align)
     shape = [1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN]
-    for name, size in zip(("B", "H", "Q_LEN", "KV_LEN"), shape, strict=True):
-        if not isinstance(size, (int, torch.SymInt)) or size < 0:
-            raise ValueError(f"{name} is {size!r}, but must be an int that is not negative")
+    _check_sizes(("B", "H", "Q_LEN", "KV_LEN"), shape)
     block_size, open_dimensions = as_pair(BLOCK_SIZE), (B is None, H is None)
-    body = _MaskBody(mask_mod, shape, list(block_size), align == "bottom_right", list(open_dimensions))
+    body = _MaskBody(mask_mod, shape, list(block_size), align == "bottom_right", list(open_dimensions), None, None)
     states = run_mods(body, torch.empty(0, dtype=torch.float32, device=_default_device() if device is None else device))
     if not separate_full_blocks:
         states = states.clamp(max=PARTIAL)
     return BlockMask._assemble(states, (), (Q_LEN, KV_LEN), block_size, mask_mod, align or "top_left", open_dimensions)
+
+
+def create_varlen_block_mask(
+    mask_mod: MaskMod,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    total_q: int,
+    total_k: int,
+    H: int | None = None,
+    *,
+    BLOCK_SIZE: int | tuple[int, int] = 128,
+    align: str = "top_left",
+) -> VarlenBlockMask:
+    """`create_block_mask` for each sequence of a packed batch, on the offsets' device and without waiting for it.
+
+    Args:
+        mask_mod: True where a pair is visible. `b` is the sequence, and positions start at 0 in it.
+        cu_seqlens_q: (sequences + 1,). Its differences are the numbers of queries, without any padding.
+        cu_seqlens_k: Likewise, of keys.
+        total_q: The rows of the packed query.
+        total_k: The rows of the packed key.
+        H: The number of query heads, or None for any. With None, a mod that reads `h` is evaluated at each call.
+        BLOCK_SIZE: The queries and keys in a block. Multiples of 128 are fastest.
+        align: With "bottom_right" the mod sees `q_idx + kv_len - q_len`, with each sequence's own lengths.
+    """
+    checks.check_align(align)
+    offsets.check_shapes(offsets.Offsets(cu_seqlens_q, cu_seqlens_k), None)
+    shape = [1, 1 if H is None else H, total_q, total_k]
+    _check_sizes(("H", "total_q", "total_k"), shape[1:])
+    size, open_dimensions = as_pair(BLOCK_SIZE), (False, H is None)
+    built_for = (cu_seqlens_q.clone(), cu_seqlens_k.clone())
+    body = _MaskBody(mask_mod, shape, list(size), align == "bottom_right", list(open_dimensions), *built_for)
+    states = run_mods(body, torch.empty(0, dtype=torch.float32, device=cu_seqlens_q.device))
+    settings = {"seq_lengths": shape[2:], "block_size": size, "align": align or "top_left", "open": open_dimensions}
+    return VarlenBlockMask._from_parts([states, *built_for], settings, mask_mod)
+
+
+def _check_sizes(names: Sequence[str], sizes: Sequence[int]) -> None:
+    for name, size in zip(names, sizes, strict=True):
+        if not isinstance(size, (int, torch.SymInt)) or size < 0:
+            raise ValueError(f"{name} is {size!r}, but must be an int that is not negative")
 
 
 class _MaskBody(Body):

@@ -10,32 +10,51 @@ from typing import Any, NoReturn
 import torch
 
 from flexattn import execution, selection, torch_private
+from flexattn.classification import Grid, classify
 from flexattn.errors import debugging
 from flexattn.execution import Call
 from flexattn.inductor import lowering
 from flexattn.inductor.target import interpreting
+from flexattn.sparsity.offsets import Offsets
 from flexattn.tracing.program import Mods
 
 Tensor = torch.Tensor
 
 _MODS = "Tensor[] captures, SymInt[] ints, float[] floats, str program"
+CU_SEQLENS = "Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None"
+LAYOUT = (
+    f"Tensor? kv_block_sizes=None, {CU_SEQLENS}, Tensor? cu_seqlens_q_padded=None, Tensor? cu_seqlens_k_padded=None"
+)
 _CALL = (
     f"Tensor query, Tensor key, Tensor value, Tensor[] mask, {_MODS}, "
-    "float? scale, int[] block_size, bool bottom_right, str options"
+    f"float? scale, int[] block_size, bool bottom_right, str options, {LAYOUT}"
 )
 
 
 def _pack(query: Tensor, key: Tensor, value: Tensor, mask: list[Tensor], *rest: Any) -> Call:
-    return Call(query, key, value, mask, _pack_mods(*rest[:4]), *rest[4:])
+    return Call(query, key, value, mask, _pack_mods(*rest[:4]), *rest[4:8], *pack_layout(*rest[8:]))  # type: ignore[call-arg]
 
 
 def _pack_mods(captures: list[Tensor], ints: list[int], floats: list[float], program: str) -> Mods:
     return Mods(program, captures, ints, floats)
 
 
+def pack_layout(key_counts: Tensor | None = None, *offsets: Any) -> tuple[Tensor | None, Offsets | None]:
+    """The dispatcher leaves out the last arguments where they are None."""
+    return key_counts, Offsets(*offsets) if offsets and offsets[0] is not None else None
+
+
+def pack_grid(shape: Sequence[int], block_size: Sequence[int], bottom_right: bool, *offsets: Tensor | None) -> Grid:
+    return Grid(shape, block_size, bottom_right, [tensor for tensor in offsets if tensor is not None])
+
+
 def _unpack(call: Call) -> tuple[Any, ...]:
     settings = (call.scale, list(call.block_size), call.bottom_right, call.options)
-    return call.query, call.key, call.value, list(call.mask), *_unpack_mods(call.mods), *settings
+    return call.query, call.key, call.value, list(call.mask), *_unpack_mods(call.mods), *settings, *_unpack_layout(call)
+
+
+def _unpack_layout(call: Call) -> tuple[Tensor | None, ...]:
+    return call.key_counts, *(call.offsets or [None] * 4)
 
 
 def _unpack_mods(mods: Mods) -> tuple[Any, ...]:
@@ -92,9 +111,9 @@ _attention_backward = _define(
 )
 _classify_blocks = _define(
     "classify_blocks",
-    f"(Tensor anchor, {_MODS}, SymInt[] shape, int[] block_size, bool bottom_right) -> Tensor",
-    run=lambda anchor, *args: execution.classify(_pack_mods(*args[:4]), *args[4:], anchor.device),  # type: ignore[call-arg]
-    fake=lambda anchor, *args: execution.empty_states(args[4], args[5], anchor.device),
+    f"(Tensor anchor, {_MODS}, SymInt[] shape, int[] block_size, bool bottom_right, {CU_SEQLENS}) -> Tensor",
+    run=lambda anchor, *args: classify(_pack_mods(*args[:4]), pack_grid(*args[4:]), anchor.device),
+    fake=lambda anchor, *args: pack_grid(*args[4:]).empty_states(anchor.device),
     inline=lambda anchor, *args: selection.builds_masks_with_triton(anchor.device),
 )
 
@@ -105,20 +124,21 @@ def _save(ctx: Any, call: Call, outputs: Sequence[Tensor]) -> None:
     ctx.set_materialize_grads(False)
     # A built mask never changes, and may have been made under `inference_mode`, where autograd cannot save it.
     unchanging = call.mask if call.plans is not None else ()
-    ctx.save_for_backward(
-        out, lse, call.query, call.key, call.value, *call.mask[len(unchanging) :], *call.mods.captures
-    )
+    inputs = (call.query, call.key, call.value, *_unpack_layout(call), *call.mask[len(unchanging) :])
+    ctx.save_for_backward(out, lse, *inputs, *call.mods.captures)
     ctx.learnable = [capture.requires_grad for capture in call.mods.captures]
     ctx.unchanging, ctx.mods = unchanging, dataclasses.replace(call.mods, captures=())
-    ctx.settings = (call.scale, call.block_size, call.bottom_right, call.options, call.plans)
+    ctx.settings, ctx.plans = (call.scale, call.block_size, call.bottom_right, call.options), call.plans
 
 
 def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Call, list[Any], list[Any]]:
     """The call, the gradients of query, key and value, and those of the captures."""
     out, lse, query, key, value, *rest = ctx.saved_tensors
+    layout, rest = pack_layout(*rest[:5]), rest[5:]
     split = len(rest) - len(ctx.learnable)
     mods = dataclasses.replace(ctx.mods, captures=rest[split:])
-    call = Call(query, key, value, [*ctx.unchanging, *rest[:split]], mods, *ctx.settings)
+    mask = [*ctx.unchanging, *rest[:split]]
+    call = Call(query, key, value, mask, mods, *ctx.settings, *layout, ctx.plans)  # type: ignore[call-arg]
     given = (out, lse, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse, ctx.learnable)
     if _runs_directly(call) and not torch.is_grad_enabled():
         gradients = execution.backward(call, *given)
@@ -132,7 +152,8 @@ def _operator_gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | No
     call, of_inputs, of_captures = _gradients(ctx, grad_out, grad_lse)
     # PyTorch takes any empty list for a list of tensors, whose gradient must be a list too.
     of_numbers: list[Any] = [None if numbers else [] for numbers in (call.mods.ints, call.mods.floats)]
-    return *of_inputs, [None] * len(call.mask), of_captures, *of_numbers, *[None] * 5
+    gradients = (*of_inputs, [None] * len(call.mask), of_captures, *of_numbers)
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
 def _refuse_double_backward(ctx: Any, *_: Any) -> NoReturn:
@@ -176,9 +197,8 @@ def attention(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     return _attention(*_unpack(call))
 
 
-def classify_blocks(
-    mods: Mods, shape: Sequence[int], block_size: Sequence[int], bottom_right: bool, device: torch.device
-) -> Tensor:
+def classify_blocks(mods: Mods, grid: Grid, device: torch.device) -> Tensor:
     mods = dataclasses.replace(mods, captures=[capture.detach() for capture in mods.captures])
     anchor = torch.empty(0, device=device)  # the dispatcher finds the device from a tensor
-    return _classify_blocks(anchor, *_unpack_mods(mods), list(shape), list(block_size), bottom_right)
+    settings = (list(grid.shape), list(grid.block_size), grid.bottom_right)
+    return _classify_blocks(anchor, *_unpack_mods(mods), *settings, *grid.offsets)

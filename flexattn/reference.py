@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-__all__ = ["flex_attention", "visible_pairs"]
+__all__ = ["flex_attention", "flex_attention_varlen", "visible_pairs"]
 
 Tensor = torch.Tensor
 
@@ -30,6 +30,8 @@ def flex_attention(
 ) -> Any:
     """What `flexattn.flex_attention` should return, computed and returned in `dtype`."""
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    if (real := _real_keys(block_mask, key.shape[2])) is not None:
+        key, value = key.where(real[:, None], 0), value.where(real[:, None], 0)
     if enable_gqa:
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     scores = query @ key.mT * (query.shape[3] ** -0.5 if scale is None else scale)
@@ -45,6 +47,46 @@ def flex_attention(
     scores = scores.masked_fill(~visible, -torch.inf).masked_fill(empty, 0)
     out = scores.softmax(-1).masked_fill(empty, 0) @ value
     return (out, scores.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)) if return_lse else out
+
+
+def flex_attention_varlen(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    *,
+    cu_seqlens_q_padded: Tensor | None = None,
+    cu_seqlens_k_padded: Tensor | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
+    block_mask: Any = None,
+    mask_mod: Callable[..., Tensor] | None = None,
+    return_lse: bool = False,
+    dtype: torch.dtype = torch.float64,
+    **keywords: Any,
+) -> Any:
+    """What `flexattn.flex_attention_varlen` should return: each sequence is run alone."""
+    out = query.new_zeros((*query.shape[:2], value.shape[2]), dtype=dtype)
+    lse = query.new_full((query.shape[1], query.shape[0]), -torch.inf, dtype=dtype)
+    sides = (_rows(cu_seqlens_q, cu_seqlens_q_padded), _rows(cu_seqlens_k, cu_seqlens_k_padded))
+    for b, (queries, keys) in enumerate(zip(*sides, strict=True)):
+        q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query[queries], key[keys], value[keys]))
+        mods = {"score_mod": _in_sequence(score_mod, b), "mask_mod": _in_sequence(mask_mod, b)}
+        keywords |= {**mods, "block_mask": None if block_mask is None else block_mask[b]}
+        own_out, own_lse = flex_attention(q, k, v, return_lse=True, dtype=dtype, **keywords)
+        out[queries], lse[:, queries] = own_out[0].transpose(0, 1), own_lse[0]
+    return (out, lse) if return_lse else out
+
+
+def _rows(cumulative: Tensor, padded: Tensor | None) -> list[slice]:
+    starts = (cumulative if padded is None else padded)[:-1].tolist()
+    return [slice(start, start + length) for start, length in zip(starts, cumulative.diff().tolist(), strict=True)]
+
+
+def _in_sequence(mod: Callable[..., Tensor] | None, b: int) -> Callable[..., Tensor] | None:
+    return None if mod is None else lambda *args: mod(*args[:-4], args[-4] + b, *args[-3:])
 
 
 def visible_pairs(
@@ -66,10 +108,19 @@ def visible_pairs(
         visible = torch.zeros_like(undecided)
         if lists.full_kv_indices is not None:
             visible = _listed_pairs(lists.full_kv_num_blocks, lists.full_kv_indices, lists.BLOCK_SIZE, shape)
+        if (real := _real_keys(block_mask, shape[3])) is not None:
+            undecided, visible = undecided & real, visible & real
     where = (undecided & ~visible).nonzero(as_tuple=True)
     if mask_mod is None:
         return visible
     return visible.index_put(where, _on_pairs(mask_mod, _indices(where, shape, align)).bool())
+
+
+def _real_keys(block_mask: Any, kv_len: int) -> Tensor | None:
+    if (sizes := getattr(block_mask, "kv_block_sizes", None)) is None:
+        return None
+    keys, width = torch.arange(kv_len, device=sizes.device), block_mask.BLOCK_SIZE[1]
+    return keys % width < sizes[keys // width]
 
 
 def _listed_pairs(counts: Tensor, indices: Tensor, block_size: Sequence[int], shape: Sequence[int]) -> Tensor:

@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 import torch
 
 from flexattn import ops, torch_private
+from flexattn.classification import Grid
 from flexattn.errors import ModError
-from flexattn.execution import Call, accumulation_dtype, empty_in_order_of, empty_states
+from flexattn.execution import Call, accumulation_dtype, empty_in_order_of
 from flexattn.inductor import lowering
 from flexattn.inductor.cache import library_digest
 from flexattn.options import PRESCALED
@@ -71,18 +72,20 @@ class Recording:
         bottom_right: bool,
         open_dimensions: Sequence[bool],
         options: str,
+        *layout: Tensor | None,
     ) -> Call:
-        """With `visible` and no `mask`, the blocks are built here."""
-        mods, plans = self._finish(score, visible), self.plans
+        """With `visible` and no `mask`, the blocks are built here. `layout` is as in `ops.LAYOUT`."""
+        mods, plans, (key_counts, offsets) = self._finish(score, visible), self.plans, ops.pack_layout(*layout)
         if visible is not None:
             varies = _varying(mods, open_dimensions)
             if not mask or any(varies):
                 built = mask[0].shape if mask else (1, 1)
                 slices = [query.shape[axis] if varies[axis] else built[axis] for axis in (0, 1)]
-                shape = (*slices, query.shape[2], key.shape[2])
-                mask, plans = [ops.classify_blocks(mods, shape, block_size, bottom_right, query.device)], {}
+                built_for = () if offsets is None else (offsets.cu_seqlens_q, offsets.cu_seqlens_k)
+                grid = Grid((*slices, query.shape[2], key.shape[2]), block_size, bottom_right, built_for)
+                mask, plans = [ops.classify_blocks(mods, grid, query.device), *built_for], {}
         scale = None if PRESCALED in options.split() else self.scale
-        return Call(query, key, value, mask, mods, scale, block_size, bottom_right, options, plans)
+        return Call(query, key, value, mask, mods, scale, block_size, bottom_right, options, key_counts, offsets, plans)
 
     def classify(
         self,
@@ -91,11 +94,13 @@ class Recording:
         block_size: Sequence[int],
         bottom_right: bool,
         open_dimensions: Sequence[bool],
+        *offsets: Tensor | None,
     ) -> Tensor:
         mods, device = self._finish(None, visible), self.recorder.device
+        grid = ops.pack_grid(shape, block_size, bottom_right, *offsets)
         if any(_varying(mods, open_dimensions)):  # each call will build its own blocks; these are right for any b and h
-            return empty_states(shape, block_size, device).fill_(PARTIAL)
-        return ops.classify_blocks(mods, shape, block_size, bottom_right, device)
+            return grid.empty_states(device).fill_(PARTIAL)
+        return ops.classify_blocks(mods, grid, device)
 
     def _finish(self, score: Tensor | None, visible: Tensor | None) -> Mods:
         mods, device = self.recorder.finish(score, visible), self.recorder.device
@@ -153,13 +158,13 @@ PARAMETER = _marker("parameter", "(Tensor[] anchors, int position, str environme
 ATTEND = _marker(
     "attend",
     "(Tensor query, Tensor key, Tensor value, Tensor[] mask, Tensor score, Tensor? visible, "
-    f"{_MASK_SETTINGS}, str options) -> (Tensor, Tensor, Tensor)",
+    f"{_MASK_SETTINGS}, str options, {ops.LAYOUT}) -> (Tensor, Tensor, Tensor)",
     _fake_attend,
 )
 CLASSIFY = _marker(
     "classify",
-    f"(Tensor visible, SymInt[] shape, {_MASK_SETTINGS}) -> Tensor",
-    lambda visible, shape, block_size, *_: empty_states(shape, block_size, visible.device),
+    f"(Tensor visible, SymInt[] shape, {_MASK_SETTINGS}, {ops.CU_SEQLENS}) -> Tensor",
+    lambda visible, *args: ops.pack_grid(*args[:3], *args[4:]).empty_states(visible.device),
 )
 
 

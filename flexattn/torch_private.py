@@ -49,6 +49,10 @@ def output_count(node: Any) -> int:
     return len(node._input_metadata)
 
 
+def jagged_dimension(tensor: Any) -> int:
+    return int(tensor._ragged_idx)
+
+
 def saved_tensor_hooks() -> tuple[Any, Any] | None:
     """The pack and unpack functions in force, such as checkpointing's."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

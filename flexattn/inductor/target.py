@@ -1,9 +1,11 @@
 """What the kernels need to know of the device that they are built for."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -38,3 +40,13 @@ def target_of(device: torch.device) -> Target:
     if torch.version.hip:
         return Target("hip", (card.major, card.minor), 64 * 1024, card.multi_processor_count)
     return Target("cuda", (card.major, card.minor), card.shared_memory_per_block_optin, card.multi_processor_count)
+
+
+@contextlib.contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":  # Triton launches on the current device
+            stack.enter_context(torch.cuda.device(device))
+        if torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield

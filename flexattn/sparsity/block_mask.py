@@ -5,16 +5,15 @@ from __future__ import annotations
 import inspect
 import math
 import operator
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.nn.attention.flex_attention import BlockMask as TorchBlockMask
 
 from flexattn.sparsity import display, states, storage
 from flexattn.sparsity.states import Lists, count_blocks
-
-MaskMod = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+from flexattn.sparsity.storage import MaskMod, Settings, unassigned_mask_mod
 
 #: How many fields that only steer PyTorch's kernels the installed release has in `as_tuple`.
 _STEERING_FIELDS = sum(name.startswith("dq_") for name in inspect.signature(TorchBlockMask).parameters)
@@ -23,13 +22,6 @@ _STEERING_FIELDS = sum(name.startswith("dq_") for name in inspect.signature(Torc
 def noop_mask(batch: torch.Tensor, head: torch.Tensor, token_q: torch.Tensor, token_kv: torch.Tensor) -> torch.Tensor:
     """The `mask_mod` that hides nothing."""
     return batch.new_ones((), dtype=torch.bool)
-
-
-def unassigned_mask_mod(*_: Any) -> NoReturn:
-    raise RuntimeError(
-        "a sliced BlockMask has no mask_mod until you assign one. Its q_idx starts at 0, so for example: "
-        "part.mask_mod = lambda b, h, q, kv: whole.mask_mod(b, h, q + offset, kv)"
-    )
 
 
 def as_pair(block_size: int | tuple[int, int]) -> tuple[int, int]:
@@ -51,23 +43,23 @@ def _q_list(position: int) -> Any:
     return property(lambda mask: mask._transposed_lists()[position])
 
 
-class BlockMask:
-    """A block-sparse mask. Make one with `create_block_mask` or `BlockMask.from_kv_blocks`.
+class BlockMask(storage.StorableMask):
+    """A block-sparse mask. Make one with `create_block_mask`, `from_kv_blocks` or `from_block_map`.
 
     A pair is visible if its block is listed as full, or is listed as partial and `mask_mod` is true there.
     """
 
     # A built mask holds one byte a block, which nobody else can change, so its work lists are kept. Once its index
     # lists have been handed out they may be written to: from then on they are the mask, and each call reads them.
+    # A block map is the user's own bool tensor, which stands in for the states.
     _states: torch.Tensor | None
     _lists: Lists
-    _plans: dict[Any, Any] | None
     _open: tuple[bool, bool]  # B and H were None: if the mod reads b or h, each call builds the blocks
     _has_q_lists: bool
-    _mask_mod: MaskMod
     _seq_lengths: tuple[int, int]
     BLOCK_SIZE: tuple[int, int]
     align: str | None  # None: as the call says
+    kv_block_sizes: torch.Tensor | None
 
     kv_num_blocks, kv_indices, full_kv_num_blocks, full_kv_indices = (_kv_list(position) for position in range(4))
     q_num_blocks, q_indices, full_q_num_blocks, full_q_indices = (_q_list(position) for position in range(4))
@@ -107,8 +99,9 @@ class BlockMask:
         align: str | None = None,
         open_dimensions: tuple[bool, bool] = (False, False),
         has_q_lists: bool = True,
+        kv_block_sizes: torch.Tensor | None = None,
     ) -> None:
-        self._states, self._lists, self._plans = block_states, lists, {}
+        self._states, self._lists, self._plans, self.kv_block_sizes = block_states, lists, {}, kv_block_sizes
         self._seq_lengths, self.BLOCK_SIZE, self._mask_mod = (seq_lengths[0], seq_lengths[1]), block_size, mask_mod
         self.align, self._open, self._has_q_lists = align, open_dimensions, has_q_lists
 
@@ -143,6 +136,38 @@ class BlockMask:
         mod = noop_mask if mask_mod is None else mask_mod
         return cls._assemble(None, lists, seq_lengths, size, mod, has_q_lists=compute_q_blocks)
 
+    @classmethod
+    def from_block_map(
+        cls,
+        block_map: torch.Tensor,
+        BLOCK_SIZE: int | tuple[int, int] = 128,
+        *,
+        kv_block_sizes: torch.Tensor | None = None,
+        mask_mod: MaskMod | None = None,
+        seq_lengths: tuple[int, int] | None = None,
+    ) -> BlockMask:
+        """A mask from one bool a block. The tensors are not copied: each call reads them as they then are.
+
+        Args:
+            block_map: (B or 1, H or 1, query blocks, key blocks), true where a block is visible.
+            BLOCK_SIZE: The queries and keys in a block. Multiples of 64 are fastest.
+            kv_block_sizes: (key blocks,): how many leading keys of each block are real. The rest may hold anything.
+            mask_mod: Hides pairs within the visible blocks.
+            seq_lengths: By default every block is whole.
+        """
+        size = as_pair(BLOCK_SIZE)
+        states.check_map(block_map, kv_block_sizes)
+        rows, columns = block_map.shape[2:]
+        if seq_lengths is None:
+            seq_lengths = (rows * size[0], columns * size[1])
+        elif count_blocks(seq_lengths[0], size[0]) != rows or count_blocks(seq_lengths[1], size[1]) != columns:
+            raise ValueError(
+                f"block_map has {(rows, columns)} blocks, but seq_lengths {seq_lengths} make "
+                f"{tuple(map(count_blocks, seq_lengths, size))} of size {size}"
+            )
+        mod = noop_mask if mask_mod is None else mask_mod
+        return cls._assemble(block_map, (), seq_lengths, size, mod, kv_block_sizes=kv_block_sizes)
+
     @property
     def mask_mod(self) -> MaskMod:
         return self._mask_mod
@@ -158,7 +183,7 @@ class BlockMask:
     @seq_lengths.setter
     def seq_lengths(self, lengths: tuple[int, int]) -> None:
         if self._states is not None:
-            self._states = self._block_states(lengths)
+            self._states = self._resized(lengths)
         self._seq_lengths, self._plans = (lengths[0], lengths[1]), {}
 
     @property
@@ -197,19 +222,15 @@ class BlockMask:
             return (*self._seq_lengths, *lists, *self.BLOCK_SIZE, self._mask_mod)
         return (self._seq_lengths, *lists, self.BLOCK_SIZE, self._mask_mod)
 
-    def to(self, device: torch.device | str) -> BlockMask:
-        """The mask on another device, with the tensors that its `mask_mod` captures."""
-        moved = self._map(lambda tensor: tensor.to(device))
-        if not torch.compiler.is_compiling() and self._mask_mod is not unassigned_mask_mod:
-            moved._mask_mod = storage.moved_mod(self._mask_mod, self._tensors()[0].device, moved._tensors()[0].device)
-        return moved
-
     def to_torch(self) -> TorchBlockMask:
         """The same mask for PyTorch's own `flex_attention`."""
-        mask_mod, shift = self._mask_mod, self._shift()
+        mask_mod, shift, counts, width = self._mask_mod, self._shift(), self.kv_block_sizes, self.BLOCK_SIZE[1]
         shifted = (lambda b, h, q_idx, kv_idx: mask_mod(b, h, q_idx + shift, kv_idx)) if shift else mask_mod
-        blocks = self._block_states()
-        fields: Any = (*states.as_lists(blocks), *states.as_lists(blocks.mT), self.BLOCK_SIZE, shifted)
+        blocks, whole = self._block_states(), shifted
+        if counts is not None:
+            blocks = states.demote_short(blocks, counts, width)
+            whole = lambda b, h, q, kv: (kv % width < counts[kv // width]) & shifted(b, h, q, kv)
+        fields: Any = (*states.as_lists(blocks), *states.as_lists(blocks.mT), self.BLOCK_SIZE, whole)
         return TorchBlockMask(self._seq_lengths, *fields)
 
     def __getitem__(self, index: Any) -> BlockMask:
@@ -239,19 +260,37 @@ class BlockMask:
         if self.align == "bottom_right" and new_kv_len - new_q_len != self._shift():
             raise ValueError("cropping would move a bottom_right mask's diagonal; build a mask for the new lengths")
         lengths = (new_q_len, new_kv_len)
-        blocks = self._block_states(lengths)
-        blocks = blocks[(None,) * (4 - blocks.ndim)]
-        return self._assemble(blocks, (), lengths, self.BLOCK_SIZE, self._mask_mod, self.align, self._open)
+        blocks = self._resized(lengths)
+        rest = (self.BLOCK_SIZE, self._mask_mod, self.align, self._open, True, self.kv_block_sizes)
+        return self._assemble(blocks[(None,) * (4 - blocks.ndim)], (), lengths, *rest)
 
-    def __getstate__(self) -> dict[str, Any]:
-        tensors, description = storage.take_apart(self, self._mask_mod is not unassigned_mask_mod)
-        return {"tensors": tensors, "description": description}
+    def _parts(self) -> tuple[list[torch.Tensor], Settings]:
+        """The tensors are the states, the map or the lists, and then any `kv_block_sizes`."""
+        tensors = self._tensors() + ([] if self.kv_block_sizes is None else [self.kv_block_sizes])
+        settings = {
+            "format": 2 if self._is_map() or self.kv_block_sizes is not None else 1,
+            "block_tensors": len(tensors),
+            "seq_lengths": self._seq_lengths,
+            "block_size": self.BLOCK_SIZE,
+            "align": self.align,
+            "open": self._open,
+            "has_q_lists": self._has_q_lists,
+        }
+        return tensors, settings if self.kv_block_sizes is None else {**settings, "has_kv_block_sizes": True}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._fill(*storage.fields_from(state["tensors"], state["description"], unassigned_mask_mod))
+    def _restore(self, tensors: Sequence[torch.Tensor], settings: Settings, mask_mod: MaskMod) -> None:
+        blocks, key_counts = (tensors[:-1], tensors[-1]) if "has_kv_block_sizes" in settings else (tensors, None)
+        block_states, lists = (blocks[0], ()) if len(blocks) == 1 else (None, (*blocks, None, None)[:4])
+        shape = (settings["seq_lengths"], tuple(settings["block_size"]))
+        rest = (settings["align"], tuple(settings["open"]), settings["has_q_lists"], key_counts)
+        self._fill(block_states, lists, *shape, mask_mod, *rest)
 
-    def __copy__(self) -> BlockMask:
-        return self._map(lambda tensor: tensor)
+    def _is_map(self) -> bool:
+        return self._states is not None and self._states.dtype == torch.bool
+
+    def _kept_plans(self) -> dict[Any, Any] | None:
+        """None if the user holds any of the mask's tensors."""
+        return None if self._states is None or self._is_map() or self.kv_block_sizes is not None else self._plans
 
     def _shift(self) -> int:
         return self._seq_lengths[1] - self._seq_lengths[0] if self.align == "bottom_right" else 0
@@ -266,18 +305,24 @@ class BlockMask:
     def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> BlockMask:
         blocks, *lists = (None if tensor is None else function(tensor) for tensor in (self._states, *self._lists))
         rest = (self._seq_lengths, self.BLOCK_SIZE, self._mask_mod, self.align, self._open, self._has_q_lists)
-        return self._assemble(blocks, tuple(lists), *rest)
+        return self._assemble(blocks, tuple(lists), *rest, self.kv_block_sizes)
 
-    def _block_states(self, lengths: tuple[int, int] | None = None) -> torch.Tensor:
-        q_len, kv_len = lengths or self._seq_lengths
-        rows, columns = count_blocks(q_len, self.BLOCK_SIZE[0]), count_blocks(kv_len, self.BLOCK_SIZE[1])
+    def _block_states(self) -> torch.Tensor:
+        blocks = self._resized(self._seq_lengths)
+        return states.from_map(blocks, self._mask_mod is not noop_mask) if self._is_map() else blocks
+
+    def _resized(self, lengths: tuple[int, int]) -> torch.Tensor:
+        """The states for these lengths, or a view of the map."""
+        rows, columns = count_blocks(lengths[0], self.BLOCK_SIZE[0]), count_blocks(lengths[1], self.BLOCK_SIZE[1])
         if self._states is None:
             return states.from_lists(self._lists, columns)[..., :rows, :]
+        if self._is_map():
+            return self._states[..., :rows, :columns]
         return torch.nn.functional.pad(self._states[..., :rows, :], (0, columns - self._states.shape[-1]))
 
     def _handed_out_lists(self) -> Lists:
         if self._states is not None:
-            self._lists = states.as_lists(self._states)
+            self._lists = states.as_lists(self._block_states() if self._is_map() else self._states)
             self._states, self._plans = None, {}
         return self._lists
 
@@ -308,5 +353,4 @@ def adopt(mask: BlockMask | TorchBlockMask) -> BlockMask:
     return BlockMask.from_kv_blocks(*lists, mask.BLOCK_SIZE, mask.mask_mod, mask.seq_lengths)
 
 
-BlockMask.__module__ = "flexattn"  # the name in saved files, wherever the class may move
-storage.register(BlockMask, unassigned_mask_mod)
+storage.register(BlockMask)

@@ -35,6 +35,26 @@ def from_lists(lists: Sequence[torch.Tensor | None], columns: int) -> torch.Tens
     return states[..., :columns]
 
 
+def from_map(block_map: torch.Tensor, has_mod: bool) -> torch.Tensor:
+    return block_map.to(torch.uint8) * (PARTIAL if has_mod else FULL)
+
+
+def real_keys(key_counts: torch.Tensor, width: int, kv_len: int) -> torch.Tensor:
+    """A bool for each key."""
+    return (torch.arange(width, device=key_counts.device) < key_counts[:, None]).flatten()[:kv_len]
+
+
+def demote_short(states: torch.Tensor, key_counts: torch.Tensor, width: int) -> torch.Tensor:
+    """A block with padding is not full."""
+    return torch.where(key_counts[: states.shape[-1]] < width, states.clamp(max=PARTIAL), states)
+
+
+def check_key_counts(key_counts: torch.Tensor, width: int) -> None:
+    """Waits for the device."""
+    if (wrong := key_counts[(key_counts < 0) | (key_counts > width)]).numel():
+        raise ValueError(f"kv_block_sizes holds {wrong[0]}, but a block has from 0 to {width} keys")
+
+
 def check_values(lists: Sequence[torch.Tensor], columns: int) -> None:
     """Waits for the device."""
     for prefix, counts, indices in zip(("", "full_"), lists[::2], lists[1::2], strict=False):
@@ -62,6 +82,34 @@ def check_shapes(lists: Lists) -> None:
             )
         if counts.device != lists[0].device or indices.device != lists[0].device:
             raise ValueError(f"the block lists must share a device, not be on {counts.device} and {indices.device}")
+
+
+def check_map(block_map: torch.Tensor, key_counts: torch.Tensor | None) -> None:
+    if not isinstance(block_map, torch.Tensor) or not (key_counts is None or isinstance(key_counts, torch.Tensor)):
+        raise TypeError(
+            f"block_map and kv_block_sizes must be tensors, not a {type(block_map).__name__} "
+            f"and a {type(key_counts).__name__}"
+        )
+    if block_map.dtype != torch.bool or block_map.ndim != 4:
+        raise ValueError(
+            f"block_map is {block_map.dtype} {tuple(block_map.shape)}, "
+            "but must be bool (B or 1, H or 1, query blocks, key blocks)"
+        )
+    if key_counts is not None:
+        check_key_counts_shape(key_counts, block_map.shape[3], block_map.device)
+        if key_counts.shape[0] != block_map.shape[3]:
+            raise ValueError(f"kv_block_sizes has {len(key_counts)} sizes for {block_map.shape[3]} key blocks")
+
+
+def check_key_counts_shape(key_counts: torch.Tensor, columns: int, device: torch.device) -> None:
+    """A cropped mask has more counts than columns."""
+    if key_counts.dtype not in (torch.int32, torch.int64) or key_counts.ndim != 1 or key_counts.shape[0] < columns:
+        raise ValueError(
+            f"kv_block_sizes is {key_counts.dtype} {tuple(key_counts.shape)}, "
+            f"but must be int32 or int64, with one size for each of {columns} key blocks"
+        )
+    if key_counts.device != device:
+        raise ValueError(f"kv_block_sizes is on {key_counts.device}, but the blocks are on {device}")
 
 
 def _listed(counts: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:

@@ -1,14 +1,14 @@
-"""A `BlockMask` as tensors and a JSON description: the form in which it is saved, and is a pytree.
+"""A mask as tensors and a JSON description: the form in which it is saved, and is a pytree.
 
-The tensors are the block states or the two or four lists, and then what `mask_mod` captures.
+The tensors are the mask's own, and then what `mask_mod` captures. Format 2 adds block maps, `kv_block_sizes` and packed
+masks. A mask is written in the oldest format that can hold it, since an exported program that takes a mask as an input
+compares the descriptions.
 """
-
-from __future__ import annotations
 
 import dataclasses
 import json
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -16,49 +16,75 @@ from flexattn.torch_private import pytree
 from flexattn.tracing.program import Mods, check_format
 from flexattn.tracing.stored_mod import StoredMod, trace_mask_mod
 
-if TYPE_CHECKING:
-    from flexattn.sparsity.block_mask import BlockMask, MaskMod
+FORMAT = 2
 
-FORMAT = 1
-
-
-def take_apart(mask: BlockMask, has_mod: bool) -> tuple[list[torch.Tensor], str]:
-    tensors = mask._tensors()
-    mods = trace_mask_mod(mask.mask_mod, tensors[0].device) if has_mod else None
-    description = {
-        "format": FORMAT,
-        "block_tensors": len(tensors),
-        "seq_lengths": [int(length) for length in mask.seq_lengths],
-        "block_size": mask.BLOCK_SIZE,
-        "align": mask.align,
-        "open": mask._open,
-        "has_q_lists": mask._has_q_lists,
-        "mask_mod": mods and {"program": mods.program, "ints": mods.ints, "floats": mods.floats},
-    }
-    return [*tensors, *(mods.captures if mods else ())], json.dumps(description)
+MaskMod = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+Settings = dict[str, Any]
+Mask = TypeVar("Mask", bound="StorableMask")
 
 
-def fields_from(tensors: Sequence[Any], description: str, default_mod: MaskMod) -> tuple[Any, ...]:
-    """The arguments of `BlockMask._fill`."""
-    saved = json.loads(description)
-    check_format(saved.get("format"), FORMAT, "BlockMask")
-    count, mod = saved["block_tensors"], saved["mask_mod"]
-    return (
-        *_block_fields(tensors[:count]),
-        tuple(saved["seq_lengths"]),
-        tuple(saved["block_size"]),
-        StoredMod(Mods(mod["program"], list(tensors[count:]), mod["ints"], mod["floats"])) if mod else default_mod,
-        saved["align"],
-        tuple(saved["open"]),
-        saved["has_q_lists"],
+def unassigned_mask_mod(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "a sliced BlockMask has no mask_mod until you assign one. Its q_idx starts at 0, so for example: "
+        "part.mask_mod = lambda b, h, q, kv: whole.mask_mod(b, h, q + offset, kv)"
     )
 
 
-def _block_fields(tensors: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
-    return (tensors[0], ()) if len(tensors) == 1 else (None, (*tensors, None, None)[:4])
+class StorableMask:
+    """Saving, moving and copying, for a mask that can give its parts and take them back."""
+
+    _mask_mod: MaskMod
+    _plans: dict[Any, Any] | None  # work lists that are kept between calls; None if the tensors may be written to
+
+    def _parts(self) -> tuple[list[torch.Tensor], Settings]:
+        """The settings start with `format`, and `block_tensors`, which counts the tensors."""
+        raise NotImplementedError
+
+    def _restore(self, tensors: Sequence[torch.Tensor], settings: Settings, mask_mod: MaskMod) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def _from_parts(cls: type[Mask], tensors: Sequence[torch.Tensor], settings: Settings, mask_mod: MaskMod) -> Mask:
+        mask = object.__new__(cls)
+        mask._restore(tensors, settings, mask_mod)
+        return mask
+
+    def to(self: Mask, device: torch.device | str) -> Mask:
+        """The mask on another device, with the tensors that its `mask_mod` captures."""
+        (tensors, settings), mask_mod = self._parts(), self._mask_mod
+        moved = [tensor.to(device) for tensor in tensors]
+        if not torch.compiler.is_compiling() and mask_mod is not unassigned_mask_mod:
+            mask_mod = _moved_mod(mask_mod, tensors[0].device, moved[0].device)
+        return self._from_parts(moved, settings, mask_mod)
+
+    def __copy__(self: Mask) -> Mask:
+        return self._from_parts(*self._parts(), self._mask_mod)
+
+    def __getstate__(self) -> dict[str, Any]:
+        tensors, description = _take_apart(self)
+        return {"tensors": tensors, "description": description}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._restore(*_read(state["tensors"], state["description"]))
 
 
-def moved_mod(mask_mod: MaskMod, source: torch.device, device: torch.device) -> MaskMod:
+def _take_apart(mask: StorableMask) -> tuple[list[torch.Tensor], str]:
+    tensors, settings = mask._parts()
+    mods = None if mask._mask_mod is unassigned_mask_mod else trace_mask_mod(mask._mask_mod, tensors[0].device)
+    settings["mask_mod"] = mods and {"program": mods.program, "ints": mods.ints, "floats": mods.floats}
+    return [*tensors, *(mods.captures if mods else ())], json.dumps(settings, default=int)
+
+
+def _read(tensors: Sequence[Any], description: str) -> tuple[Sequence[torch.Tensor], Settings, MaskMod]:
+    settings = json.loads(description)
+    check_format(settings.get("format"), FORMAT, "BlockMask")
+    count, mod = settings["block_tensors"], settings["mask_mod"]
+    if mod is None:
+        return tensors[:count], settings, unassigned_mask_mod
+    return tensors[:count], settings, StoredMod(Mods(mod["program"], tensors[count:], mod["ints"], mod["floats"]))
+
+
+def _moved_mod(mask_mod: MaskMod, source: torch.device, device: torch.device) -> MaskMod:
     """`mask_mod` itself, or if it captures tensors that are not on `device`, its program with copies of them."""
     mods = trace_mask_mod(mask_mod, source)
     if all(capture.device == device for capture in mods.captures):
@@ -66,29 +92,31 @@ def moved_mod(mask_mod: MaskMod, source: torch.device, device: torch.device) -> 
     return StoredMod(dataclasses.replace(mods, captures=[capture.to(device) for capture in mods.captures]))
 
 
-def register(cls: type[BlockMask], unassigned: Callable[..., Any]) -> None:
+def register(cls: type[StorableMask]) -> None:
     """Let `torch.load(weights_only=True)` and PyTorch's pytrees take a mask."""
 
-    def flatten(mask: BlockMask) -> tuple[list[Any], Any]:
+    def flatten(mask: StorableMask) -> tuple[list[Any], Any]:
         if torch.compiler.is_dynamo_compiling():  # which cannot run the tracer, and follows the closure by itself
-            rest = (mask.seq_lengths, mask.BLOCK_SIZE, mask.mask_mod, mask.align, mask._open, mask._has_q_lists)
-            return mask._tensors(), rest
+            tensors, settings = mask._parts()
+            return tensors, (tuple(settings.items()), mask._mask_mod)
         mask._plans = None  # whoever has the leaves can write to them
-        return take_apart(mask, mask.mask_mod is not unassigned)
+        return _take_apart(mask)
 
-    def flatten_with_keys(mask: BlockMask) -> tuple[list[Any], Any]:
+    def flatten_with_keys(mask: StorableMask) -> tuple[list[Any], Any]:
         tensors, context = flatten(mask)
         return [(pytree.SequenceKey(position), tensor) for position, tensor in enumerate(tensors)], context
 
-    def unflatten(tensors: Any, context: Any) -> BlockMask:
+    def unflatten(tensors: Any, context: Any) -> StorableMask:
         if isinstance(context, str):
-            mask = cls._assemble(*fields_from(list(tensors), context, unassigned))
+            mask = cls._from_parts(*_read(list(tensors), context))
         else:
-            mask = cls._assemble(*_block_fields(list(tensors)), *context)
+            mask = cls._from_parts(list(tensors), dict(context[0]), context[1])
         mask._plans = None
         return mask
 
+    cls.__module__ = "flexattn"  # the name in saved files, wherever the class may move
     torch.serialization.add_safe_globals([cls])
+    name = f"flexattn.{cls.__name__}"
     pytree.register_pytree_node(
-        cls, flatten, unflatten, serialized_type_name="flexattn.BlockMask", flatten_with_keys_fn=flatten_with_keys
+        cls, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys
     )

@@ -7,8 +7,11 @@ import torch
 from flexattn.inductor import binding
 from flexattn.inductor.launcher import Float32, Literal, Template
 from flexattn.inductor.target import target_of
+from flexattn.sparsity.offsets import Offsets, most_blocks
 from flexattn.sparsity.states import count_blocks
+from flexattn.templates import packing
 from flexattn.templates.common import blocks as kernels
+from flexattn.templates.packing import Table
 from flexattn.templates.problem import Blocks, Problem
 from flexattn.tracing.program import Mods
 
@@ -19,41 +22,53 @@ _LIST_TILES = Template(kernels.list_tiles, aligned=())
 #: How much of what the programs stream through may be in use at once, and still come from the L2 cache.
 _L2_BUDGET = 24 << 20
 
+#: How many programs share a row of a packed mask's blocks, whose length the host does not know.
+_PACKED_LANES = 8
+
 
 class Plan(NamedTuple):
-    """The work list of one tiling. Each tensor starts with (mask batch, mask heads, row tiles)."""
+    """The work list of one tiling of a dense batch."""
 
-    counts: torch.Tensor  # int32 (..., 2): masked entries, and all entries
-    entries: torch.Tensor  # (..., column tiles + 1): the spare one lets a kernel read ahead
-    order: torch.Tensor  # (...): the row tiles, from the heaviest down
+    counts: torch.Tensor  # int32 (mask batch, mask heads, row tiles, 2): masked entries, and all entries
+    entries: torch.Tensor  # (mask batch, mask heads, row tiles * (column tiles + 1)): a kernel may read one ahead
+    order: torch.Tensor  # (mask batch, mask heads, row tiles): the row tiles, from the heaviest down
 
 
 class Work(NamedTuple):
-    """The number of items, and the arguments that `common.schedule` and `common.scores` describe."""
-
     items: int
-    arguments: dict[str, Any]
+    arguments: dict[str, Any]  # those that `common.schedule` and `common.scores` describe
+    table: Table
+    key: torch.Tensor  # the problem's, or copies without their padding
+    value: torch.Tensor
 
 
-def classify(states: torch.Tensor, mods: Mods, lengths: tuple[int, int], size: tuple[int, int], shift: int) -> None:
-    """Fill `states` by evaluating `mask_mod` on every pair."""
+class _Tiling(NamedTuple):
+    """Each pair is of the rows and of the columns."""
+
+    lengths: tuple[int, int]
+    tiles: tuple[int, int]
+    key_rows: bool
+
+
+def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right: bool) -> None:
+    """Fill the states by evaluating `mask_mod` on every pair."""
+    states, size = blocks.states, blocks.size
     bound = binding.bind(mods, target_of(states.device), torch.float32)
     step = 64 if min(size) > 32 else 32
-    template, programs = _CLASSIFY, states.numel()
-    if size[0] * size[1] <= 256:
-        batch, heads, rows, columns = states.shape
-        template, programs = _CLASSIFY_SMALL, batch * heads * count_blocks(rows, step) * count_blocks(columns, step)
-    template.launch(
-        programs,
-        bound.source,
-        {"num_warps": 4},
-        states=states,
-        sizes=(states.shape[1], *lengths, shift),
-        operands=bound.operands,
-        BLOCK_Q=size[0],
-        BLOCK_KV=size[1],
-        STEP=step,
-    )
+    batch, heads, rows, columns = states.shape
+    sizes = (heads, *lengths, int(bottom_right))
+    arguments = {"operands": bound.operands, "BLOCKS": size, "STEP": step}
+    if size[0] * size[1] <= 256 and not blocks.built_for:
+        programs = batch * heads * count_blocks(rows, step) * count_blocks(columns, step)
+        _CLASSIFY_SMALL.launch(programs, bound.source, {"num_warps": 4}, states=states, sizes=sizes, **arguments)
+        return
+    table, lanes, per_head = (), columns, rows * columns
+    if blocks.built_for:
+        offsets = Offsets(*blocks.built_for)
+        table = packing.lay_out(offsets, lengths, blocks, size, key_rows=False)
+        rows, lanes = packing.most_tiles(offsets, lengths[0], size[0]), _PACKED_LANES
+    arguments |= {"states": (states, per_head), "table": table, "sizes": (*sizes, rows, lanes)}
+    _CLASSIFY.launch(batch * heads * rows * lanes, bound.source, {"num_warps": 4}, **arguments)
 
 
 def sizes_of(problem: Problem) -> tuple[Any, ...]:
@@ -70,67 +85,114 @@ def scale_of(problem: Problem) -> Float32:
 
 def schedule(problem: Problem, mods: binding.BoundMods, tile_q: int, tile_kv: int, key_rows: bool) -> Work:
     """The work of a kernel whose programs each own a tile of queries, or with `key_rows` of keys."""
-    rows, columns = (problem.key, problem.query) if key_rows else (problem.query, problem.key)
-    tiles = (tile_kv, tile_q) if key_rows else (tile_q, tile_kv)
-    (batch, heads, row_length, _), column_length = rows.shape, columns.shape[2]
-    row_tiles, column_tiles = count_blocks(row_length, tiles[0]), count_blocks(column_length, tiles[1])
+    blocks, lengths = problem.blocks, (problem.query.shape[2], problem.key.shape[2])
+    tiling = _Tiling(lengths[::-1], (tile_kv, tile_q), True) if key_rows else _Tiling(lengths, (tile_q, tile_kv), False)
+    table = () if problem.offsets is None else packing.lay_out(problem.offsets, lengths, blocks, *tiling[1:])
+    arguments = _packed_work(problem, tiling, table) if table else _dense_work(problem, tiling)
+    lookup: tuple[Any, ...] = ()
+    if blocks is not None and (blocks.size[0] % tile_q or blocks.size[1] % tile_kv):
+        lookup = (blocks.states, *_broadcast_strides(blocks.states), *map(Literal, blocks.size))
+    arguments |= {"sizes": sizes_of(problem), "context": (scale_of(problem), mods.operands, lookup, _counts(blocks))}
+    # A tile's loads can stop at one bound, and not at one for each block.
+    key, value = problem.real_keys_and_values() if lookup else (problem.key, problem.value)
+    return Work(arguments["walk"][0] * arguments["walk"][2], arguments, table, key, value)
+
+
+def _counts(blocks: Blocks | None) -> tuple[Any, ...]:
+    if blocks is None or blocks.key_counts is None:
+        return ()
+    return blocks.key_counts.contiguous(), Literal(blocks.size[1])
+
+
+def _cache_room(problem: Problem, key_rows: bool) -> tuple[int, int]:
+    """How many columns fit in the L2 cache, and how many heads on the rows' side read the same ones."""
     group = problem.query.shape[1] // problem.key.shape[1]
-    streamed = column_length * (problem.key.shape[3] + problem.value.shape[3]) * problem.key.element_size()
-    together = _L2_BUDGET // (4 * streamed * group) if key_rows else _L2_BUDGET // streamed * group
+    column_bytes = (problem.key.shape[3] + problem.value.shape[3]) * problem.key.element_size()
+    return (_L2_BUDGET // (4 * column_bytes * group), 1) if key_rows else (_L2_BUDGET // column_bytes, group)
+
+
+def _dense_work(problem: Problem, tiling: _Tiling) -> dict[str, Any]:
+    (row_length, column_length), tiles, key_rows = tiling
+    batch, heads = (problem.key if key_rows else problem.query).shape[:2]
+    row_tiles, column_tiles = count_blocks(row_length, tiles[0]), count_blocks(column_length, tiles[1])
+    columns_in_cache, sharing = _cache_room(problem, key_rows)
     walk = (
         row_tiles,
         column_tiles,
         batch * heads,
         heads,
-        torch.sym_max(1, torch.sym_min(together, batch * heads)),
+        torch.sym_max(1, torch.sym_min(columns_in_cache // column_length * sharing, batch * heads)),
         column_tiles - column_length // tiles[1],
         row_length // tiles[0] if key_rows else row_tiles,
     )
     plan: tuple[Any, ...] = ()
-    lookup: tuple[Any, ...] = ()
-    if (blocks := problem.blocks) is not None:
-        lists = _plan(blocks, (row_length, column_length), tiles, key_rows)
+    if problem.blocks is not None:
+        lists = _plan(problem.blocks, tiling)
         plan = (*lists, *_broadcast_strides(lists.order)[:2])
-        if blocks.size[0] % tile_q or blocks.size[1] % tile_kv:
-            lookup = (blocks.states, *_broadcast_strides(blocks.states), *map(Literal, blocks.size))
-    context = (scale_of(problem), mods.operands, lookup)
-    return Work(row_tiles * batch * heads, {"sizes": sizes_of(problem), "walk": walk, "plan": plan, "context": context})
+    return {"walk": walk, "plan": plan, "items": ()}
+
+
+def _packed_work(problem: Problem, tiling: _Tiling, table: Table) -> dict[str, Any]:
+    """Never kept, since the offsets may change in place."""
+    assert problem.offsets is not None
+    lengths, tiles, key_rows = tiling
+    heads = (problem.key if key_rows else problem.query).shape[1]
+    row_tiles = packing.most_tiles(problem.offsets, lengths[0], tiles[0])
+    plan: tuple[Any, ...] = ()
+    if problem.blocks is not None:
+        room = most_blocks(problem.offsets.sequences, lengths, tiles) + row_tiles
+        counts, entries = _list_tiles(problem.blocks, tiling, table, row_tiles, room)
+        plan = (counts, entries, _broadcast_strides(counts)[1], _broadcast_strides(entries)[1])
+    sizes = (heads, *_cache_room(problem, key_rows), int(problem.bottom_right))
+    items = packing.list_items(table, plan, row_tiles, sizes, tiles, key_rows)
+    return {"walk": (row_tiles, 0, heads), "plan": plan, "items": items}
 
 
 def _broadcast_strides(tensor: torch.Tensor) -> list[int]:
     return [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
-def _plan(blocks: Blocks, lengths: tuple[int, int], tiles: tuple[int, int], key_rows: bool) -> Plan:
+def _plan(blocks: Blocks, tiling: _Tiling) -> Plan:
     device = blocks.states.device
     # A CUDA graph only records the planning, and one stream must not read what another has yet to write.
     if blocks.plans is None or device.type != "cuda" or torch.cuda.is_current_stream_capturing():
-        return _make_plan(blocks, lengths, tiles, key_rows)
-    key = (lengths, blocks.size, tiles, key_rows, torch.cuda.current_stream(device).cuda_stream)
+        return _make_plan(blocks, tiling)
+    key = (blocks.size, tiling, torch.cuda.current_stream(device).cuda_stream)
     if key not in blocks.plans:
-        blocks.plans[key] = _make_plan(blocks, lengths, tiles, key_rows)
+        blocks.plans[key] = _make_plan(blocks, tiling)
     return blocks.plans[key]
 
 
-def _make_plan(blocks: Blocks, lengths: tuple[int, int], tiles: tuple[int, int], key_rows: bool) -> Plan:
-    states = blocks.states
+def _make_plan(blocks: Blocks, tiling: _Tiling) -> Plan:
+    rows, columns = map(count_blocks, tiling.lengths, tiling.tiles)
+    counts, entries = _list_tiles(blocks, tiling, (), rows, rows * (columns + 1))
+    return Plan(counts, entries, counts[..., 1].argsort(dim=-1, descending=True, stable=True).contiguous())
+
+
+def _list_tiles(
+    blocks: Blocks, tiling: _Tiling, table: Table, row_tiles: int, room: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The counts, and the entries, with `room` for them in each head."""
+    states, (lengths, tiles, key_rows) = blocks.states, tiling
     strides, size = states.stride(), blocks.size
     if key_rows:
         strides, size = (*strides[:2], strides[3], strides[2]), (size[1], size[0])
-    shape = (*states.shape[:2], count_blocks(lengths[0], tiles[0]))
-    columns = count_blocks(lengths[1], tiles[1])
-    counts = states.new_empty((*shape, 2), dtype=torch.int32)
-    entries = states.new_empty((*shape, columns + 1), dtype=torch.int16 if 2 * columns < 2**15 else torch.int32)
+    few_columns = 2 * count_blocks(lengths[1], tiles[1]) < 2**15
+    counts = states.new_empty((*states.shape[:2], row_tiles, 2), dtype=torch.int32)
+    entries = states.new_empty((*states.shape[:2], room), dtype=torch.int16 if few_columns else torch.int32)
     _LIST_TILES.launch(
         counts.numel() // 2,
         None,
         {"num_warps": 4},
-        states=(states, *strides),
+        states=states,
+        strides=(*strides, room),
+        key_counts=_counts(blocks),
+        table=table,
         counts=counts,
         entries=entries,
-        sizes=(shape[1], *lengths),
+        sizes=(states.shape[1], *lengths, row_tiles),
         BLOCKS=size,
         TILES=tiles,
         KEY_ROWS=key_rows,
     )
-    return Plan(counts, entries, counts[..., 1].argsort(dim=-1, descending=True, stable=True).contiguous())
+    return counts, entries

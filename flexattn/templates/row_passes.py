@@ -1,5 +1,6 @@
-"""Launches the backward's passes over rows, and describes a tensor as `common.rows` takes it."""
+"""Launches the passes that go over every row once, and describes a tensor as `common.rows` takes it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,12 +9,15 @@ import triton
 from flexattn.inductor.binding import BoundMods
 from flexattn.inductor.launcher import Literal, Template
 from flexattn.sparsity.states import count_blocks
-from flexattn.templates import planning
+from flexattn.templates import packing, planning
 from flexattn.templates.common import rows
+from flexattn.templates.common.sequences import ROW_PADDING
+from flexattn.templates.packing import Table
 from flexattn.templates.problem import Gradients, Problem
 
-_PREPARE = Template(rows.prepare_backward, aligned=("out", "grad_out", "row_terms", "dq_sum"))
+_PREPARE = Template(rows.prepare_backward, aligned=("out", "grad_out", "row_terms"))
 _FINISH = Template(rows.finish_dq, aligned=("dq_sum", "dq"))
+_CLEAR = Template(rows.clear_padding, aligned=("tensors",))
 _ROWS = 32
 
 
@@ -22,31 +26,33 @@ def padded_width(tensor: torch.Tensor) -> int:
     return max(16, int(triton.next_power_of_2(int(tensor.shape[3]))))
 
 
-def strided(tensor: torch.Tensor) -> tuple[Any, ...]:
+def strided(tensor: torch.Tensor, packed: bool = False) -> tuple[Any, ...]:
+    """The slabs of a packed tensor are rows."""
     wide = bool(512 * (tensor.stride(2) + tensor.stride(3)) >= 2**31)  # no tile is longer or wider than 512
-    return (tensor, *tensor.stride(), Literal(int(tensor.shape[3])), Literal(padded_width(tensor)), Literal(wide))
+    strides = (tensor.stride(2 if packed else 0), *tensor.stride()[1:])
+    return (tensor, *strides, Literal(int(tensor.shape[3])), Literal(padded_width(tensor)), Literal(wide))
 
 
-def padded_rows(problem: Problem) -> int:
-    batch, heads, q_len, _ = problem.query.shape
-    return batch * heads * count_blocks(q_len, rows.ROW_PADDING.value) * rows.ROW_PADDING.value
+def _padded_rows(problem: Problem, packed: bool) -> int:
+    (batch, heads, q_len, _), tiles = problem.query.shape, count_blocks(problem.query.shape[2], ROW_PADDING.value)
+    if packed and problem.offsets is not None:
+        tiles = packing.most_tiles(problem.offsets, q_len, ROW_PADDING.value)
+    return batch * heads * tiles * ROW_PADDING.value
 
 
-def prepare(
-    problem: Problem, gradients: Gradients, mods: BoundMods, dq_sum: torch.Tensor | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each padded row's lse and delta. Clears `dq_sum`."""
-    count = padded_rows(problem)
+def prepare(problem: Problem, gradients: Gradients, mods: BoundMods, table: Table) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each padded row's lse and delta."""
+    count = _padded_rows(problem, problem.is_packed)
     row_terms = (gradients.lse.new_empty(count), gradients.lse.new_empty(count))
     _PREPARE.launch(
         count // _ROWS,
         None,
         {"num_warps": 4},
-        out=strided(gradients.out),
-        grad_out=strided(gradients.grad_out),
+        out=strided(gradients.out, problem.is_packed),
+        grad_out=strided(gradients.grad_out, problem.is_packed),
         lse=(gradients.lse,) if gradients.grad_lse is None else (gradients.lse, gradients.grad_lse),
         row_terms=row_terms,
-        dq_sum=() if dq_sum is None else (dq_sum, Literal(dq_sum.shape[1])),
+        table=table,
         sizes=planning.sizes_of(problem),
         ROWS=_ROWS,
         BASE_2=mods.lowered.score is None,
@@ -55,13 +61,33 @@ def prepare(
 
 
 def finish_dq(problem: Problem, dq_sum: torch.Tensor, dq: torch.Tensor) -> None:
+    """Scale and round. A packed batch's padding is 0 in the sum, and needs no special care."""
     _FINISH.launch(
-        len(dq_sum) // _ROWS,
+        _padded_rows(problem, packed=False) // _ROWS,
         None,
         {"num_warps": 4},
-        dq_sum=(dq_sum, Literal(dq_sum.shape[1])),
+        dq_sum=strided(dq_sum),
         dq=strided(dq),
         scale=planning.scale_of(problem),
         sizes=planning.sizes_of(problem),
         ROWS=_ROWS,
     )
+
+
+def clear_padding(
+    table: Table, tensors: Sequence[torch.Tensor], keys: bool = False, stats: tuple[torch.Tensor, ...] = ()
+) -> None:
+    """Fill the rows that no sequence owns. A dense batch has none."""
+    if table:
+        _, heads, total, _ = tensors[0].shape
+        _CLEAR.launch(
+            count_blocks(total, _ROWS),
+            None,
+            {"num_warps": 4},
+            tensors=tuple(strided(tensor, packed=True) for tensor in tensors),
+            stats=stats,
+            table=table,
+            sizes=(heads, total),
+            ROWS=_ROWS,
+            KEYS=keys,
+        )

@@ -1,40 +1,39 @@
-"""Loads and stores of whole rows, and the backward's two passes over them.
+"""Loads and stores of whole rows, and the passes that go over every row once.
 
 A tensor is (pointer, its four strides, head dim, head dim rounded up to a power of two, whether offsets within a
-tile need 64 bits).
+tile need 64 bits). `rows` are (slab, head, length), as `schedule` describes them.
 """
 
 import triton
 import triton.language as tl
 
+from flexattn.templates.common.schedule import first_statistic, padded_length
 from flexattn.templates.common.scores import LOG2E
-
-#: The backward's per-row buffers are padded to a multiple of this.
-ROW_PADDING = tl.constexpr(128)
+from flexattn.templates.common.sequences import FIRST_PADDED, KV_START, Q_LEN, Q_START, field, sequence_at
 
 
 @triton.jit
-def row_pointers(tensor, b, h, first, ROWS: tl.constexpr):
-    start = tensor[0] + (b.to(tl.int64) * tensor[1] + h.to(tl.int64) * tensor[2] + first.to(tl.int64) * tensor[3])
-    rows, columns = tl.arange(0, ROWS), tl.arange(0, tensor[6])
+def row_pointers(tensor, rows, first, ROWS: tl.constexpr):
+    start = rows[0].to(tl.int64) * tensor[1] + rows[1].to(tl.int64) * tensor[2] + first.to(tl.int64) * tensor[3]
+    down, across = tl.arange(0, ROWS), tl.arange(0, tensor[6])
     if tensor[7]:
-        rows, columns = rows.to(tl.int64), columns.to(tl.int64)
-    return start + (rows[:, None] * tensor[3] + columns[None, :] * tensor[4])
+        down, across = down.to(tl.int64), across.to(tl.int64)
+    return tensor[0] + start + (down[:, None] * tensor[3] + across[None, :] * tensor[4])
 
 
 @triton.jit
-def rows_inside(tensor, first, length, ROWS: tl.constexpr):
-    inside = (first + tl.arange(0, ROWS) < length)[:, None]
+def whole_rows(tensor, chosen):
+    inside = chosen[:, None]
     if tensor[5] < tensor[6]:
         inside = inside & (tl.arange(0, tensor[6]) < tensor[5])[None, :]
     return inside
 
 
 @triton.jit
-def load_rows(tensor, b, h, first, length, ROWS: tl.constexpr, BOUNDED: tl.constexpr):
-    pointers = row_pointers(tensor, b, h, first, ROWS)
+def load_rows(tensor, rows, first, ROWS: tl.constexpr, BOUNDED: tl.constexpr):
+    pointers = row_pointers(tensor, rows, first, ROWS)
     if BOUNDED:
-        return tl.load(pointers, mask=rows_inside(tensor, first, length, ROWS), other=0.0)
+        return tl.load(pointers, mask=whole_rows(tensor, first + tl.arange(0, ROWS) < rows[2]), other=0.0)
     elif tensor[5] < tensor[6]:
         return tl.load(pointers, mask=(tl.arange(0, tensor[6]) < tensor[5])[None, :], other=0.0)
     else:
@@ -42,53 +41,74 @@ def load_rows(tensor, b, h, first, length, ROWS: tl.constexpr, BOUNDED: tl.const
 
 
 @triton.jit
-def store_rows(tensor, values, b, h, first, length):
+def store_rows(tensor, values, rows, first):
     ROWS: tl.constexpr = values.shape[0]
-    pointers = row_pointers(tensor, b, h, first, ROWS)
-    tl.store(pointers, values.to(tensor[0].dtype.element_ty), mask=rows_inside(tensor, first, length, ROWS))
+    inside = whole_rows(tensor, first + tl.arange(0, ROWS) < rows[2])
+    tl.store(row_pointers(tensor, rows, first, ROWS), values.to(tensor[0].dtype.element_ty), mask=inside)
 
 
 @triton.jit
-def padded_row(sizes, b, h):
-    """Where a head starts in the backward's per-row buffers."""
-    return (b * sizes[1] + h).to(tl.int64) * tl.cdiv(sizes[2], ROW_PADDING) * ROW_PADDING
+def padded_tile(sizes, table, ROWS: tl.constexpr):
+    """This program's place in the backward's per-row buffers, as the query rows and the first of them."""
+    place = tl.program_id(0).to(tl.int64) * ROWS
+    if len(table) > 1:
+        b = sequence_at(table, FIRST_PADDED, place // sizes[1])
+        q_len = field(table, Q_LEN, b).to(tl.int32)
+        place -= field(table, FIRST_PADDED, b) * sizes[1]
+        h = (place // padded_length(q_len)).to(tl.int32)
+        length = tl.where((place >= 0) & (h < sizes[1]), q_len, 0)  # sequences leave gaps between them
+        return (field(table, Q_START, b), h, length), (tl.abs(place) % padded_length(q_len)).to(tl.int32)
+    else:
+        which = tl.program_id(0) // (padded_length(sizes[2]) // ROWS).to(tl.int32)
+        first = (place - which * padded_length(sizes[2])).to(tl.int32)
+        return (which // sizes[1], which % sizes[1], sizes[2]), first
 
 
 @triton.jit
-def query_tile(sizes, ROWS: tl.constexpr):
-    tiles = tl.cdiv(sizes[2], ROW_PADDING) * (ROW_PADDING // ROWS)
-    which = tl.program_id(0) // tiles
-    return which // sizes[1], which % sizes[1], tl.program_id(0) % tiles * ROWS
-
-
-@triton.jit
-def prepare_backward(out, grad_out, lse, row_terms, dq_sum, sizes, ROWS: tl.constexpr, BASE_2: tl.constexpr):
-    """Write each row's lse and delta, and clear `dq_sum` if there is one. `lse` may be followed by its gradient.
+def prepare_backward(out, grad_out, lse, row_terms, table, sizes, ROWS: tl.constexpr, BASE_2: tl.constexpr):
+    """Write each row's lse and delta. `lse` may be followed by its gradient.
 
     A row that is padding or sees no key gets an lse of +inf, so that all its weights come out as 0.
     """
-    b, h, first = query_tile(sizes, ROWS)
+    rows, first = padded_tile(sizes, table, ROWS)
     q = first + tl.arange(0, ROWS)
-    output = load_rows(out, b, h, first, sizes[2], ROWS, True).to(tl.float32)
-    delta = tl.sum(output * load_rows(grad_out, b, h, first, sizes[2], ROWS, True).to(tl.float32), 1)
-    offsets = (b * sizes[1] + h).to(tl.int64) * sizes[2] + q
-    base = tl.load(lse[0] + offsets, mask=q < sizes[2], other=float("-inf"))
+    output = load_rows(out, rows, first, ROWS, True).to(tl.float32)
+    delta = tl.sum(output * load_rows(grad_out, rows, first, ROWS, True).to(tl.float32), 1)
+    offsets = first_statistic(sizes, rows, len(table) > 1) + q
+    base = tl.load(lse[0] + offsets, mask=q < rows[2], other=float("-inf"))
     if len(lse) > 1:
-        delta -= tl.load(lse[1] + offsets, mask=q < sizes[2], other=0.0)
+        delta -= tl.load(lse[1] + offsets, mask=q < rows[2], other=0.0)
     empty = base == float("-inf")
     if BASE_2:
         base *= LOG2E
-    padded = padded_row(sizes, b, h) + q
+    padded = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     tl.store(row_terms[0] + padded, tl.where(empty, float("inf"), base))
     tl.store(row_terms[1] + padded, tl.where(empty, 0.0, delta))
-    if len(dq_sum) > 1:
-        columns = tl.arange(0, dq_sum[1])
-        tl.store(dq_sum[0] + padded[:, None] * dq_sum[1] + columns[None, :], tl.zeros([ROWS, dq_sum[1]], tl.float32))
 
 
 @triton.jit
 def finish_dq(dq_sum, dq, scale, sizes, ROWS: tl.constexpr):
-    b, h, first = query_tile(sizes, ROWS)
-    padded = padded_row(sizes, b, h) + first + tl.arange(0, ROWS)
-    total = tl.load(dq_sum[0] + padded[:, None] * dq_sum[1] + tl.arange(0, dq[6])[None, :])
-    store_rows(dq, total * scale, b, h, first, sizes[2])
+    rows, first = padded_tile(sizes, (0,), ROWS)
+    store_rows(dq, load_rows(dq_sum, rows, first, ROWS, True) * scale, rows, first)
+
+
+@triton.jit
+def clear_padding(tensors, stats, table, sizes, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """In the rows of a packed batch that belong to no sequence, write 0 to `tensors` and -inf to `stats`."""
+    START: tl.constexpr = KV_START if KEYS else Q_START
+    heads, total = sizes
+    first = tl.program_id(0) * ROWS
+    tokens = first + tl.arange(0, ROWS)
+    b = sequence_at(table, START, tokens)
+    position = tokens - field(table, START, b)
+    padding = ((position < 0) | (position >= field(table, START + 1, b))) & (tokens < total)
+    if tl.max(padding.to(tl.int32), 0) > 0:
+        for head in range(heads):
+            h = tl.cast(head, tl.int64)
+            for number in tl.static_range(len(tensors)):
+                pointers = row_pointers(tensors[number], (first * 0, h), first, ROWS)
+                zeros = tl.zeros(pointers.shape, tensors[number][0].dtype.element_ty)
+                tl.store(pointers, zeros, mask=whole_rows(tensors[number], padding))
+            if len(stats) > 1:
+                tl.store(stats[0] + (h * total + tokens), float("-inf"), mask=padding)
+                tl.store(stats[1] + (h * total + tokens), float("-inf"), mask=padding)

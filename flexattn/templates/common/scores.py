@@ -1,9 +1,11 @@
 """From a tile of q·k products to its scores, weights and gradients. Every loop of every kernel goes through here.
 
     q, kv    positions, one as a column and the other as a row
-    site     (b, h, q_len, kv_len, what the alignment adds to q)
-    context  (scale, the mods' operands, blocks)
+    site     (b, h, q_len, kv_len, what the alignment adds to q), and in a packed batch a pointer to the sequence's
+             first place in the states
+    context  (scale, the mods' operands, blocks, key counts)
     blocks   (states, four strides, block height, block width); absent where a tile never straddles mask blocks
+    key counts  (how many keys of each block are real, block width); absent where all are
     MODS     (score_mod, mask_mod, score_gradient, capture_gradients, whether the gradients are linear);
              a function is None where it would do nothing
 
@@ -22,16 +24,30 @@ FULL = tl.constexpr(2)
 
 
 @triton.jit
+def pair_states(q, kv, site, context):
+    b, h, q_len, kv_len = site[:4]
+    states, stride_b, stride_h, stride_q, stride_kv = context[2][:5]
+    row, column, inside = q // context[2][5], kv // context[2][6], (q < q_len) & (kv < kv_len)
+    states += h.to(tl.int64) * stride_h
+    if len(site) > 5:
+        first = tl.load(site[5])
+        states += first + row.to(tl.int64) * tl.cdiv(kv_len, context[2][6]) + column
+        return tl.where(inside, tl.load(states, mask=(inside & (first >= 0)) != 0, other=PARTIAL), 0)
+    else:
+        if len(context[3]) > 1:
+            inside &= kv % context[2][6] < tl.load(context[3][0] + column, mask=kv < kv_len, other=0)
+        states += b.to(tl.int64) * stride_b + row.to(tl.int64) * stride_q + column.to(tl.int64) * stride_kv
+        return tl.load(states, mask=inside, other=0)
+
+
+@triton.jit
 def visible_pairs(q, kv, entry, site, context, MODS, BOUND_Q: tl.constexpr):
-    b, h, q_len, kv_len, shift = site
+    b, h, q_len, kv_len, shift = site[:5]
     visible = kv < kv_len
     if BOUND_Q:
         visible = visible & (q < q_len)
     if len(context[2]) > 1:
-        states, stride_b, stride_h, stride_q, stride_kv = context[2][:5]
-        states += b.to(tl.int64) * stride_b + h.to(tl.int64) * stride_h
-        states += (q // context[2][5]).to(tl.int64) * stride_q + (kv // context[2][6]).to(tl.int64) * stride_kv
-        state = tl.load(states, mask=(q < q_len) & (kv < kv_len), other=0)
+        state = pair_states(q, kv, site, context)
         visible = state != 0
         unconditional = state == FULL
     else:
@@ -78,11 +94,11 @@ def softmax_step(scores, peak, total, context, MODS):
 
 
 @triton.jit
-def finish_rows(stats, q, peak, total, site, heads, MODS):
+def finish_rows(stats, first, q, peak, total, site, MODS):
     """Store lse and the maximum score, in base e. Returns the factor that normalises the output."""
     if MODS[0] is None:
         peak = peak * LN2
-    offsets = (site[0] * heads + site[1]).to(tl.int64) * site[2] + q
+    offsets = first + q
     tl.store(stats[0] + offsets, peak + tl.log2(total) * LN2, mask=q < site[2])
     tl.store(stats[1] + offsets, peak, mask=q < site[2])
     return tl.where(total == 0.0, 0.0, 1.0 / total)

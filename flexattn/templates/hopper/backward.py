@@ -2,17 +2,22 @@
 
 Tiles are transposed, keys down the rows, and each compute group owns 64 keys and their dk and dv. dq needs the score
 gradients of both groups, so those meet in shared memory; each group then computes half of dq's tile and has TMA add it
-to a float32 sum. The order of those additions varies, and so do dq's last bits.
+to a float32 sum. A group that is alone computes both halves. The order of those additions varies, and so do dq's last
+bits.
 """
 
 from typing import Any, NamedTuple
 
-from flexattn.templates.common.rows import padded_row
 from flexattn.templates.common.schedule import (
     entry_at,
+    first_row_term,
+    has_rows,
+    key_rows,
     locate,
+    query_rows,
     reader_of,
-    row_tile_of,
+    real_rows,
+    real_site,
     site_of,
     visits_of,
 )
@@ -26,9 +31,10 @@ from flexattn.templates.common.scores import (
 from flexattn.templates.hopper.ring import (
     COMPUTE_REGISTERS,
     GROUP_ROWS,
-    GROUPS,
     LOADER_REGISTERS,
+    corner,
     fill,
+    height_of,
     matrix,
     new_accumulator,
     new_barriers,
@@ -38,6 +44,7 @@ from flexattn.templates.hopper.ring import (
     release,
     slot_of,
     take,
+    width_of,
 )
 from flexattn.triton_private import (
     fence_async_shared,
@@ -63,66 +70,81 @@ class Shared(NamedTuple):
     lse: Any
     grads: Any  # a ring of the output's gradient; each stage comes with the rows' delta
     delta: Any
-    d_products: Any  # (stages, keys, queries)
-    exchanged: Any  # both groups have written their part of that stage
+    d_products: Any  # (as many stages as groups, keys, queries)
+    exchanged: Any  # each group has written its part of that stage
     dq_parts: Any  # one for each group
     finished: Any
 
 
 @gluon.jit
-def hopper_backward(query, key, value, grad_out, row_terms, dq_sum, dk, dv, sizes, walk, plan, context, MODS):
-    TILE_Q: gl.constexpr = query.block_shape[2]
-    PART: gl.constexpr = dq_sum.block_shape
+def hopper_backward(
+    query, key, value, grad_out, row_terms, dq_sum, dk, dv, sizes, walk, plan, items, context,
+    GRAD_STAGES: gl.constexpr, MODS,
+):  # fmt: skip
+    if len(items) > 1:
+        if not has_rows(gl.program_id(0), items, True):
+            return
+    TILE_Q: gl.constexpr = height_of(query.block_shape)
+    GROUPS: gl.constexpr = height_of(key.block_shape) // GROUP_ROWS
     shared = Shared(
         new_tiles(key, 1),
         new_tiles(value, 1),
         new_barriers(1, 1),
-        new_ring(query, STAGES),
+        new_ring(query, STAGES, GROUPS),
         gl.allocate_shared_memory(gl.float32, [STAGES, TILE_Q], row_terms[0].layout),
-        new_ring(grad_out, STAGES),
-        gl.allocate_shared_memory(gl.float32, [STAGES, TILE_Q], row_terms[1].layout),
-        gl.allocate_shared_memory(query.dtype, [STAGES, GROUPS * GROUP_ROWS, TILE_Q], gl.NVMMASharedLayout(128, 16)),
+        new_ring(grad_out, GRAD_STAGES, GROUPS),
+        gl.allocate_shared_memory(gl.float32, [GRAD_STAGES, TILE_Q], row_terms[1].layout),
+        gl.allocate_shared_memory(query.dtype, [GROUPS, GROUPS * GROUP_ROWS, TILE_Q], gl.NVMMASharedLayout(128, 16)),
         new_barriers(STAGES, GROUPS),
-        gl.allocate_shared_memory(gl.float32, [GROUPS, PART[0], PART[1]], dq_sum.layout),
+        new_tiles(dq_sum, GROUPS),
         new_barriers(1, GROUPS),
     )
-    gl.warp_specialize(
-        [
-            (compute, (shared, dq_sum, dk, sizes, walk, plan, context, MODS, 0)),
-            (compute, (shared, dq_sum, dv, sizes, walk, plan, context, MODS, 1)),
-            (load, (shared, query, key, value, grad_out, row_terms, sizes, walk, plan)),
-        ],
-        [4, 1],
-        [COMPUTE_REGISTERS, LOADER_REGISTERS],
-    )
+    if GROUPS == 1:
+        gl.warp_specialize(
+            [
+                (compute, (shared, dq_sum, (dk, dv), sizes, walk, plan, items, context, MODS, 0)),
+                (load, (shared, query, key, value, grad_out, row_terms, sizes, walk, plan, items, context)),
+            ],
+            [1],
+            [LOADER_REGISTERS],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (compute, (shared, dq_sum, (dk,), sizes, walk, plan, items, context, MODS, 0)),
+                (compute, (shared, dq_sum, (dv,), sizes, walk, plan, items, context, MODS, 1)),
+                (load, (shared, query, key, value, grad_out, row_terms, sizes, walk, plan, items, context)),
+            ],
+            [4, 1],
+            [COMPUTE_REGISTERS, LOADER_REGISTERS],
+        )
 
 
 @gluon.jit
-def own_item(sizes, walk, plan):
-    kv_b, kv_h, rank = locate(gl.program_id(0), walk)
-    return kv_b, kv_h, row_tile_of(plan, kv_b, kv_h * sizes[5], rank)
+def fill_with_terms(ring, step, descriptor, rows, first, terms, term_descriptor, start):
+    slot = slot_of(ring, step)
+    fill(ring, step, descriptor, rows, first, term_descriptor.block_type.nbytes)
+    tma_load(term_descriptor, [start + first], ring.filled.index(slot), terms.index(slot))
 
 
 @gluon.jit
-def load(shared, query, key, value, grad_out, row_terms, sizes, walk, plan):
-    TILE_Q: gl.constexpr = query.block_shape[2]
-    kv_b, kv_h, row_tile = own_item(sizes, walk, plan)
+def load(shared, query, key, value, grad_out, row_terms, sizes, walk, plan, items, context):
+    item = locate(gl.program_id(0), sizes, walk, plan, items, True)
+    first_key = item[2] * height_of(key.block_shape)
+    place = corner(key, real_rows(key_rows(sizes, item, item[1]), first_key, context), first_key)
     loaded = shared.loaded.index(0)
     mbarrier.expect(loaded, key.block_type.nbytes + value.block_type.nbytes)
-    tma_load(key, [kv_b, kv_h, row_tile * key.block_shape[2], 0], loaded, shared.k.index(0))
-    tma_load(value, [kv_b, kv_h, row_tile * key.block_shape[2], 0], loaded, shared.v.index(0))
+    tma_load(key, place, loaded, shared.k.index(0))
+    tma_load(value, place, loaded, shared.v.index(0))
     step = 0
     for reader in range(sizes[7]):
-        b, h = reader_of(sizes, kv_b, kv_h, reader)
-        visits, _, count = visits_of(plan, walk, b, h, row_tile)
-        start = padded_row(sizes, b, h).to(gl.int32)
+        b, h = reader_of(sizes, item, reader)
+        visits, _, count = visits_of(plan, walk, item, b, h)
+        q_rows, start = query_rows(sizes, item, b, h), first_row_term(sizes, item, b, h).to(gl.int32)
         for position in range(count):
-            first = (entry_at(visits, position) >> 1) * TILE_Q
-            slot = slot_of(shared.q, step)
-            fill(shared.q, step, query, b, h, first, row_terms[0].block_type.nbytes)
-            tma_load(row_terms[0], [start + first], shared.q.filled.index(slot), shared.lse.index(slot))
-            fill(shared.grads, step, grad_out, b, h, first, row_terms[1].block_type.nbytes)
-            tma_load(row_terms[1], [start + first], shared.grads.filled.index(slot), shared.delta.index(slot))
+            first = (entry_at(visits, position) >> 1) * height_of(query.block_shape)
+            fill_with_terms(shared.q, step, query, q_rows, first, shared.lse, row_terms[0], start)
+            fill_with_terms(shared.grads, step, grad_out, q_rows, first, shared.delta, row_terms[1], start)
             step += 1
 
 
@@ -139,34 +161,36 @@ def as_left_operand(tile, accumulator):
 
 
 @gluon.jit
-def start_dq(d_products, keys, GROUP: gl.constexpr):
-    """This group's half of dq's tile: of the rows if there are enough for both, or else of the columns."""
+def start_dq(d_products, keys, dq_sum, PART: gl.constexpr):
+    """A part of dq's tile: of its rows if there are more than a group takes, or else of its columns."""
+    WIDTH: gl.constexpr = width_of(dq_sum.block_shape)
     if d_products.shape[1] == GROUP_ROWS:
-        right = keys.slice(GROUP * (keys.shape[1] // GROUPS), keys.shape[1] // GROUPS, dim=1)
+        right = keys.slice(PART * WIDTH, WIDTH, dim=1)
         left = d_products
     else:
         right = keys
-        left = d_products.slice(GROUP * GROUP_ROWS, GROUP_ROWS, dim=1)
-    return warpgroup_mma(left.permute((1, 0)), right, new_accumulator(right.shape[1]), use_acc=False, is_async=True)
+        left = d_products.slice(PART * GROUP_ROWS, GROUP_ROWS, dim=1)
+    return warpgroup_mma(left.permute((1, 0)), right, new_accumulator(WIDTH), use_acc=False, is_async=True)
 
 
 @gluon.jit
-def add_dq(part, dq_sum, row, shared, GROUP: gl.constexpr):
-    buffer = shared.dq_parts.index(GROUP)
-    buffer.store(part)
+def add_dq(part, dq_sum, q_rows, first, shared, GROUP: gl.constexpr, PART: gl.constexpr):
+    matrix(shared.dq_parts, GROUP).store(part)
     fence_async_shared()
     if shared.lse.shape[1] == GROUP_ROWS:
-        tma_add(dq_sum, [row, GROUP * part.shape[1]], buffer)
+        place = corner(dq_sum, q_rows, first, PART * part.shape[1])
     else:
-        tma_add(dq_sum, [row + GROUP * GROUP_ROWS, 0], buffer)
+        place = corner(dq_sum, q_rows, first + PART * GROUP_ROWS)
+    tma_add(dq_sum, place, shared.dq_parts.index(GROUP))
 
 
 @gluon.jit
 def visit(
-    state, begin, end, visits, shared, dq_sum, start, first_key, site, context, MODS,
+    state, begin, end, visits, shared, dq_sum, q_rows, first_key, site, context, MODS,
     GROUP: gl.constexpr, MASKED: gl.constexpr,
 ):  # fmt: skip
     TILE_Q: gl.constexpr = shared.lse.shape[1]
+    BOTH_HALVES: gl.constexpr = 1 if shared.dq_parts.shape[0] == 1 and width_of(shared.k.shape) > GROUP_ROWS else 0
     LAYOUT: gl.constexpr = new_accumulator(TILE_Q).type.layout
     COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, LAYOUT)
     kv = (first_key + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT)))[:, None]
@@ -174,6 +198,7 @@ def visit(
     for position in range(begin, end):
         entry = entry_at(visits, position)
         slot = slot_of(shared.q, step)
+        d_products = shared.d_products.index(slot % shared.d_products.shape[0])
         # Always 0, but the compiler cannot tell. It would keep K's and V's wgmma descriptors in registers, and spill.
         zero = position >> 30
         keys = matrix(shared.k, zero)
@@ -190,25 +215,31 @@ def visit(
         rounded_weights = as_left_operand(weights.to(keys.dtype), d_values)
         factor = gradient_factor(product, weights, q, kv, site, context, MODS, MASKED)
         d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-        spread = d_weights - shared.delta.index(slot).load(COLUMN_LAYOUT)[None, :]
+        spread = d_weights - shared.delta.index(slot_of(shared.grads, step)).load(COLUMN_LAYOUT)[None, :]
         add_capture_gradients(weights, spread, product, q, kv, site, context, MODS)
         d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, MASKED).to(keys.dtype)
 
         pending_values = warpgroup_mma(rounded_weights, grads, d_values, is_async=True)
-        shared.d_products.index(slot).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(d_product)
+        d_products.slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(d_product)
         fence_async_shared()
         mbarrier.arrive(shared.exchanged.index(slot))
         own_d_product = as_left_operand(d_product, d_keys)
         mbarrier.wait(shared.exchanged.index(slot), phase_of(shared.q, step))
-        dq_part = start_dq(shared.d_products.index(slot), keys, GROUP)
+        dq_part = start_dq(d_products, keys, dq_sum, GROUP)
         d_values, rounded_weights = warpgroup_mma_wait(1, deps=[pending_values, rounded_weights])
         release(shared.grads, step)
 
         pending_keys = warpgroup_mma(own_d_product, queries, d_keys, is_async=True)
+        if BOTH_HALVES:
+            other_part = start_dq(d_products, keys, dq_sum, 1)
         tma_store_wait(0)  # the last part has left its buffer
-        add_dq(warpgroup_mma_wait(1, deps=[dq_part]), dq_sum, start + (entry >> 1) * TILE_Q, shared, GROUP)
-        d_keys, own_d_product = warpgroup_mma_wait(0, deps=[pending_keys, own_d_product])
+        dq_part = warpgroup_mma_wait(1 + BOTH_HALVES, deps=[dq_part])
+        add_dq(dq_part, dq_sum, q_rows, (entry >> 1) * TILE_Q, shared, GROUP, GROUP)
+        d_keys, own_d_product = warpgroup_mma_wait(BOTH_HALVES, deps=[pending_keys, own_d_product])
         release(shared.q, step)
+        if BOTH_HALVES:
+            tma_store_wait(0)
+            add_dq(warpgroup_mma_wait(0, deps=[other_part]), dq_sum, q_rows, (entry >> 1) * TILE_Q, shared, GROUP, 1)
         step += 1
     return step, d_keys, d_values
 
@@ -220,27 +251,28 @@ def meet(barrier, PHASE: gl.constexpr):
 
 
 @gluon.jit
-def compute(shared, dq_sum, result, sizes, walk, plan, context, MODS, GROUP: gl.constexpr):
-    """The first group's `result` is dk, and the second's dv."""
-    kv_b, kv_h, row_tile = own_item(sizes, walk, plan)
-    first_key = (row_tile * GROUPS + GROUP) * GROUP_ROWS
+def compute(shared, dq_sum, results, sizes, walk, plan, items, context, MODS, GROUP: gl.constexpr):
+    """`results` are the ones of dk and dv that this group sends off."""
+    item = locate(gl.program_id(0), sizes, walk, plan, items, True)
+    first_key = item[2] * height_of(shared.k.shape)
+    own_key = first_key + GROUP * GROUP_ROWS
     step = 0
-    state = (step, new_accumulator(shared.k.shape[4]), new_accumulator(shared.v.shape[4]))
-    mbarrier.wait(shared.loaded.index(0), 0)
+    state = (step, new_accumulator(width_of(shared.k.shape)), new_accumulator(width_of(shared.v.shape)))
     for reader in range(sizes[7]):
-        b, h = reader_of(sizes, kv_b, kv_h, reader)
-        visits, masked, count = visits_of(plan, walk, b, h, row_tile)
-        site = site_of(sizes, b, h)
-        start = padded_row(sizes, b, h).to(gl.int32)
-        state = visit(state, 0, masked, visits, shared, dq_sum, start, first_key, site, context, MODS, GROUP, True)
-        state = visit(state, masked, count, visits, shared, dq_sum, start, first_key, site, context, MODS, GROUP, False)
+        b, h = reader_of(sizes, item, reader)
+        visits, masked, count = visits_of(plan, walk, item, b, h)
+        site, q_rows = real_site(site_of(sizes, item, b, h), first_key, context), query_rows(sizes, item, b, h)
+        mbarrier.wait(shared.loaded.index(0), 0)
+        state = visit(state, 0, masked, visits, shared, dq_sum, q_rows, own_key, site, context, MODS, GROUP, True)
+        state = visit(state, masked, count, visits, shared, dq_sum, q_rows, own_key, site, context, MODS, GROUP, False)
 
+    place = corner(results[0], key_rows(sizes, item, item[1]), first_key)
     meet(shared.finished, 0)  # the other group has no more use for these keys
     own_keys = matrix(shared.k, 0).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
-    own_keys.store((state[1] * context[0]).to(result.dtype))
-    matrix(shared.v, 0).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(state[2].to(result.dtype))
+    own_keys.store((state[1] * context[0]).to(own_keys.dtype))
+    matrix(shared.v, 0).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(state[2].to(own_keys.dtype))
     fence_async_shared()
     meet(shared.finished, 1)
-    tile = shared.v.index(0) if GROUP else shared.k.index(0)
-    tma_store(result, [kv_b, kv_h, row_tile * GROUPS * GROUP_ROWS, 0], tile)
+    for number in gl.static_range(len(results)):
+        tma_store(results[number], place, shared.v.index(0) if GROUP + number else shared.k.index(0))
     tma_store_wait(0)

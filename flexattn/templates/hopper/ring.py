@@ -1,4 +1,4 @@
-"""A ring of shared-memory tiles that one warp fills by TMA and two warp groups read.
+"""A ring of shared-memory tiles that one warp fills by TMA and the compute groups read.
 
 `step` counts the tiles that have gone through the ring. Both sides count alike, and so agree on slot and phase.
 """
@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 
 from flexattn.triton_private import gl, gluon, mbarrier, tma_load
 
-#: The compute warp groups. Each takes 64 rows, the height of one wgmma.
-GROUPS = gl.constexpr(2)
+#: A compute warp group's rows: the height of one wgmma.
 GROUP_ROWS = gl.constexpr(64)
 
-#: Registers a thread: 2 * 128 * 240 + 128 * 24 is all that 384 threads of 168 may have between them.
-LAUNCH_REGISTERS = 168
+#: Registers a thread, by the number of compute groups. 2 * 128 * 240 + 128 * 24 is all that 384 threads of 168 may
+#: have between them. With one group, which is left 232, two blocks share a processor.
+LAUNCH_REGISTERS = {1: 128, 2: 168}
 COMPUTE_REGISTERS = gl.constexpr(240)
 LOADER_REGISTERS = gl.constexpr(24)
+
+#: No sequence is longer.
+FAR = gl.constexpr(1 << 30)
 
 
 class Ring(NamedTuple):
@@ -26,6 +29,21 @@ class Ring(NamedTuple):
 @gluon.constexpr_function
 def accumulator_layout(columns):
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def stacked(count, shape):
+    return [count, *shape]
+
+
+@gluon.constexpr_function
+def height_of(shape):
+    return shape[-2]
+
+
+@gluon.constexpr_function
+def width_of(shape):
+    return shape[-1]
 
 
 @gluon.jit
@@ -43,19 +61,28 @@ def new_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr):
 
 @gluon.jit
 def new_tiles(descriptor, COUNT: gl.constexpr):
-    block: gl.constexpr = descriptor.block_shape
-    return gl.allocate_shared_memory(descriptor.dtype, [COUNT, 1, 1, block[2], block[3]], descriptor.layout)
+    return gl.allocate_shared_memory(descriptor.dtype, stacked(COUNT, descriptor.block_shape), descriptor.layout)
 
 
 @gluon.jit
-def new_ring(descriptor, STAGES: gl.constexpr):
+def new_ring(descriptor, STAGES: gl.constexpr, GROUPS: gl.constexpr):
     return Ring(new_tiles(descriptor, STAGES), new_barriers(STAGES, 1), new_barriers(STAGES, GROUPS))
 
 
 @gluon.jit
 def matrix(tiles, index):
     """One tile, without its batch and head dimensions."""
-    return tiles.index(index).reshape([tiles.shape[3], tiles.shape[4]])
+    return tiles.index(index).reshape([height_of(tiles.shape), width_of(tiles.shape)])
+
+
+@gluon.jit
+def corner(descriptor, rows, first, COLUMN: gl.constexpr = 0):
+    """The coordinates of the tile that starts at row `first` of (slab, head, length): see `descriptors`."""
+    if len(descriptor.block_shape) == 4:
+        return rows[0], rows[1], first, COLUMN
+    else:
+        slab_rows = descriptor.shape[0] - (FAR + 1)  # that extent is free to carry this number
+        return FAR, rows[0] * slab_rows + rows[2], rows[1], FAR - rows[2] + first, COLUMN
 
 
 @gluon.jit
@@ -74,12 +101,13 @@ def await_free(ring, step):
 
 
 @gluon.jit
-def fill(ring, step, descriptor, b, h, row, MORE_BYTES: gl.constexpr = 0):
+def fill(ring, step, descriptor, rows, first, MORE_BYTES: gl.constexpr = 0):
     """Start the load of a tile. `MORE_BYTES` are what the caller will load against the same barrier."""
+    place = corner(descriptor, rows, first)
     await_free(ring, step)
     slot = slot_of(ring, step)
     mbarrier.expect(ring.filled.index(slot), descriptor.block_type.nbytes + MORE_BYTES)
-    tma_load(descriptor, [b, h, row, 0], ring.filled.index(slot), ring.tiles.index(slot))
+    tma_load(descriptor, place, ring.filled.index(slot), ring.tiles.index(slot))
 
 
 @gluon.jit

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 
 from flexattn.inductor import binding, tiles
+from flexattn.inductor.binding import BoundMods
 from flexattn.inductor.launcher import Template
 from flexattn.inductor.target import target_of
 from flexattn.templates import planning, row_passes
+from flexattn.templates.planning import Work
 from flexattn.templates.portable.backward import attention_backward_dkdv, attention_backward_dq
 from flexattn.templates.portable.forward import attention_forward
 from flexattn.templates.problem import Gradients, Problem, Results
@@ -23,18 +25,24 @@ _TEMPLATES = {
 
 def forward(problem: Problem, results: Results) -> None:
     mods = binding.bind(problem.mods, target_of(problem.query.device), problem.query.dtype)
-    _launch(tiles.FORWARD, problem, mods, out=strided(results.out), stats=(results.lse, results.max_scores))
+    tiling, work = _plan(tiles.FORWARD, problem, mods)
+    stats = (results.lse, results.max_scores)
+    _launch(tiles.FORWARD, problem, mods, tiling, work, out=results.out, stats=stats)
+    row_passes.clear_padding(work.table, [results.out], stats=stats)
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
     mods = binding.bind(problem.mods, target_of(problem.query.device), problem.query.dtype, gradients.captures)
-    given = {"grad_out": strided(gradients.grad_out), "row_terms": row_passes.prepare(problem, gradients, mods)}
-    _launch(tiles.DKDV, problem, mods, **given, dk=strided(gradients.dk), dv=strided(gradients.dv))
-    _launch(tiles.DQ, problem, mods, **given, dq=strided(gradients.dq))
+    tiling, work = _plan(tiles.DKDV, problem, mods)
+    given = {"grad_out": gradients.grad_out, "row_terms": row_passes.prepare(problem, gradients, mods, work.table)}
+    _launch(tiles.DKDV, problem, mods, tiling, work, **given, dk=gradients.dk, dv=gradients.dv)
+    row_passes.clear_padding(work.table, [gradients.dk, gradients.dv], keys=True)
+    tiling, work = _plan(tiles.DQ, problem, mods)
+    _launch(tiles.DQ, problem, mods, tiling, work, **given, dq=gradients.dq)
+    row_passes.clear_padding(work.table, [gradients.dq])
 
 
-def _launch(kernel: str, problem: Problem, mods: binding.BoundMods, **arguments: Any) -> None:
-    target = target_of(problem.query.device)
+def _plan(kernel: str, problem: Problem, mods: BoundMods) -> tuple[tiles.Tiling, Work]:
     demand = tiles.Demand(
         itemsize=problem.query.element_size(),
         key_width=padded_width(problem.key),
@@ -43,20 +51,23 @@ def _launch(kernel: str, problem: Problem, mods: binding.BoundMods, **arguments:
         reads_by_score=mods.lowered.reads_by_score,
         block_size=problem.blocks.size if problem.blocks else None,
     )
-    tiling = tiles.choose(kernel, target, demand, problem.tuning)
-    work = planning.schedule(problem, mods, tiling.q, tiling.kv, key_rows=kernel == tiles.DKDV)
+    tiling = tiles.choose(kernel, target_of(problem.query.device), demand, problem.tuning)
+    return tiling, planning.schedule(problem, mods, tiling.q, tiling.kv, key_rows=kernel == tiles.DKDV)
+
+
+def _launch(kernel: str, problem: Problem, mods: BoundMods, tiling: tiles.Tiling, work: Work, **given: Any) -> None:
+    """A tensor among the `given` arguments is passed with its strides."""
+    given = {"query": problem.query, "key": work.key, "value": work.value, **given}
+    uses_tf32 = target_of(problem.query.device).nvidia and problem.query.dtype == torch.float32 and _allows_tf32()
     _TEMPLATES[kernel].launch(
         work.items,
         mods.source,
         {"num_warps": tiling.warps, "num_stages": tiling.stages},
-        query=strided(problem.query),
-        key=strided(problem.key),
-        value=strided(problem.value),
-        **arguments,
+        **{name: strided(x, problem.is_packed) if isinstance(x, torch.Tensor) else x for name, x in given.items()},
         **work.arguments,
         TILE_Q=tiling.q,
         TILE_KV=tiling.kv,
-        PRECISION="tf32" if target.nvidia and problem.query.dtype == torch.float32 and _allows_tf32() else "ieee",
+        PRECISION="tf32" if uses_tf32 else "ieee",
     )
 
 

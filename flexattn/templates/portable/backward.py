@@ -3,15 +3,18 @@
 import triton
 import triton.language as tl
 
-from flexattn.templates.common.rows import ROW_PADDING, load_rows, padded_row, store_rows
+from flexattn.templates.common.rows import load_rows, store_rows
 from flexattn.templates.common.schedule import (
     are_adjacent,
     entry_after,
     entry_at,
-    kv_slice_of,
+    first_row_term,
+    key_rows,
     locate,
+    query_rows,
     reader_of,
-    row_tile_of,
+    real_rows,
+    real_site,
     site_of,
     visits_of,
 )
@@ -22,6 +25,7 @@ from flexattn.templates.common.scores import (
     product_gradient,
     tile_scores,
 )
+from flexattn.templates.common.sequences import ROW_PADDING
 
 
 @triton.jit
@@ -36,19 +40,20 @@ def load_row_term(term, first, q_len, ROWS: tl.constexpr):
 
 @triton.jit
 def attention_backward_dq(
-    query, key, value, grad_out, row_terms, dq, sizes, walk, plan, context,
+    query, key, value, grad_out, row_terms, dq, sizes, walk, plan, items, context,
     TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
 ):  # fmt: skip
-    b, h, rank = locate(tl.program_id(0), walk)
-    row_tile = row_tile_of(plan, b, h, rank)
-    visits, masked_count, count = visits_of(plan, walk, b, h, row_tile)
-    site = site_of(sizes, b, h)
-    kv_b, kv_h = kv_slice_of(sizes, b, h)
+    item = locate(tl.program_id(0), sizes, walk, plan, items, False)
+    b, h, row_tile = item[:3]
+    visits, masked_count, count = visits_of(plan, walk, item, b, h)
+    site = site_of(sizes, item, b, h)
+    q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes[5])
     q = (row_tile * TILE_Q + tl.arange(0, TILE_Q))[:, None]
-    queries = load_rows(query, b, h, row_tile * TILE_Q, sizes[2], TILE_Q, True)
-    grads = load_rows(grad_out, b, h, row_tile * TILE_Q, sizes[2], TILE_Q, True)
-    lse = load_row_term(row_terms[0] + padded_row(sizes, b, h), row_tile * TILE_Q, sizes[2], TILE_Q)
-    delta = load_row_term(row_terms[1] + padded_row(sizes, b, h), row_tile * TILE_Q, sizes[2], TILE_Q)
+    queries = load_rows(query, q_rows, row_tile * TILE_Q, TILE_Q, True)
+    grads = load_rows(grad_out, q_rows, row_tile * TILE_Q, TILE_Q, True)
+    start = first_row_term(sizes, item, b, h)
+    lse = load_row_term(row_terms[0] + start, row_tile * TILE_Q, site[2], TILE_Q)
+    delta = load_row_term(row_terms[1] + start, row_tile * TILE_Q, site[2], TILE_Q)
 
     result = tl.zeros([TILE_Q, query[6]], tl.float32)
     entry = entry_at(visits, 0)
@@ -57,57 +62,58 @@ def attention_backward_dq(
         for position in range(masked_count if plain else 0, count if plain else masked_count):
             first = (entry >> 1) * TILE_KV
             kv = (first + tl.arange(0, TILE_KV))[None, :]
-            keys = load_rows(key, kv_b, kv_h, first, sizes[3], TILE_KV, not plain)
-            values = load_rows(value, kv_b, kv_h, first, sizes[3], TILE_KV, not plain)
+            rows, tile_site = real_rows(kv_rows, first, context), real_site(site, first, context)
+            keys = load_rows(key, rows, first, TILE_KV, not plain)
+            values = load_rows(value, rows, first, TILE_KV, not plain)
             product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
-            scores = tile_scores(product, q, kv, entry, site, context, MODS, not plain, False)
+            scores = tile_scores(product, q, kv, entry, tile_site, context, MODS, not plain, False)
             weights = exponential(scores, lse[:, None], context, MODS)
             factor = gradient_factor(product, weights, q, kv, site, context, MODS, not plain)
             spread = tl.dot(grads, tl.trans(values), input_precision=PRECISION) - delta[:, None]
             d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, not plain)
             result = tl.dot(d_product.to(keys.dtype), keys, result, input_precision=PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
-    store_rows(dq, result * context[0], b, h, row_tile * TILE_Q, sizes[2])
+    store_rows(dq, result * context[0], q_rows, row_tile * TILE_Q)
 
 
 @triton.jit
 def attention_backward_dkdv(
-    query, key, value, grad_out, row_terms, dk, dv, sizes, walk, plan, context,
+    query, key, value, grad_out, row_terms, dk, dv, sizes, walk, plan, items, context,
     TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
 ):  # fmt: skip
     """Tiles are transposed here, keys down the rows, so that the weights are the left operand of each product."""
-    kv_b, kv_h, rank = locate(tl.program_id(0), walk)
-    row_tile = row_tile_of(plan, kv_b, kv_h * sizes[5], rank)
-    kv = (row_tile * TILE_KV + tl.arange(0, TILE_KV))[:, None]
-    keys = load_rows(key, kv_b, kv_h, row_tile * TILE_KV, sizes[3], TILE_KV, True)
-    values = load_rows(value, kv_b, kv_h, row_tile * TILE_KV, sizes[3], TILE_KV, True)
+    item = locate(tl.program_id(0), sizes, walk, plan, items, True)
+    kv_rows, first_key = key_rows(sizes, item, item[1]), item[2] * TILE_KV
+    kv = (first_key + tl.arange(0, TILE_KV))[:, None]
+    keys = load_rows(key, real_rows(kv_rows, first_key, context), first_key, TILE_KV, True)
+    values = load_rows(value, real_rows(kv_rows, first_key, context), first_key, TILE_KV, True)
 
     d_keys = tl.zeros([TILE_KV, key[6]], tl.float32)
     d_values = tl.zeros([TILE_KV, value[6]], tl.float32)
     for reader in range(sizes[7]):
-        b, h = reader_of(sizes, kv_b, kv_h, reader)
-        visits, masked_count, count = visits_of(plan, walk, b, h, row_tile)
-        site = site_of(sizes, b, h)
-        start = padded_row(sizes, b, h)
+        b, h = reader_of(sizes, item, reader)
+        visits, masked_count, count = visits_of(plan, walk, item, b, h)
+        site = real_site(site_of(sizes, item, b, h), first_key, context)
+        q_rows, start = query_rows(sizes, item, b, h), first_row_term(sizes, item, b, h)
         entry = entry_at(visits, 0)
         adjacent = are_adjacent(visits, masked_count, count)
         for plain in tl.static_range(2):
             for position in range(masked_count if plain else 0, count if plain else masked_count):
                 first = (entry >> 1) * TILE_Q
                 q = (first + tl.arange(0, TILE_Q))[None, :]
-                queries = load_rows(query, b, h, first, sizes[2], TILE_Q, not plain)
+                queries = load_rows(query, q_rows, first, TILE_Q, not plain)
                 product = tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
                 scores = tile_scores(product, q, kv, entry, site, context, MODS, not plain, True)
-                lse = load_row_term(row_terms[0] + start, first, sizes[2], TILE_Q)
+                lse = load_row_term(row_terms[0] + start, first, site[2], TILE_Q)
                 weights = exponential(scores, lse[None, :], context, MODS)
                 factor = gradient_factor(product, weights, q, kv, site, context, MODS, not plain)
-                grads = load_rows(grad_out, b, h, first, sizes[2], TILE_Q, not plain)
+                grads = load_rows(grad_out, q_rows, first, TILE_Q, not plain)
                 d_values = tl.dot(weights.to(grads.dtype), grads, d_values, input_precision=PRECISION)
                 spread = tl.dot(values, tl.trans(grads), input_precision=PRECISION)
-                spread -= load_row_term(row_terms[1] + start, first, sizes[2], TILE_Q)[None, :]
+                spread -= load_row_term(row_terms[1] + start, first, site[2], TILE_Q)[None, :]
                 add_capture_gradients(weights, spread, product, q, kv, site, context, MODS)
                 d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, not plain)
                 d_keys = tl.dot(d_product.to(queries.dtype), queries, d_keys, input_precision=PRECISION)
                 entry = entry_after(visits, position, entry, adjacent, plain == 1)
-    store_rows(dk, d_keys * context[0], kv_b, kv_h, row_tile * TILE_KV, sizes[3])
-    store_rows(dv, d_values, kv_b, kv_h, row_tile * TILE_KV, sizes[3])
+    store_rows(dk, d_keys * context[0], kv_rows, first_key)
+    store_rows(dv, d_values, kv_rows, first_key)

@@ -8,9 +8,12 @@ from flexattn.templates.common.schedule import (
     are_adjacent,
     entry_after,
     entry_at,
-    kv_slice_of,
+    first_statistic,
+    key_rows,
     locate,
-    row_tile_of,
+    query_rows,
+    real_rows,
+    real_site,
     site_of,
     visits_of,
 )
@@ -19,16 +22,16 @@ from flexattn.templates.common.scores import finish_rows, softmax_step, tile_sco
 
 @triton.jit
 def attention_forward(
-    query, key, value, out, stats, sizes, walk, plan, context,
+    query, key, value, out, stats, sizes, walk, plan, items, context,
     TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
 ):  # fmt: skip
-    b, h, rank = locate(tl.program_id(0), walk)
-    row_tile = row_tile_of(plan, b, h, rank)
-    visits, masked_count, count = visits_of(plan, walk, b, h, row_tile)
-    site = site_of(sizes, b, h)
-    kv_b, kv_h = kv_slice_of(sizes, b, h)
+    item = locate(tl.program_id(0), sizes, walk, plan, items, False)
+    b, h, row_tile = item[:3]
+    visits, masked_count, count = visits_of(plan, walk, item, b, h)
+    site = site_of(sizes, item, b, h)
+    q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes[5])
     q = row_tile * TILE_Q + tl.arange(0, TILE_Q)
-    queries = load_rows(query, b, h, row_tile * TILE_Q, sizes[2], TILE_Q, True)
+    queries = load_rows(query, q_rows, row_tile * TILE_Q, TILE_Q, True)
 
     peak = tl.full([TILE_Q], float("-inf"), tl.float32)
     total = tl.zeros([TILE_Q], tl.float32)
@@ -39,16 +42,17 @@ def attention_forward(
     for plain in tl.static_range(2):
         for position in range(masked_count if plain else 0, count if plain else masked_count):
             first = (entry >> 1) * TILE_KV
-            keys = load_rows(key, kv_b, kv_h, first, sizes[3], TILE_KV, not plain)
+            rows, tile_site = real_rows(kv_rows, first, context), real_site(site, first, context)
+            keys = load_rows(key, rows, first, TILE_KV, not plain)
             # Loaded this early, the values never reuse the keys' shared memory. ptxas 12.8 miscompiles the wgmma
             # descriptors of an address that is read with two different swizzles.
-            values = load_rows(value, kv_b, kv_h, first, sizes[3], TILE_KV, not plain)
+            values = load_rows(value, rows, first, TILE_KV, not plain)
             product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
             kv = first + tl.arange(0, TILE_KV)
-            scores = tile_scores(product, q[:, None], kv[None, :], entry, site, context, MODS, not plain, False)
+            scores = tile_scores(product, q[:, None], kv[None, :], entry, tile_site, context, MODS, not plain, False)
             weights, decay, peak, total = softmax_step(scores, peak, total, context, MODS)
             result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision=PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
 
-    factor = finish_rows(stats, q, peak, total, site, sizes[1], MODS)
-    store_rows(out, result * factor[:, None], b, h, row_tile * TILE_Q, sizes[2])
+    factor = finish_rows(stats, first_statistic(sizes, q_rows, len(items) > 1), q, peak, total, site, MODS)
+    store_rows(out, result * factor[:, None], q_rows, row_tile * TILE_Q)

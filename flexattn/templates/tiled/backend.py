@@ -1,13 +1,15 @@
 """Attention in PyTorch operations, one tile of scores at a time. Half-precision inputs are computed in float32."""
 
+from typing import Any
+
 import torch
 
 from flexattn.inductor import binding, lowering
 from flexattn.inductor.ir import LoweredMods
-from flexattn.sparsity.states import FULL, HIDDEN, PARTIAL, count_blocks
+from flexattn.sparsity.states import FULL, HIDDEN, PARTIAL, count_blocks, real_keys
 from flexattn.templates.problem import Gradients, Problem, Results
 from flexattn.templates.tiled.evaluate import Evaluator, accumulate
-from flexattn.templates.tiled.walk import TILE_ELEMENTS, Band, bands, positions
+from flexattn.templates.tiled.walk import Band, bands, positions, sequences
 from flexattn.tracing.program import Mods
 
 
@@ -19,6 +21,7 @@ class _Tiles:
         self.scale = 1.0 if problem.scale is None else problem.scale
         self.score_mod = lowered.score and Evaluator([lowered.score], problem.mods, self.device)
         self.mask_mod = lowered.mask and Evaluator([lowered.mask], problem.mods, self.device)
+        self.key, self.value = problem.real_keys_and_values()
 
     def rows(self, tensor: torch.Tensor, band: Band) -> torch.Tensor:
         return tensor[band.batch, band.heads, band.rows].to(self.dtype)
@@ -34,12 +37,15 @@ class _Tiles:
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """The scores, with hidden pairs at -inf, and the mods' parameters."""
         place = positions(band.batch, band.heads, band.rows, keys, self.device)
-        parameters = {**place, "q": place["q"] + self.problem.shift, "score": product.mul_(self.scale)}
+        shifted = {"b": place["b"] + self.problem.sequence, "q": place["q"] + self.problem.shift}
+        parameters = {**place, **shifted, "score": product.mul_(self.scale)}
         visible = None
         if masked:
             assert band.states is not None and self.problem.blocks is not None
             height, width = self.problem.blocks.size
             states = band.states[place["q"].flatten() // height][:, place["kv"].flatten() // width]
+            if self.problem.blocks.key_counts is not None:
+                states = states * real_keys(self.problem.blocks.key_counts, width, keys.stop)[keys]
             visible = states != HIDDEN
             if self.mask_mod:
                 partial = (states == PARTIAL) & self.mask_mod(parameters)[0]
@@ -71,6 +77,25 @@ def _finite_or_zero(base: torch.Tensor) -> torch.Tensor:
 
 
 def forward(problem: Problem, results: Results) -> None:
+    if not problem.is_packed:
+        return _dense_forward(problem, results)
+    buffers = (results.out.zero_(), results.lse.fill_(-torch.inf), results.max_scores.fill_(-torch.inf))
+    for sequence, span in sequences(problem):
+        _dense_forward(sequence, Results(*(buffer[:, :, span.queries] for buffer in buffers)))
+
+
+def backward(problem: Problem, gradients: Gradients) -> None:
+    if not problem.is_packed:
+        return _dense_backward(problem, gradients)
+    given = (gradients.out, gradients.lse, gradients.grad_out, gradients.grad_lse, gradients.dq.zero_())
+    of_keys = (gradients.dk.zero_(), gradients.dv.zero_())
+    for sequence, span in sequences(problem):
+        parts: list[Any] = [None if tensor is None else tensor[:, :, span.queries] for tensor in given]
+        parts += [*(tensor[:, :, span.keys] for tensor in of_keys), gradients.captures]
+        _dense_backward(sequence, Gradients(*parts))
+
+
+def _dense_forward(problem: Problem, results: Results) -> None:
     mods, dtype = problem.mods, results.lse.dtype
     tiles = _Tiles(problem, lowering.lower(mods.program, binding.runtime_ints(mods.ints)), dtype)
     for band in bands(problem):
@@ -78,20 +103,20 @@ def forward(problem: Problem, results: Results) -> None:
         peak = queries.new_full((*queries.shape[:3], 1), -torch.inf)
         total, result = torch.zeros_like(peak), queries.new_zeros((*queries.shape[:3], problem.value.shape[3]))
         for keys, masked in band.runs:
-            product = _times(queries, tiles.keys(problem.key, band, keys).to(dtype).mT)
+            product = _times(queries, tiles.keys(tiles.key, band, keys).to(dtype).mT)
             scores, _ = tiles.scores(product, band, keys, masked)
             new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
             base = _finite_or_zero(new_peak)
             weights, decay, peak = (scores - base).exp_(), (peak - base).exp_(), new_peak
             total = total * decay + weights.sum(-1, keepdim=True)
-            result = result * decay + _times(weights, tiles.keys(problem.value, band, keys).to(dtype))
+            result = result * decay + _times(weights, tiles.keys(tiles.value, band, keys).to(dtype))
         place = (band.batch, band.heads, band.rows)
         results.out[place] = torch.where(total == 0, 0, result / total)
         results.lse[place] = (peak + total.log()).squeeze(-1)
         results.max_scores[place] = peak.squeeze(-1)
 
 
-def backward(problem: Problem, gradients: Gradients) -> None:
+def _dense_backward(problem: Problem, gradients: Gradients) -> None:
     mods, dtype = problem.mods, gradients.lse.dtype
     learnable = tuple(slot in gradients.captures for slot in range(len(mods.captures)))
     lowered = lowering.lower(mods.program, binding.runtime_ints(mods.ints), learnable)
@@ -106,7 +131,7 @@ def backward(problem: Problem, gradients: Gradients) -> None:
             delta = torch.where(lse == -torch.inf, 0, delta - tiles.rows(gradients.grad_lse, band)[..., None])
         dq = torch.zeros_like(queries)
         for keys, masked in band.runs:
-            key_tile, value_tile = (tiles.keys(tensor, band, keys).to(dtype) for tensor in (problem.key, problem.value))
+            key_tile, value_tile = (tiles.keys(tensor, band, keys).to(dtype) for tensor in (tiles.key, tiles.value))
             scores, parameters = tiles.scores(_times(queries, key_tile.mT), band, keys, masked)
             weights = (scores - _finite_or_zero(lse)).exp_()
             _add_product(tiles.keys(dv, band, keys), weights, grads)
@@ -135,22 +160,3 @@ class _ModBackward:
             value = torch.where(dead, 0, next(values))
             accumulate(self.buffers[read.slot], [next(values) for _ in read.indices], value)
         return torch.where(dead, 0, next(values, grad))
-
-
-def classify(states: torch.Tensor, mods: Mods, lengths: tuple[int, int], size: tuple[int, int], shift: int) -> None:
-    """Fill `states` by evaluating `mask_mod` on every pair, a few rows at a time."""
-    mask = lowering.lower(mods.program, binding.specialised_ints(mods)).mask
-    assert mask is not None
-    evaluate = Evaluator([mask], mods, states.device)
-    (batch, heads, _, columns), (q_len, kv_len) = states.shape, lengths
-    step = max(1, TILE_ELEMENTS // (batch * heads * kv_len))
-    block_of_key = (torch.arange(kv_len, device=states.device) // size[1]).expand(batch, heads, kv_len)
-    for row, top in enumerate(range(0, q_len, size[0])):
-        seen = states.new_zeros((batch, heads, kv_len), dtype=torch.int32)
-        for first in range(top, bottom := min(top + size[0], q_len), step):
-            rows = slice(first + shift, min(first + step, bottom) + shift)
-            (visible,) = evaluate(positions(slice(0, batch), slice(0, heads), rows, slice(0, kv_len), states.device))
-            evaluate.check_reads(visible)
-            seen += visible.expand(batch, heads, rows.stop - rows.start, kv_len).sum(2, dtype=torch.int32)
-        pairs = seen.new_zeros((batch, heads, columns), dtype=torch.int64).scatter_add_(2, block_of_key, seen.long())
-        states[:, :, row] = torch.where(pairs == size[0] * size[1], FULL, torch.where(pairs > 0, PARTIAL, HIDDEN))

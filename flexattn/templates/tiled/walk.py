@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
-from flexattn.sparsity.states import FULL, HIDDEN, count_blocks
-from flexattn.templates.problem import Problem
+from flexattn.sparsity.offsets import Span, read_spans, split_states
+from flexattn.sparsity.states import FULL, HIDDEN, count_blocks, demote_short
+from flexattn.templates.problem import Blocks, Problem
 
 #: The most scores that a tile holds, unless batch and heads alone make more of the narrowest one.
 TILE_ELEMENTS = 1 << 21
@@ -24,6 +25,25 @@ class Band:
     runs: list[tuple[slice, bool]]  # keys, and whether any pair among them may be hidden
 
 
+def sequences(problem: Problem) -> Iterator[tuple[Problem, Span]]:
+    """Each sequence of a packed batch that has both queries and keys, as a dense problem."""
+    assert problem.offsets is not None
+    spans, blocks = read_spans(problem.offsets, problem.query.shape[2], problem.key.shape[2]), problem.blocks
+    masks = blocks and [Blocks(states, blocks.size) for states in split_states(blocks.states, spans, blocks.size)]
+    for b, span in enumerate(spans):
+        if all(span.lengths):
+            alone = dataclasses.replace(
+                problem,
+                query=problem.query[:, :, span.queries],
+                key=problem.key[:, :, span.keys],
+                value=problem.value[:, :, span.keys],
+                blocks=masks[b] if masks else None,
+                offsets=None,
+                sequence=b,
+            )
+            yield alone, span
+
+
 def bands(problem: Problem) -> Iterator[Band]:
     batch, heads, q_len, _ = problem.query.shape
     kv_len, blocks = problem.key.shape[2], problem.blocks
@@ -38,6 +58,8 @@ def bands(problem: Problem) -> Iterator[Band]:
         kinds: list[bool | None] = [False] * count_blocks(kv_len, width)
         if blocks is not None and states is not None:
             touched = states[rows.start // blocks.size[0] : count_blocks(rows.stop, blocks.size[0])]
+            if blocks.key_counts is not None:
+                touched = demote_short(touched, blocks.key_counts, blocks.size[1])
             kinds = _tile_kinds(touched, blocks.size[1], width, kv_len)
         yield Band(
             slice(b, b + 1) if mask_batch > 1 else slice(0, batch),

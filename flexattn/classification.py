@@ -1,0 +1,51 @@
+"""Finds each block's state under a traced mask: allocates the states, picks the builder and hands over."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from flexattn import selection
+from flexattn.inductor import lowering
+from flexattn.inductor.target import on_device
+from flexattn.sparsity.offsets import most_blocks
+from flexattn.sparsity.states import FULL, PARTIAL, count_blocks
+from flexattn.templates.problem import Blocks
+from flexattn.templates.tiled import masks
+from flexattn.tracing.program import Mods
+
+
+class Grid(NamedTuple):
+    """The blocks that a mask is built over."""
+
+    shape: Sequence[int]  # (B, H, q_len, kv_len)
+    block_size: Sequence[int]
+    bottom_right: bool
+    offsets: Sequence[torch.Tensor]  # a packed batch's cu_seqlens_q and cu_seqlens_k
+
+    def empty_states(self, device: torch.device) -> torch.Tensor:
+        (batch, heads, q_len, kv_len), (height, width) = self.shape, self.block_size
+        blocks = (count_blocks(q_len, height), count_blocks(kv_len, width))
+        if self.offsets:
+            blocks = (1, most_blocks(self.offsets[0].shape[0] - 1, (q_len, kv_len), (height, width)))
+        return torch.empty((batch, heads, *blocks), dtype=torch.uint8, device=device)
+
+
+def classify(mods: Mods, grid: Grid, device: torch.device) -> torch.Tensor:
+    mods.check_operands()
+    states, (_, _, q_len, kv_len), (height, width) = grid.empty_states(device), grid.shape, grid.block_size
+    if not states.numel():
+        return states
+    if lowering.outline(mods).mask is None:  # nothing is hidden
+        states.fill_(FULL)
+        if not grid.offsets:
+            states[:, :, q_len // height :] = states[..., kv_len // width :] = PARTIAL
+        return states
+    if grid.offsets:
+        states.zero_()  # the sequences do not use it all, and a mask can be saved
+    builder = masks.classify
+    if selection.builds_masks_with_triton(device):
+        from flexattn.templates.planning import classify as builder
+    with on_device(device):
+        builder(Blocks(states, (height, width), built_for=grid.offsets), mods, (q_len, kv_len), grid.bottom_right)
+    return states

@@ -1,0 +1,43 @@
+"""Jagged nested tensors as a packed batch, and back."""
+
+from typing import Any
+
+import torch
+
+from flexattn import torch_private
+from flexattn.errors import debugging
+from flexattn.sparsity.offsets import Offsets
+
+Tensor = torch.Tensor
+Jagged = Any  # the class is private, and `Tensor` does not declare its methods
+
+
+def unpack(query: Jagged, key: Jagged, value: Jagged) -> tuple[Tensor, Tensor, Tensor, Offsets]:
+    """Views of the values, (tokens, heads, head dim), and the offsets."""
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.jagged:
+            raise ValueError(f"query, key and value must all be dense or all have layout torch.jagged; {name} has not")
+        if tensor.ndim != 4 or torch_private.jagged_dimension(tensor) != 2:
+            raise ValueError(
+                f"{name} must be (batch, heads, jagged length, head dim), but its shape is {tuple(tensor.shape)}; "
+                "transpose(1, 2) puts the heads first"
+            )
+        if tensor.shape[0] != query.shape[0]:
+            raise ValueError(f"query has {query.shape[0]} sequences and {name} has {tensor.shape[0]}; they must agree")
+    if (key.is_cpu or debugging()) and not torch.compiler.is_compiling():
+        if not torch.equal(key.offsets(), value.offsets()) or not torch.equal(_cumulative(key), _cumulative(value)):
+            raise ValueError("key and value have sequences of different lengths or at different offsets")
+    starts = [None if tensor.lengths() is None else tensor.offsets() for tensor in (query, key)]
+    offsets = Offsets(_cumulative(query), _cumulative(key), *starts)
+    return query.values().transpose(0, 1), key.values().transpose(0, 1), value.values().transpose(0, 1), offsets
+
+
+def _cumulative(tensor: Jagged) -> Tensor:
+    """A nested tensor that has `lengths` has padding between its sequences."""
+    lengths = tensor.lengths()
+    return tensor.offsets() if lengths is None else torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+
+def like_query(result: Tensor, query: Jagged) -> Tensor:
+    """`result` is (1, heads, tokens, ...). It shares the query's offsets, so the two can be added."""
+    return torch.nested.nested_tensor_from_jagged(result.squeeze(0), query.offsets(), query.lengths(), jagged_dim=2)

@@ -1,0 +1,120 @@
+"""From a public call's arguments to the higher-order op's body and tensors."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from flexattn import checks, jagged, options
+from flexattn.higher_order_op import Body
+from flexattn.sparsity import offsets as packed
+from flexattn.sparsity.block_mask import BlockMask, TorchBlockMask, adopt
+from flexattn.sparsity.offsets import Offsets
+from flexattn.sparsity.storage import MaskMod
+from flexattn.sparsity.varlen_mask import VarlenBlockMask
+from flexattn.stages import Stage
+from flexattn.tracing.user_mods import run_mask_mod, run_score_mod
+
+Tensor = torch.Tensor
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+AnyMask = BlockMask | TorchBlockMask | VarlenBlockMask
+
+
+class AttentionBody(Body):
+    def __init__(
+        self,
+        score_mod: ScoreMod | None,
+        mask: BlockMask | VarlenBlockMask | None,
+        mask_mod: MaskMod | None,
+        scale: float,
+        align: str | None,
+        encoded_options: str,
+        offsets: Offsets | None,
+    ) -> None:
+        self.score_mod, self.mask_mod, self.scale, self.options = score_mod, mask_mod, scale, encoded_options
+        self.blocks: list[Tensor] = []
+        self.block_size, self.open, key_counts = [128, 128], [offsets is None, True], None
+        if mask is not None:
+            self.mask_mod, self.blocks, self.open = mask.mask_mod, mask._tensors(), list(mask._open)
+            self.block_size, key_counts = [operator.index(size) for size in mask.BLOCK_SIZE], mask.kv_block_sizes
+            align = align or mask.align
+            if not torch.compiler.is_compiling():
+                self.plans = mask._kept_plans()
+        self.bottom_right = align == "bottom_right"
+        self.layout = [key_counts, *([None] * 4 if offsets is None else offsets)]
+
+    def arguments(self, stage: Stage, *tensors: Tensor) -> tuple[Any, ...]:
+        score = stage.scaled_score(self.scale)
+        if self.score_mod is not None:
+            score = run_score_mod(self.score_mod, score, stage.parameter)
+        visible = None if self.mask_mod is None else run_mask_mod(self.mask_mod, stage.parameter)
+        settings = (self.block_size, self.bottom_right, self.open, self.options)
+        return *tensors, self.blocks, score, visible, *settings, *self.layout
+
+    def run(self, stage: Stage, *tensors: Tensor) -> Any:
+        return stage.attend(*self.arguments(stage, *tensors))
+
+
+Prepared = tuple[AttentionBody, tuple[Tensor, Tensor, Tensor]]
+
+
+def prepare(query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> Prepared:
+    """For `flex_attention`."""
+    if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in (query, key, value)):
+        return prepare_varlen(*jagged.unpack(query, key, value), **keywords)
+    checks.check_tensors(query, key, value, ("batch", "heads", "length", "head dim"))
+    return _prepare(query, key, value, None, **keywords)
+
+
+def prepare_varlen(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, **keywords: Any) -> Prepared:
+    """The tensors become one batch entry that holds all the tokens."""
+    checks.check_tensors(query, key, value, ("tokens", "heads", "head dim"))
+    packed.check_shapes(offsets, query.device)
+    query, key, value = (tensor.unsqueeze(0).transpose(1, 2) for tensor in (query, key, value))
+    return _prepare(query, key, value, offsets, **keywords)
+
+
+def _prepare(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Offsets | None,
+    score_mod: ScoreMod | None = None,
+    block_mask: AnyMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    kernel_options: Mapping[str, Any] | None = None,
+    mask_mod: MaskMod | None = None,
+    align: str | None = None,
+    deterministic: bool | None = None,
+) -> Prepared:
+    query, key, value = _autocast(query), _autocast(key), _autocast(value)
+    checks.check_dtypes(query, key, value)
+    checks.check_shapes(query, key, value, enable_gqa)
+    checks.check_align(align)
+    if block_mask is not None and mask_mod is not None:
+        raise ValueError("block_mask and mask_mod were both given; pass one, or combine the mods with and_masks")
+    mask: BlockMask | VarlenBlockMask | None = None
+    if block_mask is not None:
+        mask = block_mask if isinstance(block_mask, VarlenBlockMask) else adopt(block_mask)
+        checks.check_mask(mask, query, key, align, offsets)
+    if scale is None:
+        scale = operator.index(query.shape[3]) ** -0.5
+    elif isinstance(scale, (str, Tensor)):
+        raise TypeError(f"scale must be a number, not a {type(scale).__name__}; multiply by a tensor in score_mod")
+    encoded_options, prescale = options.encode(kernel_options, deterministic)
+    if prescale:
+        query, scale = query * scale, 1.0
+    if key.dtype != query.dtype or value.dtype != query.dtype:  # float8
+        key, value = key.to(query.dtype), value.to(query.dtype)
+    return AttentionBody(score_mod, mask, mask_mod, scale, align, encoded_options, offsets), (query, key, value)
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    """Not the operator's own autocast rule, which would cast the captured tensors too."""
+    device = tensor.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        if tensor.dtype in (torch.float32, torch.float16, torch.bfloat16):
+            return tensor.to(torch.get_autocast_dtype(device))
+    return tensor

@@ -1,0 +1,49 @@
+"""TMA descriptors for tiles of a (batch, heads, length, head dim) tensor.
+
+TMA loads zeros for whatever lies outside a tensor, and stores nothing there. A *bounded* descriptor gives that service
+at any row, such as a packed sequence's last, so that NaN beyond it never enters a product. Its dimensions are (wrap,
+end, head, row, column), and `ring.corner` gives the coordinates. `row` has `FAR` rows, and a sequence is taken to be the
+last of them. `end` moves them so that they stop where the sequence does, and `wrap` takes `FAR` rows off again by
+overflowing 64 bits. The base itself cannot be moved back instead: a load that is all out of bounds faults if it is not
+mapped.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from flexattn.templates.hopper.ring import FAR
+from flexattn.triton_private import TensorDescriptor, gl
+
+
+def tile_width(tensor: torch.Tensor) -> int:
+    return 64 if tensor.shape[3] <= 64 else 128
+
+
+def describe(tensor: torch.Tensor, height: int, packed: bool, bounded: bool = False, width: int | None = None) -> Any:
+    """A packed tensor is always bounded. An input whose rows are not 16-byte aligned is copied first."""
+    batch, heads, length, dim = tensor.shape
+    strides = [stride if size > 1 else 8 for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False)]
+    batch_stride, head_stride, row_stride = strides
+    aligned = tensor.stride(3) == 1 and tensor.data_ptr() % 16 == 0 and not any(stride % 8 for stride in strides)
+    # No dimension is left for the batch, so `end` has to reach each entry in whole rows.
+    folded = bounded and batch > 1
+    if not aligned or (folded and (row_stride == 0 or batch_stride % row_stride)):
+        return describe(tensor.clone(memory_format=torch.contiguous_format), height, packed, bounded, width)
+    block, bits = [1, 1, height, width or tile_width(tensor)], 8 * tensor.element_size()
+    if not (packed or bounded):
+        return TensorDescriptor(tensor, list(tensor.shape), [*strides, 1], block, _layout(128, bits, 4))
+    far, slab_rows = FAR.value, batch_stride // row_stride if folded else 1
+    shape = [far + 1 + slab_rows, (batch - 1) * slab_rows + length + 1, heads, far, dim]
+    strides = [2**64 // far - row_stride, row_stride, head_stride, row_stride, 1]
+    return TensorDescriptor(tensor, shape, strides, [1, *block], _layout(128, bits, 5))
+
+
+def describe_row_terms(terms: torch.Tensor, count: int) -> Any:
+    return TensorDescriptor.from_tensor(terms, [count], _layout(0, 32, 1))
+
+
+@functools.cache
+def _layout(swizzle_bytes: int, element_bits: int, rank: int) -> Any:
+    return gl.NVMMASharedLayout(swizzle_bytes, element_bits, rank=rank)

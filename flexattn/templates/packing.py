@@ -1,0 +1,62 @@
+"""Launches the kernels that place a packed batch's sequences. Every size here follows from shapes, not from offsets."""
+
+from typing import Any
+
+import torch
+
+from flexattn.inductor.launcher import Literal, Template
+from flexattn.sparsity.offsets import Offsets
+from flexattn.templates.common import sequences
+from flexattn.templates.problem import Blocks
+
+_LAY_OUT = Template(sequences.lay_out, aligned=())
+_LIST_ITEMS = Template(sequences.list_items, aligned=())
+
+#: As `common.sequences` describes it. It is empty for a dense batch.
+Table = tuple[Any, ...]
+
+
+def lay_out(
+    offsets: Offsets, totals: tuple[int, int], blocks: Blocks | None, tiles: tuple[int, int], key_rows: bool
+) -> Table:
+    """`totals` are the queries and the keys, and `tiles` the rows and the columns."""
+    count = offsets.sequences
+    table = (offsets.cu_seqlens_q.new_empty((sequences.TABLE_FIELDS, count + 1), dtype=torch.int64), count)
+    queries, keys = (
+        (lengths.contiguous(), (lengths if starts is None else starts).contiguous(), total)
+        for lengths, starts, total in zip(offsets[:2], offsets[2:], totals, strict=True)
+        if lengths is not None
+    )
+    built: tuple[Any, ...] = ()
+    if blocks is not None:
+        built = (*(tensor.contiguous() for tensor in blocks.built_for), blocks.states.shape[3])
+        built += tuple(map(Literal, blocks.size))
+    _LAY_OUT.launch(
+        1, None, {"num_warps": 4}, table=table, queries=queries, keys=keys, built=built, TILES=tiles, KEY_ROWS=key_rows
+    )
+    return table
+
+
+def most_tiles(offsets: Offsets, total: int, tile: int) -> int:
+    """Each sequence may end with a part of a tile, and the kernels want one more to be spare."""
+    return total // tile + offsets.sequences + 1
+
+
+def list_items(
+    table: Table, plan: tuple[Any, ...], row_tiles: int, sizes: tuple[int, ...], tiles: tuple[int, int], key_rows: bool
+) -> tuple[Any, ...]:
+    """`sizes` starts with the heads on the rows' side."""
+    count = row_tiles * sizes[0]
+    records = table[0].new_empty((count, sequences.ITEM_FIELDS.value))
+    _LIST_ITEMS.launch(
+        row_tiles,
+        None,
+        {"num_warps": 1},
+        records=records,
+        table=table,
+        plan=plan,
+        sizes=sizes,
+        TILES=tiles,
+        KEY_ROWS=key_rows,
+    )
+    return records, count - 1
