@@ -22,6 +22,7 @@ lint: $(VENV)/ready
 
 benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.ragged
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.memory
 

@@ -6,7 +6,8 @@ import torch
 
 import flexattn
 from benchmarks.cases import Case, causal
-from benchmarks.kernels import CONTENDERS, make_attention, make_inputs, results_of
+from benchmarks.harness import results_of
+from benchmarks.kernels import CONTENDERS, make_attention, make_inputs
 
 LENGTHS = (8192, 32768, 131072)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from flexattn.inductor.target import has_triton, interpreting
-from tests.judge import Backend
+from tests.judge import Backend, on
 
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
@@ -72,3 +72,16 @@ def backend(request, monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("TORCH", "cpu"), id="torch"),
+        pytest.param(("TRITON", "cuda"), id="triton", marks=pytest.mark.gpu),
+        pytest.param(("HOPPER", "cuda"), id="hopper", marks=[pytest.mark.gpu, pytest.mark.hopper]),
+    ]
+)
+def target(request, monkeypatch):
+    """A backend that `torch.compile` can reach, which the interpreter is not."""
+    monkeypatch.setenv("FLEXATTN_BACKEND", request.param[0])
+    return on(request.param[1])

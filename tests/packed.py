@@ -9,9 +9,6 @@ import flexattn
 from flexattn import reference
 from tests.judge import TOLERANCE, assert_near
 
-#: Nothing, one token, and one either side of each tile's edge.
-EDGES = (0, 1, 63, 64, 65, 127, 128, 129)
-
 
 @dataclasses.dataclass
 class Batch:

@@ -14,18 +14,6 @@ from flexattn import BlockMask, create_block_mask, execution, flex_attention, re
 from tests.judge import TOLERANCE, assert_near, causal, check, on
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(("TORCH", "cpu"), id="torch"),
-        pytest.param(("TRITON", "cuda"), id="triton", marks=pytest.mark.gpu),
-        pytest.param(("HOPPER", "cuda"), id="hopper", marks=[pytest.mark.gpu, pytest.mark.hopper]),
-    ]
-)
-def target(request, monkeypatch):
-    monkeypatch.setenv("FLEXATTN_BACKEND", request.param[0])
-    return on(request.param[1])
-
-
 def counted(function, target, **options):
     """Inductor's C++ for the CPU is slow to build, and has no part in these tests."""
     counter = CompileCounterWithBackend("aot_eager" if target.device == "cpu" else "inductor")

@@ -32,6 +32,7 @@ from flexattn.templates.hopper.ring import (
     COMPUTE_REGISTERS,
     GROUP_ROWS,
     LOADER_REGISTERS,
+    await_filled,
     corner,
     fill,
     height_of,
@@ -198,14 +199,16 @@ def visit(
     for position in range(begin, end):
         entry = entry_at(visits, position)
         slot = slot_of(shared.q, step)
-        d_products = shared.d_products.index(slot % shared.d_products.shape[0])
-        # Always 0, but the compiler cannot tell. It would keep K's and V's wgmma descriptors in registers, and spill.
+        # Always 0, unknown to the compiler. It would keep a lone tile's wgmma descriptors in registers, and spill.
         zero = position >> 30
         keys = matrix(shared.k, zero)
+        d_products = shared.d_products.index(slot if shared.d_products.shape[0] > 1 else zero)
+        grad_slot = slot if shared.delta.shape[0] > 1 else zero
 
         queries = take(shared.q, step)
         product = start_product(keys, queries, GROUP)
-        grads = take(shared.grads, step)
+        await_filled(shared.grads, step)
+        grads = matrix(shared.grads.tiles, grad_slot)
         d_weights = start_product(matrix(shared.v, zero), grads, GROUP)
         product = warpgroup_mma_wait(1, deps=[product])
 
@@ -215,7 +218,7 @@ def visit(
         rounded_weights = as_left_operand(weights.to(keys.dtype), d_values)
         factor = gradient_factor(product, weights, q, kv, site, context, MODS, MASKED)
         d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-        spread = d_weights - shared.delta.index(slot_of(shared.grads, step)).load(COLUMN_LAYOUT)[None, :]
+        spread = d_weights - shared.delta.index(grad_slot).load(COLUMN_LAYOUT)[None, :]
         add_capture_gradients(weights, spread, product, q, kv, site, context, MODS)
         d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, MASKED).to(keys.dtype)
 
@@ -230,11 +233,11 @@ def visit(
         release(shared.grads, step)
 
         pending_keys = warpgroup_mma(own_d_product, queries, d_keys, is_async=True)
+        tma_store_wait(0)  # the last part has left its buffer
+        dq_part = warpgroup_mma_wait(1, deps=[dq_part])
+        add_dq(dq_part, dq_sum, q_rows, (entry >> 1) * TILE_Q, shared, GROUP, GROUP)
         if BOTH_HALVES:
             other_part = start_dq(d_products, keys, dq_sum, 1)
-        tma_store_wait(0)  # the last part has left its buffer
-        dq_part = warpgroup_mma_wait(1 + BOTH_HALVES, deps=[dq_part])
-        add_dq(dq_part, dq_sum, q_rows, (entry >> 1) * TILE_Q, shared, GROUP, GROUP)
         d_keys, own_d_product = warpgroup_mma_wait(BOTH_HALVES, deps=[pending_keys, own_d_product])
         release(shared.q, step)
         if BOTH_HALVES:

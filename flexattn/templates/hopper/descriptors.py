@@ -2,10 +2,9 @@
 
 TMA loads zeros for whatever lies outside a tensor, and stores nothing there. A *bounded* descriptor gives that service
 at any row, such as a packed sequence's last, so that NaN beyond it never enters a product. Its dimensions are (wrap,
-end, head, row, column), and `ring.corner` gives the coordinates. `row` has `FAR` rows, and a sequence is taken to be the
-last of them. `end` moves them so that they stop where the sequence does, and `wrap` takes `FAR` rows off again by
-overflowing 64 bits. The base itself cannot be moved back instead: a load that is all out of bounds faults if it is not
-mapped.
+end, head, row, column), and `ring.corner` gives the coordinates. `row` has `FAR` rows, and a sequence is taken to be
+the last of them. `end` moves them so that they stop where the sequence does, and `wrap` takes `FAR` rows off again by
+overflowing 64 bits. The base cannot be moved back instead: if it is not mapped, a wholly out-of-bounds load faults.
 """
 
 import functools

@@ -73,7 +73,8 @@ def attention_backward_dq(
             d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, not plain)
             result = tl.dot(d_product.to(keys.dtype), keys, result, input_precision=PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
-    store_rows(dq, result * context[0], q_rows, row_tile * TILE_Q)
+    empty = lse[:, None] == float("inf")  # such a row has visited a tile, and its output gradient may be NaN
+    store_rows(dq, tl.where(empty, 0.0, result * context[0]), q_rows, row_tile * TILE_Q)
 
 
 @triton.jit

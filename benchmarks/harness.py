@@ -1,0 +1,78 @@
+"""Checks a contender against float64, and times it."""
+
+import random
+import statistics
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+import torch._inductor.config
+import triton
+
+import flexattn
+from benchmarks.cases import Case
+
+Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+#: bfloat16 attention is about 2.5e-3 from the truth.
+TOLERANCE = 6e-3
+
+
+def configure() -> None:
+    warnings.simplefilter("ignore", flexattn.PerformanceWarning)
+    torch._functorch.config.donated_buffer = False  # or a compiled backward could be run only once
+
+
+def describe_machine() -> str:
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
+
+
+def results_of(attention: Attention, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    out = attention(*inputs[:3])
+    return [out.detach(), *torch.autograd.grad(out, inputs[:3], inputs[3])]
+
+
+def truth_of_last_head(case: Case, inputs: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], int]:
+    """out, dq, dk and dv in float64, and the number of visible pairs. Done in bands, to fit in memory."""
+    q, k, v, grad = (tensor.detach()[-1:, -1:].double().requires_grad_() for tensor in inputs)
+    last_b, last_h, outs, pairs = case.shape[0] - 1, case.shape[1] - 1, [], 0
+    for top in range(0, case.shape[2], 1024):
+
+        def placed(mod: Callable[..., torch.Tensor] | None, top: int = top) -> Callable[..., torch.Tensor] | None:
+            return mod and (lambda *a: mod(*a[:-4], a[-4] + last_b, a[-3] + last_h, a[-2] + top, a[-1]))
+
+        band, mask_mod = q[:, :, top : top + 1024], placed(case.mask_mod)
+        outs.append(flexattn.reference.flex_attention(band, k, v, placed(case.score_mod), mask_mod=mask_mod))
+        outs[-1].backward(grad[:, :, top : top + 1024].detach())
+        pairs += int(flexattn.reference.visible_pairs((1, 1, 1024, k.shape[2]), "cuda", mask_mod=mask_mod).sum())
+    return [torch.cat(outs, 2).detach(), q.grad, k.grad, v.grad], pairs  # type: ignore[list-item]
+
+
+def median_times(actions: Sequence[Callable[[], object]], rounds: int = 25) -> list[float]:
+    """Milliseconds on the GPU. The order is shuffled, since a hot kernel slows the card for the next one."""
+    # Clearing this empties the L2 cache, and takes long enough for the host to stay ahead.
+    scratch = torch.empty(4 << 30, dtype=torch.uint8, device="cuda")
+    spans: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in actions]
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for action, own in shuffler.sample(list(zip(actions, spans, strict=True)), len(actions)):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            scratch.zero_()
+            start.record()
+            action()
+            end.record()
+            own.append((start, end))
+    torch.cuda.synchronize()
+    return [statistics.median(start.elapsed_time(end) for start, end in own) for own in spans]
+
+
+def checked_actions(
+    contender: str, attention: Attention, inputs: Sequence[torch.Tensor], truth: Sequence[torch.Tensor]
+) -> list[Callable[[], object]]:
+    """The forward and the backward, once their results for the last head have proved right."""
+    for name, got, want in zip(("out", "dq", "dk", "dv"), results_of(attention, inputs), truth, strict=True):
+        error = float((got[-1:, -1:] - want).norm() / want.norm())
+        if not error < TOLERANCE:
+            raise RuntimeError(f"{contender}'s {name} is wrong: its relative error is {error:.2e}")
+    out = attention(*inputs[:3])
+    return [lambda: attention(*inputs[:3]), lambda: torch.autograd.grad(out, inputs[:3], inputs[3], retain_graph=True)]
