@@ -1,12 +1,14 @@
 """Checks a contender against float64, and times it."""
 
+import concurrent.futures
+import multiprocessing
 import random
 import statistics
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-import torch._inductor.config
 import triton
 
 import flexattn
@@ -25,6 +27,12 @@ def configure() -> None:
 
 def describe_machine() -> str:
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
+
+
+def in_parallel(function: Callable[..., None], jobs: Sequence[tuple[Any, ...]]) -> None:
+    with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        for job in [pool.submit(function, *arguments) for arguments in jobs]:
+            job.result()
 
 
 def results_of(attention: Attention, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,11 +1,10 @@
 """Prints the kernel table: `python -m benchmarks.kernels`. It needs a GPU."""
 
 import argparse
-import concurrent.futures
-import multiprocessing
 import statistics
 
 import torch
+import torch._inductor.config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as torch_flex
 
@@ -16,6 +15,7 @@ from benchmarks.harness import (
     checked_actions,
     configure,
     describe_machine,
+    in_parallel,
     median_times,
     results_of,
     truth_of_last_head,
@@ -75,10 +75,7 @@ def main() -> None:
     arguments = parser.parse_args()
     configure()
     if arguments.compile_mode is None:  # autotuning needs the GPU to itself
-        with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-            jobs = [pool.submit(warm_caches, n, c, None) for c in reversed(CONTENDERS[:3]) for n in arguments.cases]
-            for job in jobs:
-                job.result()
+        in_parallel(warm_caches, [(n, c, None) for c in reversed(CONTENDERS[:3]) for n in arguments.cases])
 
     print(describe_machine())
     print("TFLOP/s forward / backward, then speed over PyTorch's for forward plus backward\n")

@@ -8,12 +8,22 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch._inductor.choices import InductorChoices
+from torch._inductor.template_heuristics.triton import FlexBwDConfig
 from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.varlen import varlen_attn
 
 import flexattn
 from benchmarks.cases import DOCUMENT_LENGTHS, Case, causal
-from benchmarks.harness import checked_actions, configure, describe_machine, median_times, truth_of_last_head
+from benchmarks.harness import (
+    checked_actions,
+    configure,
+    describe_machine,
+    in_parallel,
+    median_times,
+    results_of,
+    truth_of_last_head,
+)
 
 Tensor = torch.Tensor
 HEADS, DIM = 16, 128
@@ -35,9 +45,28 @@ class Race(NamedTuple):
     truth: Callable[[Sequence[Tensor]], list[Tensor]]  # out, dq, dk and dv of the last head
 
 
-def pytorch(build_mask: Callable[[], Any], mode: str | None = None, **options: int) -> Contender:
-    compiled = torch.compile(torch_flex.flex_attention, dynamic=False, fullgraph=True, mode=mode)
-    return Contender(build_mask, lambda mask, q, k, v: compiled(q, k, v, block_mask=mask, kernel_options=options))
+def tiles(forward: tuple[int, int, int, int], backward: tuple[int, int, int, int]) -> dict[str, int]:
+    """PyTorch's options, from each direction's rows, columns, stages and warps."""
+    names = (
+        "BLOCK_M BLOCK_N fwd_num_stages fwd_num_warps BLOCK_N1 BLOCK_M1 bwd_num_stages bwd_num_warps BLOCK_M2 BLOCK_N2"
+    )
+    return dict(zip(names.split(), (*forward, *backward, *backward[:2]), strict=True))
+
+
+#: PyTorch's autotuner times dense masks, which takes minutes at these lengths and says little about sparse ones. So it
+#: runs with each of these, and its best forward and best backward count.
+SMALL_TILES = [
+    tiles((64, 64, 3, 4), (64, 64, 2, 4)),
+    tiles((64, 64, 2, 4), (64, 32, 3, 4)),
+    tiles((64, 64, 4, 4), (64, 32, 1, 4)),
+]
+ANY_TILES = [{}, tiles((128, 128, 2, 8), (128, 64, 2, 8)), SMALL_TILES[0]]
+
+
+def pytorch(build_mask: Callable[[], Any], choices: Sequence[dict[str, int]]) -> dict[str, Contender]:
+    compiled = torch.compile(torch_flex.flex_attention, dynamic=False, fullgraph=True)
+    attend = lambda options, mask, *qkv: compiled(*qkv, block_mask=mask, kernel_options=options)
+    return {f"PyTorch {n}": Contender(build_mask, functools.partial(attend, x)) for n, x in enumerate(choices)}
 
 
 def on_packed(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -67,8 +96,7 @@ def causal_documents(lengths: Sequence[int]) -> Race:
     build_mask = functools.partial(builder, same_document, None, None, total, total, "cuda")
     flash = on_packed(lambda _, *qkv: varlen_attn(*qkv, cu, cu, longest, longest, window_size=(-1, 0)))
     contenders = {name: ours(options) for name, options in BACKENDS.items()} | {
-        "PyTorch": pytorch(build_mask),
-        "PyTorch, autotuned": pytorch(build_mask, "max-autotune-no-cudagraphs"),
+        **pytorch(build_mask, ANY_TILES),
         "varlen_attn": Contender(lambda: None, flash, tokens_first=True),
     }
     return Race(total, HEADS * sum(length * (length + 1) // 2 for length in lengths), contenders, truth)
@@ -97,14 +125,7 @@ def top_k_map(short_blocks: bool, tokens: int = 32768, size: int = 64, density: 
             lists += [listed.sum(-1, dtype=torch.int32), order.to(torch.int32)]
         return torch_flex.BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=size, mask_mod=is_real if short_blocks else None)
 
-    # Without autotuning PyTorch has no backward for these blocks. It does not try two stages by itself.
-    tiles = dict.fromkeys(("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), size)
-    contenders = {name: ours(options) for name, options in BACKENDS.items()} | {
-        "PyTorch, autotuned": pytorch(build_mask, "max-autotune-no-cudagraphs"),
-        "PyTorch, two stages": pytorch(
-            build_mask, "max-autotune-no-cudagraphs", **tiles, num_warps=4, bwd_num_stages=2
-        ),
-    }
+    contenders = {name: ours(options) for name, options in BACKENDS.items()} | pytorch(build_mask, SMALL_TILES)
     dense = Case(
         (1, HEADS, tokens, DIM), lambda b, h, q, kv: block_map[b, h, q // size, kv // size] & is_real(b, h, q, kv)
     )
@@ -125,31 +146,62 @@ RACES: dict[str, Callable[[], Race]] = {
 }
 
 
+def start(case: str) -> Race:
+    configure()
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    # PyTorch drops its default backward where blocks are 64, before it looks at the options.
+    tile = 64 if case.startswith("map") else 128
+    default = FlexBwDConfig(64, tile, tile, 64, 3, 8)
+    InductorChoices.get_flex_attention_bwd_configs = lambda *_: [default]  # type: ignore[method-assign]
+    return RACES[case]()
+
+
+def make_inputs(race: Race) -> list[Tensor]:
+    """q, k, v and the output's gradient."""
+    shape = (1, HEADS, race.tokens, DIM)
+    return [torch.randn(shape, dtype=torch.bfloat16, device="cuda").requires_grad_(n < 3) for n in range(4)]
+
+
+def tokens_first(inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [x.detach().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_(x.requires_grad) for x in inputs]
+
+
+def warm_caches(case: str, number: int) -> None:
+    torch._inductor.config.compile_threads = 1  # the contenders are compiled side by side already
+    race = start(case)
+    contender, inputs = list(race.contenders.values())[number], make_inputs(race)
+    results_of(
+        functools.partial(contender.attend, contender.build_mask()),
+        tokens_first(inputs) if contender.tokens_first else inputs,
+    )
+    del inputs
+    torch.cuda.empty_cache()
+
+
 def measure(race: Race) -> dict[str, list[float]]:
     """Each contender's milliseconds to build the mask, for the forward, and for the backward."""
-    heads_first = [torch.randn(1, HEADS, race.tokens, DIM, dtype=torch.bfloat16, device="cuda") for _ in range(4)]
-    tokens_first = [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in heads_first]
-    truth, actions = race.truth(heads_first), []
+    inputs = make_inputs(race)
+    truth, packed, actions = race.truth(inputs), tokens_first(inputs), []
     for name, contender in race.contenders.items():
-        *qkv, grad = tokens_first if contender.tokens_first else heads_first
         attention = functools.partial(contender.attend, contender.build_mask())
-        inputs = [*(tensor.requires_grad_() for tensor in qkv), grad]
-        actions += [contender.build_mask, *checked_actions(name, attention, inputs, truth)]
-    times = median_times(actions)
-    return {name: times[3 * place : 3 * place + 3] for place, name in enumerate(race.contenders)}
+        actions += [contender.build_mask]
+        actions += checked_actions(name, attention, packed if contender.tokens_first else inputs, truth)
+    medians = iter(median_times(actions))
+    times = {name: list(itertools.islice(medians, 3)) for name in race.contenders}
+    tried = [times.pop(name) for name in race.contenders if name.startswith("PyTorch")]
+    return times | {"PyTorch": [min(column) for column in zip(*tried, strict=True)]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=list(RACES), default=list(RACES))
     cases = parser.parse_args().cases
-    configure()
+    in_parallel(warm_caches, [(case, number) for number in reversed(range(len(BACKENDS) + 3)) for case in cases])
     print(f"{describe_machine()}\nMilliseconds, then flexattn's speed over the contender's\n")
     print(f"| Case | Contender | Mask | Forward | Backward | TFLOP/s | Gain | Gain, its mask free |\n{'|---' * 8}|")
     for case in cases:
-        torch.compiler.reset()
-        torch.manual_seed(0)
-        race = RACES[case]()
+        race = start(case)
         times = measure(race)
         for name, own in times.items():
             rate, ours = 14 * DIM * race.pairs / sum(own) / 1e9, sum(times["flexattn"])

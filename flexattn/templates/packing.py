@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from flexattn.inductor.launcher import Literal, Template
+from flexattn.inductor.target import interpreting
 from flexattn.sparsity.offsets import Offsets
 from flexattn.templates.common import sequences
 from flexattn.templates.problem import Blocks
@@ -31,9 +32,9 @@ def lay_out(
     if blocks is not None:
         built = (*(tensor.contiguous() for tensor in blocks.built_for), blocks.states.shape[3])
         built += tuple(map(Literal, blocks.size))
-    _LAY_OUT.launch(
-        1, None, {"num_warps": 4}, table=table, queries=queries, keys=keys, built=built, TILES=tiles, KEY_ROWS=key_rows
-    )
+    given = {"table": table, "queries": queries, "keys": keys, "built": built}
+    chunk = 32 if interpreting() else 512  # the interpreter scans one element at a time
+    _LAY_OUT.launch(1, None, {"num_warps": 16}, **given, TILES=tiles, KEY_ROWS=key_rows, CHUNK=chunk)
     return table
 
 

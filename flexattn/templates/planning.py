@@ -183,7 +183,7 @@ def _list_tiles(
     _LIST_TILES.launch(
         counts.numel() // 2,
         None,
-        {"num_warps": 4},
+        {"num_warps": 1},
         states=states,
         strides=(*strides, room),
         key_counts=_counts(blocks),

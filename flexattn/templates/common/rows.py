@@ -9,7 +9,7 @@ import triton.language as tl
 
 from flexattn.templates.common.schedule import first_statistic, padded_length
 from flexattn.templates.common.scores import LOG2E
-from flexattn.templates.common.sequences import FIRST_PADDED, KV_START, Q_LEN, Q_START, field, sequence_at
+from flexattn.templates.common.sequences import FIRST_PADDED, KV_LEN, KV_START, Q_LEN, Q_START, field, sequence_at
 
 
 @triton.jit
@@ -99,9 +99,10 @@ def clear_padding(tensors, stats, table, sizes, ROWS: tl.constexpr, KEYS: tl.con
     heads, total = sizes
     first = tl.program_id(0) * ROWS
     tokens = first + tl.arange(0, ROWS)
-    b = sequence_at(table, START, tokens)
-    position = tokens - field(table, START, b)
-    padding = ((position < 0) | (position >= field(table, START + 1, b))) & (tokens < total)
+    padding = tokens < total
+    for b in range(sequence_at(table, START, first), sequence_at(table, START, first + ROWS - 1) + 1):
+        position = tokens - field(table, START, b)
+        padding &= (position < 0) | (position >= field(table, KV_LEN if KEYS else Q_LEN, b))
     if tl.max(padding.to(tl.int32), 0) > 0:
         for head in range(heads):
             h = tl.cast(head, tl.int64)

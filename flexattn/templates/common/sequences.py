@@ -35,13 +35,14 @@ def lengths_of(table, b):
 
 @triton.jit
 def sequence_at(table, FIELD: tl.constexpr, place):
-    """The last sequence whose field is at most `place`, or else the first."""
-    b = tl.zeros_like(place).to(tl.int32)
+    """The last sequence whose field is at most `place`, or else the first. Each round of loads tries 32 of them."""
+    b = 0
     span = tl.cast(table[1] + 1, tl.int32)
     while span > 1:
-        half = span // 2
-        b += tl.where(field(table, FIELD, b + half) <= place, half, 0)
-        span -= half
+        span = tl.cdiv(span, 32)
+        tried = b + tl.arange(0, 32) * span
+        reached = (field(table, FIELD, tl.minimum(tried, table[1])) <= place) & (tried <= table[1])
+        b = tl.max(tl.where(reached, tried, b), 0)
     return b
 
 
@@ -76,12 +77,11 @@ def running_sum(amounts, carried):
 
 
 @triton.jit
-def lay_out(table, queries, keys, built, TILES, KEY_ROWS: tl.constexpr):
+def lay_out(table, queries, keys, built, TILES, KEY_ROWS: tl.constexpr, CHUNK: tl.constexpr):
     """One program fills the table. `queries` and `keys` are (offsets that give lengths, that give starts, tokens).
 
     `built` is the mask's (query offsets, key offsets, number of states, block height, block width).
     """
-    CHUNK: tl.constexpr = 256
     count = table[1]
     zero = tl.full([], 0, tl.int64)
     q_floor, kv_floor, states, tiles, entries = zero, zero, zero, zero, zero
