@@ -110,8 +110,9 @@ def backward(
 
 def _problem(call: Call, backward: bool) -> Problem:
     call.mods.check_operands()
-    inputs, tuning = (call.query, call.key, call.value), options.decode(call.options, backward).tuning
-    return Problem(*inputs, call.mods, call.scale, _blocks(call), call.bottom_right, tuning, call.offsets)
+    inputs, chosen = (call.query, call.key, call.value), options.decode(call.options, backward)
+    settings = (call.bottom_right, chosen.tuning, chosen.repeatable, call.offsets)
+    return Problem(*inputs, call.mods, call.scale, _blocks(call), *settings)
 
 
 def _blocks(call: Call) -> Blocks | None:

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
+import torch
+
 BACKENDS = ("AUTO", "HOPPER", "TRITON", "TORCH")
 PRESCALED = "prescaled=1"
 _MEANS_AUTO = ("FLASH", "TRITON_DECODE", "FLYDSL")
@@ -51,6 +53,10 @@ class Options(NamedTuple):
     backend: str | None
     deterministic: bool | None
     tuning: dict[str, int]
+
+    @property
+    def repeatable(self) -> bool:
+        return torch.are_deterministic_algorithms_enabled() if self.deterministic is None else self.deterministic
 
 
 def backend_name(name: object, origin: str) -> str:

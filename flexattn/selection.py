@@ -35,9 +35,7 @@ class Choice(NamedTuple):
 
 
 def choose(job: Job, options: Options) -> Choice:
-    repeatable = (
-        torch.are_deterministic_algorithms_enabled() if options.deterministic is None else options.deterministic
-    )
+    repeatable = options.repeatable
     obstacles = {
         "HOPPER": _hopper_obstacle(job, repeatable),
         "TRITON": _triton_obstacle(job, repeatable),
@@ -97,6 +95,4 @@ def _hopper_obstacle(job: Job, repeatable: bool) -> str | None:
         return f"takes bfloat16 and float16, not {job.dtype}"
     if any(dim > 128 or dim % 8 for dim in job.head_dims):
         return f"takes head dims that are multiples of 8 up to 128, not {job.head_dims}"
-    if job.backward and repeatable:
-        return "cannot sum dq in a deterministic order"
-    return None
+    return _triton_obstacle(job, repeatable)

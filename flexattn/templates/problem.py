@@ -32,6 +32,7 @@ class Problem:
     blocks: Blocks | None
     bottom_right: bool
     tuning: Mapping[str, Any]  # the user's tile sizes and compiler options
+    repeatable: bool  # the gradients must be, bit for bit
     offsets: Offsets | None = None
     sequence: int = 0  # the mods' `b`, for a sequence that was cut out of a packed batch
 

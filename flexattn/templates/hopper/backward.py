@@ -1,9 +1,10 @@
-"""The Hopper backward: one block for each key tile, in one pass of five products.
+"""The Hopper backward: one block for each key tile.
 
-Tiles are transposed, keys down the rows, and each compute group owns 64 keys and their dk and dv. dq needs the score
-gradients of both groups, so those meet in shared memory; each group then computes half of dq's tile and has TMA add it
-to a float32 sum. A group that is alone computes both halves. The order of those additions varies, and so do dq's last
-bits.
+Tiles are transposed, keys down the rows, and each compute group owns 64 keys and their dk and dv. Two groups find dq in
+the same pass, five products in all. It needs the score gradients of both, so those meet in shared memory; each group
+then computes half of dq's tile and has TMA add it to a float32 sum. The order of those additions varies, and so do dq's
+last bits. A group that is alone would add twice as much for its work, more than the L2 cache takes, so it leaves dq to
+`hopper_dq`.
 """
 
 from typing import Any, NamedTuple
@@ -32,10 +33,10 @@ from flexattn.templates.hopper.ring import (
     COMPUTE_REGISTERS,
     GROUP_ROWS,
     LOADER_REGISTERS,
-    await_filled,
     corner,
     fill,
     height_of,
+    left_layout,
     matrix,
     new_accumulator,
     new_barriers,
@@ -71,17 +72,18 @@ class Shared(NamedTuple):
     lse: Any
     grads: Any  # a ring of the output's gradient; each stage comes with the rows' delta
     delta: Any
-    d_products: Any  # (as many stages as groups, keys, queries)
-    exchanged: Any  # each group has written its part of that stage
-    dq_parts: Any  # one for each group
     finished: Any
 
 
+class Exchange(NamedTuple):
+    d_products: Any  # (stages, keys, queries)
+    written: Any  # both groups have written their part of that stage
+    dq_parts: Any  # one for each group
+    dq_sum: Any
+
+
 @gluon.jit
-def hopper_backward(
-    query, key, value, grad_out, row_terms, dq_sum, dk, dv, sizes, walk, plan, items, context,
-    GRAD_STAGES: gl.constexpr, MODS,
-):  # fmt: skip
+def hopper_backward(query, key, value, grad_out, row_terms, dq_sum, dk, dv, sizes, walk, plan, items, context, MODS):
     if len(items) > 1:
         if not has_rows(gl.program_id(0), items, True):
             return
@@ -93,27 +95,30 @@ def hopper_backward(
         new_barriers(1, 1),
         new_ring(query, STAGES, GROUPS),
         gl.allocate_shared_memory(gl.float32, [STAGES, TILE_Q], row_terms[0].layout),
-        new_ring(grad_out, GRAD_STAGES, GROUPS),
-        gl.allocate_shared_memory(gl.float32, [GRAD_STAGES, TILE_Q], row_terms[1].layout),
-        gl.allocate_shared_memory(query.dtype, [GROUPS, GROUPS * GROUP_ROWS, TILE_Q], gl.NVMMASharedLayout(128, 16)),
-        new_barriers(STAGES, GROUPS),
-        new_tiles(dq_sum, GROUPS),
+        new_ring(grad_out, STAGES, GROUPS),
+        gl.allocate_shared_memory(gl.float32, [STAGES, TILE_Q], row_terms[1].layout),
         new_barriers(1, GROUPS),
     )
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (compute, (shared, dq_sum, (dk, dv), sizes, walk, plan, items, context, MODS, 0)),
+                (compute, (shared, (0,), (dk, dv), sizes, walk, plan, items, context, MODS, 0)),
                 (load, (shared, query, key, value, grad_out, row_terms, sizes, walk, plan, items, context)),
             ],
             [1],
             [LOADER_REGISTERS],
         )
     else:
+        exchange = Exchange(
+            gl.allocate_shared_memory(query.dtype, [STAGES, 2 * GROUP_ROWS, TILE_Q], gl.NVMMASharedLayout(128, 16)),
+            new_barriers(STAGES, GROUPS),
+            new_tiles(dq_sum, GROUPS),
+            dq_sum,
+        )
         gl.warp_specialize(
             [
-                (compute, (shared, dq_sum, (dk,), sizes, walk, plan, items, context, MODS, 0)),
-                (compute, (shared, dq_sum, (dv,), sizes, walk, plan, items, context, MODS, 1)),
+                (compute, (shared, exchange, (dk,), sizes, walk, plan, items, context, MODS, 0)),
+                (compute, (shared, exchange, (dv,), sizes, walk, plan, items, context, MODS, 1)),
                 (load, (shared, query, key, value, grad_out, row_terms, sizes, walk, plan, items, context)),
             ],
             [4, 1],
@@ -157,41 +162,44 @@ def start_product(tile, others, GROUP: gl.constexpr):
 
 
 @gluon.jit
-def as_left_operand(tile, accumulator):
-    return gl.convert_layout(tile, gl.DotOperandLayout(0, accumulator.type.layout, 2))
+def share(d_product, exchange, slot, GROUP: gl.constexpr):
+    exchange.d_products.index(slot).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(d_product)
+    fence_async_shared()
+    mbarrier.arrive(exchange.written.index(slot))
 
 
 @gluon.jit
-def start_dq(d_products, keys, dq_sum, PART: gl.constexpr):
-    """A part of dq's tile: of its rows if there are more than a group takes, or else of its columns."""
-    WIDTH: gl.constexpr = width_of(dq_sum.block_shape)
+def start_dq(exchange, slot, phase, keys, GROUP: gl.constexpr):
+    """This group's half of dq's tile: of the rows if there are enough for both, or else of the columns."""
+    mbarrier.wait(exchange.written.index(slot), phase)
+    d_products = exchange.d_products.index(slot)
     if d_products.shape[1] == GROUP_ROWS:
-        right = keys.slice(PART * WIDTH, WIDTH, dim=1)
+        right = keys.slice(GROUP * (keys.shape[1] // 2), keys.shape[1] // 2, dim=1)
         left = d_products
     else:
         right = keys
-        left = d_products.slice(PART * GROUP_ROWS, GROUP_ROWS, dim=1)
-    return warpgroup_mma(left.permute((1, 0)), right, new_accumulator(WIDTH), use_acc=False, is_async=True)
+        left = d_products.slice(GROUP * GROUP_ROWS, GROUP_ROWS, dim=1)
+    return warpgroup_mma(left.permute((1, 0)), right, new_accumulator(right.shape[1]), use_acc=False, is_async=True)
 
 
 @gluon.jit
-def add_dq(part, dq_sum, q_rows, first, shared, GROUP: gl.constexpr, PART: gl.constexpr):
-    matrix(shared.dq_parts, GROUP).store(part)
+def add_dq(part, exchange, q_rows, first, GROUP: gl.constexpr):
+    matrix(exchange.dq_parts, GROUP).store(part)
     fence_async_shared()
-    if shared.lse.shape[1] == GROUP_ROWS:
-        place = corner(dq_sum, q_rows, first, PART * part.shape[1])
+    if exchange.d_products.shape[2] == GROUP_ROWS:
+        place = corner(exchange.dq_sum, q_rows, first, GROUP * part.shape[1])
     else:
-        place = corner(dq_sum, q_rows, first + PART * GROUP_ROWS)
-    tma_add(dq_sum, place, shared.dq_parts.index(GROUP))
+        place = corner(exchange.dq_sum, q_rows, first + GROUP * GROUP_ROWS)
+    tma_add(exchange.dq_sum, place, exchange.dq_parts.index(GROUP))
 
 
 @gluon.jit
 def visit(
-    state, begin, end, visits, shared, dq_sum, q_rows, first_key, site, context, MODS,
+    state, begin, end, visits, shared, exchange, q_rows, first_key, site, context, MODS,
     GROUP: gl.constexpr, MASKED: gl.constexpr,
 ):  # fmt: skip
     TILE_Q: gl.constexpr = shared.lse.shape[1]
-    BOTH_HALVES: gl.constexpr = 1 if shared.dq_parts.shape[0] == 1 and width_of(shared.k.shape) > GROUP_ROWS else 0
+    FINDS_DQ: gl.constexpr = height_of(shared.k.shape) > GROUP_ROWS
     LAYOUT: gl.constexpr = new_accumulator(TILE_Q).type.layout
     COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, LAYOUT)
     kv = (first_key + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT)))[:, None]
@@ -199,50 +207,43 @@ def visit(
     for position in range(begin, end):
         entry = entry_at(visits, position)
         slot = slot_of(shared.q, step)
-        # Always 0, unknown to the compiler. It would keep a lone tile's wgmma descriptors in registers, and spill.
+        # Always 0, but the compiler cannot tell. It would keep K's and V's wgmma descriptors in registers, and spill.
         zero = position >> 30
         keys = matrix(shared.k, zero)
-        d_products = shared.d_products.index(slot if shared.d_products.shape[0] > 1 else zero)
-        grad_slot = slot if shared.delta.shape[0] > 1 else zero
 
         queries = take(shared.q, step)
         product = start_product(keys, queries, GROUP)
-        await_filled(shared.grads, step)
-        grads = matrix(shared.grads.tiles, grad_slot)
+        grads = take(shared.grads, step)
         d_weights = start_product(matrix(shared.v, zero), grads, GROUP)
         product = warpgroup_mma_wait(1, deps=[product])
 
         q = ((entry >> 1) * TILE_Q + gl.arange(0, TILE_Q, COLUMN_LAYOUT))[None, :]
         scores = tile_scores(product, q, kv, entry, site, context, MODS, MASKED, True)
         weights = exponential(scores, shared.lse.index(slot).load(COLUMN_LAYOUT)[None, :], context, MODS)
-        rounded_weights = as_left_operand(weights.to(keys.dtype), d_values)
+        rounded_weights = gl.convert_layout(weights.to(keys.dtype), left_layout(d_values.shape[1]))
         factor = gradient_factor(product, weights, q, kv, site, context, MODS, MASKED)
         d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-        spread = d_weights - shared.delta.index(grad_slot).load(COLUMN_LAYOUT)[None, :]
+        spread = d_weights - shared.delta.index(slot).load(COLUMN_LAYOUT)[None, :]
         add_capture_gradients(weights, spread, product, q, kv, site, context, MODS)
         d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, MASKED).to(keys.dtype)
 
         pending_values = warpgroup_mma(rounded_weights, grads, d_values, is_async=True)
-        d_products.slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(d_product)
-        fence_async_shared()
-        mbarrier.arrive(shared.exchanged.index(slot))
-        own_d_product = as_left_operand(d_product, d_keys)
-        mbarrier.wait(shared.exchanged.index(slot), phase_of(shared.q, step))
-        dq_part = start_dq(d_products, keys, dq_sum, GROUP)
+        if FINDS_DQ:
+            share(d_product, exchange, slot, GROUP)
+        own_d_product = gl.convert_layout(d_product, left_layout(d_keys.shape[1]))
+        if FINDS_DQ:
+            dq_part = start_dq(exchange, slot, phase_of(shared.q, step), keys, GROUP)
+        else:
+            pending_keys = warpgroup_mma(own_d_product, queries, d_keys, is_async=True)
         d_values, rounded_weights = warpgroup_mma_wait(1, deps=[pending_values, rounded_weights])
         release(shared.grads, step)
 
-        pending_keys = warpgroup_mma(own_d_product, queries, d_keys, is_async=True)
-        tma_store_wait(0)  # the last part has left its buffer
-        dq_part = warpgroup_mma_wait(1, deps=[dq_part])
-        add_dq(dq_part, dq_sum, q_rows, (entry >> 1) * TILE_Q, shared, GROUP, GROUP)
-        if BOTH_HALVES:
-            other_part = start_dq(d_products, keys, dq_sum, 1)
-        d_keys, own_d_product = warpgroup_mma_wait(BOTH_HALVES, deps=[pending_keys, own_d_product])
+        if FINDS_DQ:
+            pending_keys = warpgroup_mma(own_d_product, queries, d_keys, is_async=True)
+            tma_store_wait(0)  # the last part has left its buffer
+            add_dq(warpgroup_mma_wait(1, deps=[dq_part]), exchange, q_rows, (entry >> 1) * TILE_Q, GROUP)
+        d_keys, own_d_product = warpgroup_mma_wait(0, deps=[pending_keys, own_d_product])
         release(shared.q, step)
-        if BOTH_HALVES:
-            tma_store_wait(0)
-            add_dq(warpgroup_mma_wait(0, deps=[other_part]), dq_sum, q_rows, (entry >> 1) * TILE_Q, shared, GROUP, 1)
         step += 1
     return step, d_keys, d_values
 
@@ -254,11 +255,11 @@ def meet(barrier, PHASE: gl.constexpr):
 
 
 @gluon.jit
-def compute(shared, dq_sum, results, sizes, walk, plan, items, context, MODS, GROUP: gl.constexpr):
+def compute(shared, exchange, results, sizes, walk, plan, items, context, MODS, GROUP: gl.constexpr):
     """`results` are the ones of dk and dv that this group sends off."""
     item = locate(gl.program_id(0), sizes, walk, plan, items, True)
     first_key = item[2] * height_of(shared.k.shape)
-    own_key = first_key + GROUP * GROUP_ROWS
+    top = first_key + GROUP * GROUP_ROWS
     step = 0
     state = (step, new_accumulator(width_of(shared.k.shape)), new_accumulator(width_of(shared.v.shape)))
     for reader in range(sizes[7]):
@@ -266,8 +267,8 @@ def compute(shared, dq_sum, results, sizes, walk, plan, items, context, MODS, GR
         visits, masked, count = visits_of(plan, walk, item, b, h)
         site, q_rows = real_site(site_of(sizes, item, b, h), first_key, context), query_rows(sizes, item, b, h)
         mbarrier.wait(shared.loaded.index(0), 0)
-        state = visit(state, 0, masked, visits, shared, dq_sum, q_rows, own_key, site, context, MODS, GROUP, True)
-        state = visit(state, masked, count, visits, shared, dq_sum, q_rows, own_key, site, context, MODS, GROUP, False)
+        state = visit(state, 0, masked, visits, shared, exchange, q_rows, top, site, context, MODS, GROUP, True)
+        state = visit(state, masked, count, visits, shared, exchange, q_rows, top, site, context, MODS, GROUP, False)
 
     place = corner(results[0], key_rows(sizes, item, item[1]), first_key)
     meet(shared.finished, 0)  # the other group has no more use for these keys

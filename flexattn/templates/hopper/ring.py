@@ -32,6 +32,12 @@ def accumulator_layout(columns):
 
 
 @gluon.constexpr_function
+def left_layout(columns):
+    """Of a left operand in registers, for a product with so many columns."""
+    return gl.DotOperandLayout(0, accumulator_layout(columns), 2)
+
+
+@gluon.constexpr_function
 def stacked(count, shape):
     return [count, *shape]
 

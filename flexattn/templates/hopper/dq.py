@@ -1,0 +1,106 @@
+"""The Hopper pass for dq alone, in narrow tiles. Each block stays resident, as in the forward, and has one group."""
+
+from flexattn.templates.common.schedule import (
+    entry_at,
+    first_row_term,
+    locate,
+    query_rows,
+    real_site,
+    site_of,
+    visits_of,
+)
+from flexattn.templates.common.scores import exponential, gradient_factor, product_gradient, tile_scores
+from flexattn.templates.hopper.feeding import announced, load, new_shared, send_result
+from flexattn.templates.hopper.ring import (
+    GROUP_ROWS,
+    LOADER_REGISTERS,
+    accumulator_layout,
+    left_layout,
+    matrix,
+    new_accumulator,
+    release,
+    take,
+    width_of,
+)
+from flexattn.triton_private import gl, gluon, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
+
+TILE = GROUP_ROWS
+
+
+@gluon.jit
+def hopper_dq(query, key, value, grad_out, row_terms, dq, drawn, sizes, walk, plan, items, context, MODS):
+    shared = new_shared((query, grad_out), key, value, dq, 1)
+    gl.warp_specialize(
+        [
+            (compute, (shared, row_terms, dq, sizes, walk, plan, items, context, MODS)),
+            (load, (shared, (query, grad_out), key, value, drawn, sizes, walk, plan, items, context)),
+        ],
+        [1],
+        [LOADER_REGISTERS],
+    )
+
+
+@gluon.jit
+def start_product(left, right):
+    return warpgroup_mma(left, right.permute((1, 0)), new_accumulator(TILE), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def visit(state, begin, end, visits, own, shared, q, site, context, MODS, MASKED: gl.constexpr):
+    step, result = state
+    queries, grads, lse, delta = own
+    for position in range(begin, end):
+        entry = entry_at(visits, position)
+        keys = take(shared.k, step)
+        product = start_product(queries, keys)
+        d_weights = start_product(grads, take(shared.v, step))
+        tile_site = real_site(site, (entry >> 1) * TILE, context)
+        product = warpgroup_mma_wait(1, deps=[product])
+
+        kv = ((entry >> 1) * TILE + gl.arange(0, TILE, gl.SliceLayout(0, product.type.layout)))[None, :]
+        scores = tile_scores(product, q, kv, entry, tile_site, context, MODS, MASKED, False)
+        weights = exponential(scores, lse[:, None], context, MODS)
+        factor = gradient_factor(product, weights, q, kv, site, context, MODS, MASKED)
+        spread = warpgroup_mma_wait(0, deps=[d_weights]) - delta[:, None]
+        release(shared.v, step)
+        d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, MASKED).to(keys.dtype)
+        d_product = gl.convert_layout(d_product, left_layout(result.shape[1]))
+        result = warpgroup_mma(d_product, keys, result, is_async=True)
+        result, d_product = warpgroup_mma_wait(0, deps=[result, d_product])
+        release(shared.k, step)
+        step += 1
+    return step, result
+
+
+@gluon.jit
+def compute(shared, row_terms, dq, sizes, walk, plan, items, context, MODS):
+    # In registers, these tiles save bandwidth and make room for the next item's. But a mod needs the registers.
+    HELD: gl.constexpr = MODS[0] is None
+    turn = 0
+    step = 0
+    number = announced(shared, turn)
+    while number < walk[0] * walk[2]:
+        item = locate(number, sizes, walk, plan, items, False)
+        b, h, row_tile = item[:3]
+        visits, masked_count, count = visits_of(plan, walk, item, b, h)
+        site = site_of(sizes, item, b, h)
+        q = row_tile * TILE + gl.arange(0, TILE, gl.SliceLayout(1, accumulator_layout(TILE)))
+        terms = first_row_term(sizes, item, b, h) + q
+        lse, delta = gl.load(row_terms[0] + terms), gl.load(row_terms[1] + terms)
+        queries, grads = matrix(shared.q.tiles, 0), matrix(shared.grads, 0)
+        if HELD:
+            queries, grads = queries.load(left_layout(TILE)), grads.load(left_layout(TILE))
+            release(shared.q, turn)
+
+        own, state = (queries, grads, lse, delta), (step, new_accumulator(width_of(dq.block_shape)))
+        state = visit(state, 0, masked_count, visits, own, shared, q[:, None], site, context, MODS, True)
+        step, result = visit(state, masked_count, count, visits, own, shared, q[:, None], site, context, MODS, False)
+        if not HELD:
+            release(shared.q, turn)
+        # An empty row has visited a tile too, and its output gradient may be NaN.
+        empty = gl.convert_layout(lse, gl.SliceLayout(1, result.type.layout))[:, None] == float("inf")
+        result = gl.where(empty, 0.0, result * context[0])
+        send_result(shared, dq, result, query_rows(sizes, item, b, h), row_tile * TILE, 0)
+        turn += 1
+        number = announced(shared, turn)
+    tma_store_wait(0)

@@ -1,0 +1,120 @@
+"""The loader warp of a block that stays resident. It draws tiles of queries, and streams their keys and values."""
+
+from typing import Any, NamedTuple
+
+from flexattn.templates.common.schedule import entry_at, has_rows, key_rows, locate, query_rows, real_rows, visits_of
+from flexattn.templates.hopper.ring import (
+    GROUP_ROWS,
+    Ring,
+    await_filled,
+    await_free,
+    corner,
+    fill,
+    height_of,
+    matrix,
+    new_barriers,
+    new_ring,
+    new_tiles,
+)
+from flexattn.triton_private import fence_async_shared, gl, gluon, mbarrier, tma_load, tma_store, tma_store_wait
+
+STAGES = gl.constexpr(2)
+
+
+class Shared(NamedTuple):
+    q: Any  # a ring of one stage, which holds a tile for each group
+    grads: Any  # in the pass for dq, the output's gradient, which comes and goes with the queries
+    item: Any  # the number of the work item that those queries belong to
+    k: Any
+    v: Any
+    results: Any  # a tile for each group
+
+
+@gluon.jit
+def new_shared(own, key, value, result, GROUPS: gl.constexpr):
+    """`own` is what an item loads once: the query, and perhaps the output's gradient."""
+    queries = Ring(new_tiles(own[0], GROUPS), new_barriers(1, 1), new_barriers(1, GROUPS))
+    return Shared(
+        queries,
+        new_tiles(own[1], GROUPS) if len(own) > 1 else queries.tiles,
+        gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        new_ring(key, STAGES, GROUPS),
+        new_ring(value, STAGES, GROUPS),
+        new_tiles(result, GROUPS),
+    )
+
+
+@gluon.jit
+def announce(shared, turn, number):
+    await_free(shared.q, turn)
+    shared.item.store(gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+
+
+@gluon.jit
+def announced(shared, turn):
+    await_filled(shared.q, turn)
+    return gl.max(shared.item.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+
+
+@gluon.jit
+def unless_spare(number, walk, items):
+    """A packed batch's spare items count as past the end."""
+    if len(items) > 1:
+        number = gl.where(has_rows(number, items, False), number, walk[0] * walk[2])
+    return number
+
+
+@gluon.jit
+def fill_own(shared, own, rows, row_tile):
+    GROUPS: gl.constexpr = shared.q.tiles.shape[0]
+    filled = shared.q.filled.index(0)
+    mbarrier.expect(filled, GROUPS * (own[0].block_type.nbytes + (own[1].block_type.nbytes if len(own) > 1 else 0)))
+    for group in gl.static_range(GROUPS):
+        first = (row_tile * GROUPS + group) * GROUP_ROWS
+        tma_load(own[0], corner(own[0], rows, first), filled, shared.q.tiles.index(group))
+        if len(own) > 1:
+            tma_load(own[1], corner(own[1], rows, first), filled, shared.grads.index(group))
+
+
+@gluon.jit
+def load(shared, own, key, value, drawn, sizes, walk, plan, items, context):
+    """`drawn` is a zeroed counter of the items taken, beyond each block's first."""
+    TILE_KV: gl.constexpr = height_of(key.block_shape)
+    KEYS_LEAD: gl.constexpr = len(own) == 1  # the forward uses each tile of values one turn after its keys
+    number = unless_spare(gl.program_id(0), walk, items)
+    turn = 0
+    step = 0
+    while number < walk[0] * walk[2]:
+        item = locate(number, sizes, walk, plan, items, False)
+        b, h, row_tile = item[:3]
+        visits, _, count = visits_of(plan, walk, item, b, h)
+        q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes[5])
+        first = (entry_at(visits, 0) >> 1) * TILE_KV
+        rows = real_rows(kv_rows, first, context)
+        fill(shared.k, step, key, rows, first)
+        announce(shared, turn, number)
+        fill_own(shared, own, q_rows, row_tile)
+        for position in range(1, count):
+            following = (entry_at(visits, position) >> 1) * TILE_KV
+            following_rows = real_rows(kv_rows, following, context)
+            if KEYS_LEAD:
+                fill(shared.k, step + 1, key, following_rows, following)
+            fill(shared.v, step, value, rows, first)
+            if not KEYS_LEAD:
+                fill(shared.k, step + 1, key, following_rows, following)
+            first, rows = following, following_rows
+            step += 1
+        fill(shared.v, step, value, rows, first)
+        number = unless_spare(gl.num_programs(0) + gl.atomic_add(drawn, 1, sem="relaxed"), walk, items)
+        step += 1
+        turn += 1
+    announce(shared, turn, number)
+    mbarrier.arrive(shared.q.filled.index(0))
+
+
+@gluon.jit
+def send_result(shared, descriptor, result, rows, first, GROUP: gl.constexpr):
+    tma_store_wait(0)  # the last item's result has left its buffer
+    matrix(shared.results, GROUP).store(result.to(descriptor.dtype))
+    fence_async_shared()
+    tma_store(descriptor, corner(descriptor, rows, first), shared.results.index(GROUP))
