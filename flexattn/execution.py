@@ -111,8 +111,9 @@ def backward(
 def _problem(call: Call, backward: bool) -> Problem:
     call.mods.check_operands()
     inputs, chosen = (call.query, call.key, call.value), options.decode(call.options, backward)
-    settings = (call.bottom_right, chosen.tuning, chosen.repeatable, call.offsets)
-    return Problem(*inputs, call.mods, call.scale, _blocks(call), *settings)
+    return Problem(
+        *inputs, call.mods, call.scale, _blocks(call), call.bottom_right, chosen.tuning, chosen.repeatable, call.offsets
+    )
 
 
 def _blocks(call: Call) -> Blocks | None:

@@ -4,16 +4,46 @@ import itertools
 
 import torch
 
-from flexattn import create_block_mask, flex_attention
+from flexattn import BlockMask, create_block_mask, create_varlen_block_mask, flex_attention, flex_attention_varlen
+from tests.judge import causal
+
+
+def run(label, attention, q_shape, kv_shape, backend, **keywords):
+    shapes = ((*q_shape, 80), (*kv_shape, 80), (*kv_shape, 40))
+    q, k, v = (torch.randn(shape).to("cuda", torch.bfloat16).requires_grad_() for shape in shapes)
+    table = torch.randn(2, 50).cuda().requires_grad_()
+    score_mod = lambda s, b, h, q, kv: s * table[h, kv] + table[h, q - kv]  # mostly out of range
+    out = attention(q, k, v, score_mod=score_mod, enable_gqa=True, kernel_options={"BACKEND": backend}, **keywords)
+    out.sum().backward()
+    assert all(tensor.grad.isfinite().all() for tensor in (q, k, v, table))
+    print(backend, label)
+
+
+def dense(backend):
+    for (q_len, kv_len), size in itertools.product(((1, 129), (131, 67), (250, 257)), (48, 128)):
+        flags = (torch.rand(kv_len) < 0.7).cuda()
+        mask_mod = lambda b, h, q, kv, flags=flags: flags[kv] & (q >= kv)
+        mask = create_block_mask(mask_mod, None, None, q_len, kv_len, BLOCK_SIZE=size, align="bottom_right")
+        run((q_len, kv_len, size), flex_attention, (2, 2, q_len), (2, 1, kv_len), backend, block_mask=mask)
+
+
+def packed(backend):
+    """With few keys and with many, which get different tiles, and with offsets that are wrong in every way."""
+    values = [[0, 0, 1, 131], [0, 70, 70, 129], [90, 2**31 - 1, -(2**31), 100], [-5, 131, 7, 10**6]]
+    offsets = [torch.tensor(row, dtype=torch.int32).cuda() for row in values]
+    names = ("cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_q_padded", "cu_seqlens_k_padded")
+    for total_k, chosen in itertools.product((129, 4000), ((0, 1), (1, 0), (2, 3), (3, 2), (0, 1, 2, 3), (3, 2, 1, 0))):
+        given = {name: offsets[number] for name, number in zip(names, chosen, strict=False)}
+        mask = create_varlen_block_mask(causal, offsets[chosen[0]], offsets[1], 131, total_k)
+        run((total_k, chosen), flex_attention_varlen, (131, 2), (total_k, 1), backend, block_mask=mask, **given)
+
+
+def mapped(backend):
+    block_map, sizes = (torch.rand(2, 2, 2, 4) < 0.8).cuda(), torch.tensor([0, 2**30, -7, 33]).cuda()
+    mask = BlockMask.from_block_map(block_map, 64, kv_block_sizes=sizes, seq_lengths=(70, 200))
+    run("map", flex_attention, (2, 2, 70), (2, 1, 200), backend, block_mask=mask)
+
 
 if __name__ == "__main__":
-    for backend, (q_len, kv_len) in itertools.product(("HOPPER", "TRITON"), ((1, 129), (131, 67), (250, 257))):
-        shapes = ((2, 2, q_len, 80), (2, 1, kv_len, 80), (2, 1, kv_len, 40))
-        q, k, v = (torch.randn(shape).to("cuda", torch.bfloat16).requires_grad_() for shape in shapes)
-        flags, table = (torch.rand(kv_len) < 0.7).cuda(), torch.randn(2, 50).cuda().requires_grad_()
-        mask_mod = lambda b, h, q, kv, flags=flags: flags[kv] & (q >= kv)
-        mask = create_block_mask(mask_mod, None, None, q_len, kv_len, BLOCK_SIZE=48, align="bottom_right")
-        score_mod = lambda s, b, h, q, kv, table=table: s * table[h, kv] + table[h, q - kv]  # mostly out of range
-        out = flex_attention(q, k, v, score_mod, mask, enable_gqa=True, kernel_options={"BACKEND": backend})
-        out.sum().backward()
-        print(backend, q_len, kv_len, all(tensor.grad.isfinite().all() for tensor in (q, k, v, table)))
+    for backend, cases in itertools.product(("HOPPER", "TRITON"), (dense, packed, mapped)):
+        cases(backend)

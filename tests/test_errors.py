@@ -8,7 +8,15 @@ import sys
 import pytest
 import torch
 
-from flexattn import AuxRequest, BlockMask, ModError, create_block_mask, flex_attention
+from flexattn import (
+    AuxRequest,
+    BlockMask,
+    ModError,
+    create_block_mask,
+    create_varlen_block_mask,
+    flex_attention,
+    flex_attention_varlen,
+)
 from tests.judge import causal, check, on
 
 Q = torch.randn(2, 4, 8, 16)
@@ -67,9 +75,67 @@ def mask(*arguments, **options):
     ],
 )
 def test_arguments(call, message):
+    assert_refused(call, message)
+
+
+def assert_refused(call, message):
     with pytest.raises((ValueError, TypeError), match=message) as caught:
         call()
     assert len(str(caught.value)) < 200
+
+
+PACKED, CU, MAP = torch.randn(8, 4, 16), torch.tensor([0, 3, 8]), torch.ones(1, 1, 1, 2, dtype=torch.bool)
+
+
+def varlen(cu_seqlens_k=CU, value=PACKED, **keywords):
+    return flex_attention_varlen(PACKED, PACKED, value, CU, cu_seqlens_k, **keywords)
+
+
+def varlen_mask(offsets=CU, total=8, heads=None):
+    return create_varlen_block_mask(causal, offsets, offsets, total, total, heads)
+
+
+def jagged(offsets=CU):
+    return torch.nested.nested_tensor_from_jagged(PACKED, offsets).transpose(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: varlen(value=Q), r"value must be \(tokens, heads, head dim\)"),
+        (lambda: varlen(value=PACKED[:5]), r"value is \(5, 4, 16\); their tokens and heads must agree"),
+        (lambda: varlen([0, 3, 8]), "cu_seqlens_k must be a tensor, not a list"),
+        (lambda: varlen(CU.float()), "cu_seqlens_k is torch.float32, but must be int32 or int64"),
+        (lambda: varlen(cu_seqlens_q_padded=CU.short()), "cu_seqlens_q_padded is torch.int16"),
+        (lambda: varlen(CU[None]), r"must be \(sequences \+ 1,\)"),
+        (lambda: varlen(CU[:0]), r"must be \(sequences \+ 1,\)"),
+        (lambda: varlen(CU[:2]), "cu_seqlens_q has 3 offsets and cu_seqlens_k 2"),
+        (lambda: varlen(CU.to("meta")), "cu_seqlens_k is on meta, but must be on cpu"),
+        (lambda: varlen(block_mask=mask(1, 1, 8, 8)), "create_varlen_block_mask"),
+        (lambda: varlen(block_mask=varlen_mask(CU[::2])), "built for 1 sequences, but the call has 2"),
+        (lambda: varlen(block_mask=varlen_mask(total=9)), r"lengths \(9, 9\), but query and key have \(8, 8\)"),
+        (lambda: varlen(block_mask=varlen_mask(heads=3)), "the same or 1"),
+        (lambda: varlen(block_mask=varlen_mask(), align="bottom_right"), "built with 'top_left'"),
+        (lambda: flex_attention(Q, Q, Q, block_mask=varlen_mask()), "call flex_attention_varlen"),
+        (lambda: varlen_mask(total=7), "within the 7 tokens"),
+        (lambda: varlen_mask(total=CU[-1]), "total_q is tensor"),
+        (lambda: varlen_mask(CU.double()), "int32 or int64"),
+        (lambda: flex_attention(jagged(), Q, Q), "all have layout torch.jagged; key has not"),
+        (lambda: flex_attention(*[jagged().transpose(1, 2)] * 3), r"transpose\(1, 2\)"),
+        (lambda: flex_attention(jagged(), jagged(CU[::2]), jagged()), "query has 2 sequences and key has 1"),
+        (lambda: flex_attention(jagged(), jagged(), jagged(CU.clamp(max=2))), "different lengths"),
+        (lambda: BlockMask.from_block_map(MAP.int()), "must be bool"),
+        (lambda: BlockMask.from_block_map(MAP[0]), r"\(B or 1, H or 1, query blocks, key blocks\)"),
+        (lambda: BlockMask.from_block_map(MAP, 64, seq_lengths=(64, 129)), r"has \(1, 2\) blocks.* make \(1, 3\)"),
+        (lambda: BlockMask.from_block_map(MAP, kv_block_sizes=[1, 2]), "must be tensors"),
+        (lambda: BlockMask.from_block_map(MAP, kv_block_sizes=CU[:2].float()), "int32 or int64"),
+        (lambda: BlockMask.from_block_map(MAP, kv_block_sizes=CU[:1]), "one size for each of 2 key blocks"),
+        (lambda: BlockMask.from_block_map(MAP, kv_block_sizes=CU), "3 sizes for 2 key blocks"),
+        (lambda: BlockMask.from_block_map(MAP, kv_block_sizes=CU[:2].to("meta")), "kv_block_sizes is on meta"),
+    ],
+)
+def test_ragged_arguments(call, message):
+    assert_refused(call, message)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ import torch
 import triton
 
 from benchmarks import accuracy
-from flexattn import BlockMask, PerformanceWarning, errors, explain, flex_attention, reference
+from flexattn import BlockMask, PerformanceWarning, errors, explain, flex_attention, flex_attention_varlen, reference
 from tests.judge import TOLERANCE, assert_near, causal, check, on
+from tests.packed import check_packed, make_batch
 
 pytestmark = pytest.mark.gpu
 GPU = on("cuda")
@@ -50,6 +51,42 @@ def test_soft_cap_at_large_scores(name, dtype, scale):
 def test_many_items_for_each_block(name):
     mask = GPU.mask(lambda b, h, q, kv: ((q - kv).abs() < 200) & (q // 128 != 2), 700)
     check(GPU.qkv(9, 8, 700, dim=64, kv_heads=2), block_mask=mask, enable_gqa=True)
+
+
+def test_more_sequences_heads_and_tiles_than_the_planning_takes_at_once(name):
+    many = make_batch(GPU, torch.randint(0, 9, (1100,)).tolist(), heads=(40, 40))
+    check_packed(many, mask_mod=causal)
+    check_packed(make_batch(GPU, [90, 34000, 0], [700, 2000, 5], tail=3000), mask_mod=causal)
+    check_packed(make_batch(GPU, [700, 300], [90, 34000], heads=(6, 2), dims=(128, 128)), enable_gqa=True)
+
+
+def test_packed_rows_spread_over_more_than_2_to_the_31_elements(name):
+    batch = make_batch(GPU, [0, 70, 1, 69], [5, 0, 130, 5], heads=(1, 1), dims=(64, 64))
+    store = torch.empty(140, 1, 2**24, dtype=GPU.dtype, device="cuda")
+    batch.qkv = [store[..., 64 * n : 64 * n + 64].copy_(x.detach()) for n, x in enumerate(batch.qkv)]
+    batch.qkv = [tensor.detach().requires_grad_() for tensor in batch.qkv]
+    check_packed(batch)
+
+
+def test_new_offsets_and_maps_compile_nothing_and_never_wait(name, monkeypatch):
+    def step(lengths, blocks):
+        batch, qkv = make_batch(GPU, lengths, padding=[3] * len(lengths)), GPU.qkv(1, 2, 64 * blocks)
+        block_map, sizes = GPU.tensor(torch.rand(1, 2, blocks, blocks) < 0.5), GPU.tensor([40] * blocks)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            flex_attention_varlen(*batch.qkv, **batch.offsets, block_mask=batch.mask(causal)).sum().backward()
+            mask = BlockMask.from_block_map(block_map, 64, kv_block_sizes=sizes)
+            flex_attention(*qkv, block_mask=mask).sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    step([100, 30], 2)
+    step([3000, 5], 3)  # HOPPER has other tiles for long sequences
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"]))
+    for number, lengths in enumerate([[1], [0, 16], [128] * 16, [17, 5000, 0], [2048], [9] * 700]):
+        step(lengths, 1 + 5 * number)
+    assert not compiled
 
 
 def test_128k_tokens_take_linear_memory(name):
@@ -144,6 +181,13 @@ def test_deterministic_algorithms_are_followed(learns):
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
+
+
+@pytest.mark.parametrize("dims", [(128, 128), (40, 80)])
+def test_deterministic_gradients_are_right(name, dims):
+    qkv = GPU.qkv(2, 4, 333, 500, dims[0], value_dim=dims[1], kv_heads=2, kv_batch=1)
+    check(qkv, enable_gqa=True, deterministic=True)
+    check(qkv, lambda s, *_: 9 * torch.tanh(s / 9), mask_mod=causal, enable_gqa=True, deterministic=True)
 
 
 def test_float32_follows_the_tf32_setting():

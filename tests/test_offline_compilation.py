@@ -12,7 +12,7 @@ from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitiv
 from torch._inductor.compile_fx import compile_fx
 from triton.runtime import Autotuner
 
-from flexattn import create_block_mask, flex_attention
+from flexattn import BlockMask, create_block_mask, create_varlen_block_mask, flex_attention, flex_attention_varlen
 from tests import offline, test_operators
 from tests.judge import causal
 
@@ -36,6 +36,24 @@ def indexed_by_score(q, k, v):
     return flex_attention(q, k, v, lambda s, *_: s * table[(s > 0).long()], enable_gqa=True)
 
 
+def packed(q, k, v, sequences=2):
+    """With learnable reads of a packed tensor. The batch entries are joined, so one sequence is long."""
+    bias, cu = torch.zeros(1024, requires_grad=True), torch.arange(sequences + 1, dtype=torch.int32)
+    qkv = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v)]
+    score_mod = lambda s, b, h, q, kv: s + bias[cu[b] + kv]
+    return flex_attention_varlen(*qkv, cu, cu, score_mod=score_mod, enable_gqa=True, mask_mod=causal)
+
+
+def packed_and_long(q, k, v):
+    return packed(q, k, v, sequences=1)
+
+
+def mapped(q, k, v):
+    block_map, sizes = torch.ones(1, 4, 8, 8, dtype=torch.bool), torch.ones(8, dtype=torch.int32)
+    mask = BlockMask.from_block_map(block_map, 64, kv_block_sizes=sizes)
+    return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
+
+
 def compile_and_check(card, backend, attention, *shape):
     with offline.compiling(card, backend) as kernels:
         offline.forward_and_backward(attention, *shape)
@@ -54,6 +72,8 @@ def compile_and_check(card, backend, attention, *shape):
         ("sm86", plain, torch.bfloat16, 512),
         ("sm86", plain, torch.float32, 512),
         ("sm90", indexed_by_score, torch.float16, 16),
+        ("sm80", mapped, torch.float16, 64),
+        ("gfx942", packed, torch.float16, 64),
         ("gfx942", demanding, torch.float16, 80),
         ("gfx942", plain, torch.float32, 512),
     ],
@@ -65,12 +85,22 @@ def test_portable_templates(card, attention, dtype, dim):
 
 @pytest.mark.parametrize(
     ("attention", "dtype", "dims"),
-    [(plain, torch.bfloat16, (128, 128)), (plain, torch.float16, (64, 64)), (demanding, torch.float16, (96, 64))],
-    ids=["128", "64", "demanding"],
+    [
+        (plain, torch.bfloat16, (128, 128)),
+        (plain, torch.float16, (64, 64)),
+        (demanding, torch.float16, (96, 64)),
+        (packed_and_long, torch.bfloat16, (128, 128)),
+        (packed, torch.float16, (64, 64)),
+        (mapped, torch.bfloat16, (128, 128)),
+    ],
+    ids=["128", "64", "demanding", "long", "short", "mapped"],
 )
 def test_hopper_templates(attention, dtype, dims):
     kernels = compile_and_check("sm90", "HOPPER", attention, dtype, *dims)
-    for kernel in (kernels["hopper_forward"], kernels["hopper_backward"]):
+    names = ["hopper_forward", "hopper_backward", *(["hopper_dq"] if attention in (demanding, packed, mapped) else [])]
+    for kernel in (kernels[name] for name in names):
+        if attention is mapped:  # two blocks must fit in a processor's 228 KiB, and each costs 1 more
+            assert kernel.metadata.shared <= 113 * 1024
         assert "wgmma.mma_async" in kernel.asm["ptx"] and "cp.async.bulk.tensor" in kernel.asm["ptx"]
         assert not offline.serialises_wgmma(kernel)
 
@@ -137,6 +167,30 @@ def test_inductor_takes_no_input_to_be_written(by_score):
     nodes = nodes_for_inductor(lambda q, k, v: flex_attention(q, k, v, score_mod, mask, enable_gqa=True))
     written = [node.kwargs["kwargs"][name] for node in nodes for name in node.kwargs.get("tensors_to_clone", ())]
     assert written and not [node for node in written if node.op == "placeholder"]
+
+
+@pytest.mark.parametrize("kind", ["packed", "mapped"])
+def test_inductor_takes_no_offsets_or_map_to_be_written(kind):
+    cu, block_map = torch.tensor([0, 300, 1024]), torch.ones(1, 4, 8, 8, dtype=torch.bool)
+    masks = (
+        create_varlen_block_mask(causal, cu, cu, 1024, 1024),
+        BlockMask.from_block_map(block_map, 64, kv_block_sizes=cu[:1].repeat(8)),
+    )
+
+    def attention(*qkv):
+        if kind == "mapped":
+            return flex_attention(*qkv, block_mask=masks[1], enable_gqa=True)
+        qkv = [tensor.transpose(1, 2).flatten(0, 1) for tensor in qkv]
+        built_here = flex_attention_varlen(*qkv, cu, cu, mask_mod=causal, enable_gqa=True)
+        return built_here + flex_attention_varlen(*qkv, cu, cu, block_mask=masks[0], enable_gqa=True)
+
+    nodes = nodes_for_inductor(attention)
+    written = [
+        (name, node.kwargs["kwargs"][name]) for node in nodes for name in node.kwargs.get("tensors_to_clone", ())
+    ]
+    assert written and not [
+        name for name, node in written if node.op == "placeholder" or name.startswith(("query", "key_0", "value"))
+    ]
 
 
 def test_inductor_is_given_the_portable_templates():

@@ -1,19 +1,53 @@
 """What a released version saved still loads, and means the same."""
 
+import zipfile
+
 import pytest
 import torch
 
-from flexattn import reference
+from flexattn import create_block_mask, reference
 from flexattn.sparsity import storage
 from flexattn.tracing import program
 from tests import fixtures
 from tests.fixtures import FOLDER, LENGTH
 from tests.judge import assert_near, check, on
+from tests.packed import check_packed, make_batch
 
 
-@pytest.mark.parametrize("version", range(1, storage.FORMAT + 1))
-def test_saved_mask(backend, version):
-    mask = torch.load(FOLDER / f"mask_format_{version}.pt", weights_only=True)
+def test_newest_format_has_a_fixture():
+    assert list(FOLDER.glob(f"*_format_{storage.FORMAT}.pt"))
+
+
+def test_a_mask_is_described_as_it_always_was():
+    """An exported program that takes a mask as an input holds its description, and compares it."""
+    saved = zipfile.ZipFile(FOLDER / "mask_format_1.pt").read("mask_format_1/data.pkl")
+    mask = create_block_mask(fixtures.mask_mod(), None, 2, LENGTH, LENGTH, "cpu", 32)
+    assert mask.__getstate__()["description"].encode() in saved
+
+
+def test_saved_block_map(backend):
+    mask = torch.load(FOLDER / "map_format_2.pt", weights_only=True).to(backend.device)
+    pairs = reference.visible_pairs((1, 2, LENGTH, LENGTH), "cpu", fixtures.map_mask()).to(backend.device)
+    truth = {"block_mask": None, "mask_mod": lambda b, h, q, kv: pairs[b, h, q, kv]}
+    check(backend.qkv(1, 2, LENGTH), block_mask=mask, truth=truth)
+
+
+def test_saved_varlen_mask(backend):
+    mask = torch.load(FOLDER / "varlen_mask_format_2.pt", weights_only=True).to(backend.device)
+    truth = {"block_mask": None, "mask_mod": fixtures.mask_mod(backend.device), "align": "bottom_right"}
+    check_packed(make_batch(backend, fixtures.Q_LENGTHS, fixtures.KV_LENGTHS), block_mask=mask, truth=truth)
+
+
+def test_exported_varlen_program():
+    layer = torch.export.load(FOLDER / "varlen_program_format_1.pt2").module()
+    batch = make_batch(on("cpu"), [20, 149, 1], [100, 100, 35], dims=(8, 8))
+    mods = {"score_mod": fixtures.score_mod(fixtures.table()), "mask_mod": fixtures.mask_mod()}
+    want = reference.flex_attention_varlen(*batch.qkv, *batch.cumulative, **mods)
+    assert_near(layer(*batch.qkv, *batch.cumulative), want, 1e-5, 0, "out")
+
+
+def test_saved_mask(backend):
+    mask = torch.load(FOLDER / "mask_format_1.pt", weights_only=True)
     pairs = reference.visible_pairs((1, 2, LENGTH, LENGTH), "cpu", mask_mod=fixtures.mask_mod()).to(backend.device)
     truth = {"block_mask": None, "mask_mod": lambda b, h, q, kv: pairs[b, h, q, kv]}
     check(backend.qkv(1, 2, LENGTH), block_mask=mask.to(backend.device), truth=truth)

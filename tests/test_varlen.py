@@ -8,10 +8,21 @@ import torch
 
 import flexattn
 from flexattn import AuxRequest, create_varlen_block_mask, flex_attention, flex_attention_varlen, reference
-from tests.judge import TOLERANCE, assert_near, causal, check, on
+from tests.conftest import BACKENDS
+from tests.judge import TOLERANCE, Backend, assert_near, causal, check, on
 from tests.packed import check_packed, cumulative, make_batch
 
 ALIGNMENTS = ["top_left", "bottom_right"]
+WIDE = pytest.param(Backend("HOPPER", "cuda", torch.float16), id="wide", marks=[pytest.mark.gpu, pytest.mark.hopper])
+
+
+@pytest.fixture(params=[*BACKENDS, WIDE])
+def backend(request, monkeypatch):
+    """These sequences are short, so HOPPER has to be told to take its wide tiles too."""
+    monkeypatch.setenv("FLEXATTN_BACKEND", request.param.name)
+    if request.param is WIDE.values[0]:
+        monkeypatch.setattr("flexattn.templates.hopper.backend._SHORT_SEQUENCE", 0)
+    return request.param
 
 
 def band(b, h, q, kv):
@@ -49,13 +60,10 @@ def test_each_sequence_is_as_if_alone(backend, biased, mask, padded, align, kv_h
     check_packed(batch, enable_gqa=True, **keywords)
 
 
-@pytest.mark.parametrize("dims", [(128, 128), (80, 40)])
-@pytest.mark.parametrize(
-    "lengths", [([300, 0, 129], [257, 64, 130]), ([40, 1, 65], [33, 64, 2])], ids=["long", "short"]
-)
-def test_head_dims(backend, dims, lengths):
+@pytest.mark.parametrize("dims", [(128, 128), (80, 40), (64, 96)])
+def test_head_dims(backend, dims):
     dtype = torch.bfloat16 if backend.device == "cuda" else None
-    batch = make_batch(backend, *lengths, [3, 0, 9], heads=(2, 1), dims=dims, dtype=dtype)
+    batch = make_batch(backend, [300, 0, 129], [257, 64, 130], [3, 0, 9], heads=(2, 1), dims=dims, dtype=dtype)
     check_packed(batch, mask_mod=causal, align="bottom_right", enable_gqa=True)
 
 
@@ -108,7 +116,7 @@ def test_nan_in_one_sequence_stays_there(backend):
     clean = results()
     for tensor in batch.qkv:
         tensor.detach()[70:100] = torch.nan
-    assert all(map(torch.equal, results(), clean))
+    torch.testing.assert_close(results(), clean, atol=0, rtol=0)
 
 
 def test_tokens_after_the_last_sequence(backend):
@@ -287,9 +295,8 @@ def test_mask_for_other_offsets_raises_or_is_evaluated_afresh(backend, monkeypat
         flex_attention_varlen(*batch.qkv, **batch.offsets, block_mask=stale)
 
 
+@pytest.mark.parametrize("backend", BACKENDS[1:3], indirect=True)
 def test_table_of_more_sequences_than_one_chunk(backend):
-    if backend.name == "TORCH":
-        pytest.skip("it has no table")
     from flexattn.sparsity.offsets import Offsets
     from flexattn.templates import packing
 

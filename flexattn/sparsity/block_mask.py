@@ -281,9 +281,9 @@ class BlockMask(storage.StorableMask):
     def _restore(self, tensors: Sequence[torch.Tensor], settings: Settings, mask_mod: MaskMod) -> None:
         blocks, key_counts = (tensors[:-1], tensors[-1]) if "has_kv_block_sizes" in settings else (tensors, None)
         block_states, lists = (blocks[0], ()) if len(blocks) == 1 else (None, (*blocks, None, None)[:4])
-        shape = (settings["seq_lengths"], tuple(settings["block_size"]))
-        rest = (settings["align"], tuple(settings["open"]), settings["has_q_lists"], key_counts)
-        self._fill(block_states, lists, *shape, mask_mod, *rest)
+        lengths, size, is_open = (tuple(settings[name]) for name in ("seq_lengths", "block_size", "open"))
+        fields: Any = (lengths, size, mask_mod, settings["align"], is_open, settings["has_q_lists"], key_counts)
+        self._fill(block_states, lists, *fields)
 
     def _is_map(self) -> bool:
         return self._states is not None and self._states.dtype == torch.bool

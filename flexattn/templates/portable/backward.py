@@ -94,7 +94,9 @@ def attention_backward_dkdv(
     for reader in range(sizes[7]):
         b, h = reader_of(sizes, item, reader)
         visits, masked_count, count = visits_of(plan, walk, item, b, h)
-        site = real_site(site_of(sizes, item, b, h), first_key, context)
+        site = site_of(sizes, item, b, h)
+        # Kept apart: if it placed the captures' gradients, Inductor would take all of `context` to be written.
+        tile_site = real_site(site, first_key, context)
         q_rows, start = query_rows(sizes, item, b, h), first_row_term(sizes, item, b, h)
         entry = entry_at(visits, 0)
         adjacent = are_adjacent(visits, masked_count, count)
@@ -104,7 +106,7 @@ def attention_backward_dkdv(
                 q = (first + tl.arange(0, TILE_Q))[None, :]
                 queries = load_rows(query, q_rows, first, TILE_Q, not plain)
                 product = tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
-                scores = tile_scores(product, q, kv, entry, site, context, MODS, not plain, True)
+                scores = tile_scores(product, q, kv, entry, tile_site, context, MODS, not plain, True)
                 lse = load_row_term(row_terms[0] + start, first, site[2], TILE_Q)
                 weights = exponential(scores, lse[None, :], context, MODS)
                 factor = gradient_factor(product, weights, q, kv, site, context, MODS, not plain)
