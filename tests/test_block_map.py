@@ -59,13 +59,16 @@ def test_short_key_blocks(backend, width, dim, options):
     assert not dk[:, :, ~real].any() and not dv[:, :, ~real].any()
 
 
-@pytest.mark.parametrize("layout", ["heads first", "tokens first", "odd batch stride", "shared keys"])
+@pytest.mark.parametrize(
+    "layout", ["heads first", "tokens before heads", "tokens first", "odd batch stride", "shared keys"]
+)
 def test_short_blocks_with_mods_and_any_strides(backend, layout):
     sizes, table = backend.tensor([64, 5, 40], torch.int64), backend.learnable(2, 400)
     mask = BlockMask.from_block_map(random_map(backend, 2, 2, 3, 3), 64, kv_block_sizes=sizes, mask_mod=causal)
     qkv, _ = with_nan_padding(backend.qkv(2, 2, 192, kv_batch=1 if layout == "shared keys" else 2), sizes, 64)
-    if layout == "tokens first":
-        qkv = [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in qkv]
+    if layout.startswith("tokens"):
+        place = 0 if layout == "tokens first" else 1
+        qkv = [tensor.movedim(2, place).contiguous().movedim(place, 2) for tensor in qkv]
     if layout == "odd batch stride":
         qkv = [torch.nn.functional.pad(x.flatten(1), (0, 8))[:, :-8].view(x.shape) for x in qkv]
     check(qkv, lambda s, b, h, q, kv: s + table[h, q - kv], mask, learnable=[table])

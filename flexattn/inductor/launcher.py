@@ -54,7 +54,7 @@ class Template:
 
 
 def run(kernel: Any, programs: int, arguments: list[Any], options: dict[str, int]) -> None:
-    if torch_private.is_being_traced(arguments[0]):
+    if torch_private.is_being_traced(next((x for x in arguments if isinstance(x, torch.Tensor)), None)):
         torch.library.wrap_triton(kernel)[(programs,)](*arguments, **options)
     else:
         kernel[(programs,)](*arguments, **options, enable_fp_fusion=True)

@@ -49,14 +49,16 @@ def backward(problem: Problem, gradients: Gradients) -> None:
     work = planning.schedule(problem, mods, tile_q, tile_kv, key_rows=True)
     dq_sum = gradients.lse.new_zeros(problem.query.shape) if tile_kv == _WIDE else None
     row_terms = row_passes.prepare(problem, gradients, mods, work.table)
-    key_side = {"key": work.key, "value": work.value, "dk": gradients.dk, "dv": gradients.dv}
     _BACKWARD.launch(
         work.items,
         mods.source,
         _options(tile_kv),
         query=describe(problem.query, tile_q, packed),
         grad_out=describe(gradients.grad_out, tile_q, packed),
-        **{name: describe(tensor, tile_kv, packed, problem.has_short_blocks) for name, tensor in key_side.items()},
+        key=describe(work.key, tile_kv, packed, problem.has_short_blocks),
+        value=describe(work.value, tile_kv, packed, problem.has_short_blocks),
+        dk=describe(gradients.dk, tile_kv, packed),
+        dv=describe(gradients.dv, tile_kv, packed),
         row_terms=tuple(describe_row_terms(terms, tile_q) for terms in row_terms),
         dq_sum=() if dq_sum is None else describe(dq_sum, _NARROW, packed, width=tile_q * width // _WIDE),
         **work.arguments,

@@ -278,5 +278,6 @@ def compute(shared, exchange, results, sizes, walk, plan, items, context, MODS, 
     fence_async_shared()
     meet(shared.finished, 1)
     for number in gl.static_range(len(results)):
-        tma_store(results[number], place, shared.v.index(0) if GROUP + number else shared.k.index(0))
+        tile = shared.v.index(0) if GROUP + number else shared.k.index(0)
+        tma_store(results[number], place, tile.reshape(results[number].block_shape))
     tma_store_wait(0)

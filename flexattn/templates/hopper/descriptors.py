@@ -21,7 +21,10 @@ def tile_width(tensor: torch.Tensor) -> int:
 
 
 def describe(tensor: torch.Tensor, height: int, packed: bool, bounded: bool = False, width: int | None = None) -> Any:
-    """A packed tensor is always bounded. An input whose rows are not 16-byte aligned is copied first."""
+    """A packed tensor is always bounded. An input whose strides do not suit is copied first.
+
+    Results are allocated with aligned rows, and always suit unless they are both `bounded` and dense.
+    """
     batch, heads, length, dim = tensor.shape
     strides = [stride if size > 1 else 8 for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False)]
     batch_stride, head_stride, row_stride = strides
