@@ -13,7 +13,9 @@ SHAPE = (2, 4, 2048)
 SCALES = (0.1, 1, 4, 16)
 
 
-def error_ratios(backend: str, dtype: torch.dtype, is_causal: bool, scale: float, dim: int = 128) -> list[float]:
+def error_ratios(
+    backend: str, dtype: torch.dtype, is_causal: bool, scale: float, dim: int = 128, deterministic: bool = False
+) -> list[float]:
     """The RMS error of out, dq, dk and dv against float64, over that of SDPA's flash backend. q and k are scaled."""
     torch.manual_seed(0)
     q, k, v, grad = (torch.randn(*SHAPE, dim, device="cuda").mul(factor).to(dtype) for factor in (scale, scale, 1, 1))
@@ -25,9 +27,8 @@ def error_ratios(backend: str, dtype: torch.dtype, is_causal: bool, scale: float
         return [out.detach(), *torch.autograd.grad(out, inputs, grad.to(dtype))]
 
     truth = results(lambda *qkv: flexattn.reference.flex_attention(*qkv, mask_mod=mask_mod), torch.float64)
-    ours = results(
-        lambda *qkv: flexattn.flex_attention(*qkv, mask_mod=mask_mod, kernel_options={"BACKEND": backend}), dtype
-    )
+    options = {"kernel_options": {"BACKEND": backend}, "deterministic": deterministic}
+    ours = results(lambda *qkv: flexattn.flex_attention(*qkv, mask_mod=mask_mod, **options), dtype)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         theirs = results(
             lambda *qkv: torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=is_causal), dtype

@@ -118,12 +118,23 @@ def top_k_map(short_blocks: bool, tokens: int = 32768, size: int = 64, density: 
             lambda mask, *qkv: flexattn.flex_attention(*qkv, block_mask=mask, kernel_options=options),
         )
 
+    def lists(listed: Tensor) -> list[Tensor]:
+        order = listed.to(torch.uint8).argsort(dim=-1, descending=True, stable=True)
+        return [listed.sum(-1, dtype=torch.int32), order.to(torch.int32).contiguous()]
+
+    @torch.compile(dynamic=False)
+    def four_lists(full: Tensor) -> list[Tensor]:
+        """Quicker than `from_kv_blocks`, which turns the lists back into a map to transpose them."""
+        return [*lists(full), *lists(full.mT)]
+
+    nothing = four_lists(torch.zeros_like(block_map))
+
     def build_mask() -> torch_flex.BlockMask:
-        lists = []
-        for listed in (block_map & (sizes < size), block_map & (sizes == size)):
-            order = listed.to(torch.uint8).argsort(dim=-1, descending=True, stable=True)
-            lists += [listed.sum(-1, dtype=torch.int32), order.to(torch.int32)]
-        return torch_flex.BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=size, mask_mod=is_real if short_blocks else None)
+        partial = four_lists(block_map & (sizes < size)) if short_blocks else nothing
+        full = four_lists(block_map & (sizes == size) if short_blocks else block_map)
+        mask_mod = is_real if short_blocks else torch_flex.noop_mask
+        fields = (*partial[:2], *full[:2], *partial[2:], *full[2:], (size, size), mask_mod)
+        return torch_flex.BlockMask((tokens, tokens), *fields)
 
     contenders = {name: ours(options) for name, options in BACKENDS.items()} | pytorch(build_mask, SMALL_TILES)
     dense = Case(

@@ -40,4 +40,5 @@ def _cumulative(tensor: Jagged) -> Tensor:
 
 def like_query(result: Tensor, query: Jagged) -> Tensor:
     """`result` is (1, heads, tokens, ...). It shares the query's offsets, so the two can be added."""
-    return torch.nested.nested_tensor_from_jagged(result.squeeze(0), query.offsets(), query.lengths(), jagged_dim=2)
+    extremes = torch_private.known_extreme_lengths(query)
+    return torch.nested.nested_tensor_from_jagged(result.squeeze(0), query.offsets(), query.lengths(), 2, *extremes)

@@ -53,6 +53,11 @@ def jagged_dimension(tensor: Any) -> int:
     return int(tensor._ragged_idx)
 
 
+def known_extreme_lengths(tensor: Any) -> tuple[int | None, int | None]:
+    """A jagged tensor's shortest and longest length, if it holds them."""
+    return tensor._maybe_min_seqlen, tensor._maybe_max_seqlen
+
+
 def saved_tensor_hooks() -> tuple[Any, Any] | None:
     """The pack and unpack functions in force, such as checkpointing's."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

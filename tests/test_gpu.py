@@ -37,6 +37,12 @@ def test_error_is_flash_attention_2s(name, dtype, is_causal):
         assert max(accuracy.error_ratios(name, dtype, is_causal, scale)) < 1.03, scale
 
 
+@pytest.mark.hopper
+def test_error_of_two_passes_is_flash_attention_2s():
+    for scale in accuracy.SCALES:
+        assert max(accuracy.error_ratios("HOPPER", torch.bfloat16, True, scale, deterministic=True)) < 1.03, scale
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("scale", [1, 4, 16])
 def test_soft_cap_at_large_scores(name, dtype, scale):

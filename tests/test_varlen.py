@@ -244,7 +244,7 @@ def test_jagged_tensors_made_from_lists(backend):
     parts = [[x[0].transpose(0, 1).detach() for x in backend.qkv(1, 2, length)] for length in (70, 5)]
     q, k, v = (torch.nested.nested_tensor(list(x), layout=torch.jagged) for x in zip(*parts, strict=True))
     out = flex_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask_mod=causal).transpose(1, 2)
-    assert out.flatten(-2).shape == (*q.shape[:2], 32)
+    assert out.flatten(-2).shape == (*q.shape[:2], 32) and out.to_padded_tensor(0).shape == (2, 70, 2, 16)
     for got, alone in zip(out.unbind(), parts, strict=True):
         want = reference.flex_attention(*(x.transpose(0, 1)[None] for x in alone), mask_mod=causal)
         assert_near(got, want[0].transpose(0, 1), TOLERANCE[got.dtype], 0, "out")
