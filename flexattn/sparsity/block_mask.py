@@ -150,7 +150,7 @@ class BlockMask(storage.StorableMask):
 
         Args:
             block_map: (B or 1, H or 1, query blocks, key blocks), true where a block is visible.
-            BLOCK_SIZE: The queries and keys in a block. Multiples of 64 are fastest.
+            BLOCK_SIZE: The queries and keys in a block. Multiples of 64 cost only their own pairs.
             kv_block_sizes: (key blocks,): how many leading keys of each block are real. The rest may hold anything.
             mask_mod: Hides pairs within the visible blocks.
             seq_lengths: By default every block is whole.
