@@ -34,7 +34,7 @@ class AttentionBody(Body):
     ) -> None:
         self.score_mod, self.mask_mod, self.scale, self.options = score_mod, mask_mod, scale, encoded_options
         self.blocks: list[Tensor] = []
-        self.block_size, self.open, key_counts = [128, 128], [offsets is None, True], None
+        self.block_size, self.open, key_counts = [128, 128], [True, True], None
         if mask is not None:
             self.mask_mod, self.blocks, self.open = mask.mask_mod, mask._tensors(), list(mask._open)
             self.block_size, key_counts = [operator.index(size) for size in mask.BLOCK_SIZE], mask.kv_block_sizes

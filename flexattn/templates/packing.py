@@ -23,11 +23,8 @@ def lay_out(
     """`totals` are the queries and the keys, and `tiles` the rows and the columns."""
     count = offsets.sequences
     table = (offsets.cu_seqlens_q.new_empty((sequences.TABLE_FIELDS, count + 1), dtype=torch.int64), count)
-    queries, keys = (
-        (lengths.contiguous(), (lengths if starts is None else starts).contiguous(), total)
-        for lengths, starts, total in zip(offsets[:2], offsets[2:], totals, strict=True)
-        if lengths is not None
-    )
+    queries = _side(offsets.cu_seqlens_q, offsets.cu_seqlens_q_padded, totals[0])
+    keys = _side(offsets.cu_seqlens_k, offsets.cu_seqlens_k_padded, totals[1])
     built: tuple[Any, ...] = ()
     if blocks is not None:
         built = (*(tensor.contiguous() for tensor in blocks.built_for), blocks.states.shape[3])
@@ -36,6 +33,11 @@ def lay_out(
     chunk = 32 if interpreting() else 512  # the interpreter scans one element at a time
     _LAY_OUT.launch(1, None, {"num_warps": 16}, **given, TILES=tiles, KEY_ROWS=key_rows, CHUNK=chunk)
     return table
+
+
+def _side(cumulative: torch.Tensor, padded: torch.Tensor | None, total: int) -> tuple[Any, ...]:
+    cumulative = cumulative.contiguous()
+    return cumulative, cumulative if padded is None else padded.contiguous(), total
 
 
 def most_tiles(offsets: Offsets, total: int, tile: int) -> int:

@@ -49,12 +49,13 @@ def backward(problem: Problem, gradients: Gradients) -> None:
     work = planning.schedule(problem, mods, tile_q, tile_kv, key_rows=True)
     dq_sum = gradients.lse.new_zeros(problem.query.shape) if tile_kv == _WIDE else None
     row_terms = row_passes.prepare(problem, gradients, mods, work.table)
+    grad_out = describe(gradients.grad_out, tile_q, packed)  # for both passes, since it may take a copy
     _BACKWARD.launch(
         work.items,
         mods.source,
         _options(tile_kv),
         query=describe(problem.query, tile_q, packed),
-        grad_out=describe(gradients.grad_out, tile_q, packed),
+        grad_out=grad_out,
         key=describe(work.key, tile_kv, packed, problem.has_short_blocks),
         value=describe(work.value, tile_kv, packed, problem.has_short_blocks),
         dk=describe(gradients.dk, tile_kv, packed),
@@ -67,7 +68,7 @@ def backward(problem: Problem, gradients: Gradients) -> None:
     if dq_sum is not None:
         row_passes.finish_dq(problem, dq_sum, gradients.dq)
         return
-    grad_out, dq = (describe(tensor, _NARROW, packed) for tensor in (gradients.grad_out, gradients.dq))
+    dq = describe(gradients.dq, _NARROW, packed)
     table = _launch_resident(_DQ, problem, mods, _NARROW, grad_out=grad_out, row_terms=row_terms, dq=dq)
     row_passes.clear_padding(table, [gradients.dq])
 
