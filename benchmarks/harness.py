@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch._inductor.config
 import triton
 
 import flexattn
@@ -29,10 +30,21 @@ def describe_machine() -> str:
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
 
 
+def _compile_on_one_thread() -> None:
+    torch._inductor.config.compile_threads = 1  # the jobs are compiled side by side already
+
+
 def in_parallel(function: Callable[..., None], jobs: Sequence[tuple[Any, ...]]) -> None:
-    with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(mp_context=context, initializer=_compile_on_one_thread) as pool:
         for job in [pool.submit(function, *arguments) for arguments in jobs]:
             job.result()
+
+
+def make_inputs(shape: Sequence[int]) -> list[torch.Tensor]:
+    """q, k, v and the output's gradient."""
+    torch.manual_seed(0)
+    return [torch.randn(shape, dtype=torch.bfloat16, device="cuda").requires_grad_(n < 3) for n in range(4)]
 
 
 def results_of(attention: Attention, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

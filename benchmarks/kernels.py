@@ -4,7 +4,6 @@ import argparse
 import statistics
 
 import torch
-import torch._inductor.config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as torch_flex
 
@@ -16,6 +15,7 @@ from benchmarks.harness import (
     configure,
     describe_machine,
     in_parallel,
+    make_inputs,
     median_times,
     results_of,
     truth_of_last_head,
@@ -43,15 +43,9 @@ def make_attention(contender: str, case: Case, compile_mode: str | None = None) 
     return lambda q, k, v: flexattn.flex_attention(q, k, v, case.score_mod, mask, kernel_options=options)
 
 
-def make_inputs(case: Case) -> list[torch.Tensor]:
-    """q, k, v and the output's gradient."""
-    torch.manual_seed(0)
-    return [torch.randn(case.shape, dtype=torch.bfloat16, device="cuda").requires_grad_(n < 3) for n in range(4)]
-
-
 def measure(case: Case, attentions: dict[str, Attention]) -> tuple[dict[str, tuple[float, float]], int]:
     """Each contender's forward and backward time, after checking its results, and the visible pairs of all heads."""
-    inputs = make_inputs(case)
+    inputs = make_inputs(case.shape)
     truth, pairs = truth_of_last_head(case, inputs)
     actions = [checked_actions(contender, attention, inputs, truth) for contender, attention in attentions.items()]
     times = median_times([action for pair in actions for action in pair])
@@ -61,10 +55,9 @@ def measure(case: Case, attentions: dict[str, Attention]) -> tuple[dict[str, tup
 
 def warm_caches(name: str, contender: str, compile_mode: str | None) -> None:
     configure()
-    torch._inductor.config.compile_threads = 1  # the cases are compiled side by side already
     case = make_cases("cuda")[name]
     if attention := make_attention(contender, case, compile_mode):
-        results_of(attention, make_inputs(case))
+        results_of(attention, make_inputs(case.shape))
 
 
 def main() -> None:

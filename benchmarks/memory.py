@@ -6,8 +6,8 @@ import torch
 
 import flexattn
 from benchmarks.cases import Case, causal
-from benchmarks.harness import results_of
-from benchmarks.kernels import CONTENDERS, make_attention, make_inputs
+from benchmarks.harness import make_inputs, results_of
+from benchmarks.kernels import CONTENDERS, make_attention
 
 LENGTHS = (8192, 32768, 131072)
 
@@ -15,7 +15,7 @@ LENGTHS = (8192, 32768, 131072)
 def peak_mebibytes(contender: str, length: int) -> float:
     """Beyond q, k, v and the output's gradient. The mask, the output and the gradients count."""
     case = Case((1, 16, length, 128), causal)
-    inputs = make_inputs(case)
+    inputs = make_inputs(case.shape)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     results_of(make_attention(contender, case), inputs)

@@ -20,6 +20,7 @@ from benchmarks.harness import (
     configure,
     describe_machine,
     in_parallel,
+    make_inputs,
     median_times,
     results_of,
     truth_of_last_head,
@@ -39,7 +40,7 @@ class Contender(NamedTuple):
 
 
 class Race(NamedTuple):
-    tokens: int
+    shape: tuple[int, int, int, int]
     pairs: int  # visible, in all heads
     contenders: dict[str, Contender]
     truth: Callable[[Sequence[Tensor]], list[Tensor]]  # out, dq, dk and dv of the last head
@@ -99,7 +100,9 @@ def causal_documents(lengths: Sequence[int]) -> Race:
         **pytorch(build_mask, ANY_TILES),
         "varlen_attn": Contender(lambda: None, flash, tokens_first=True),
     }
-    return Race(total, HEADS * sum(length * (length + 1) // 2 for length in lengths), contenders, truth)
+    return Race(
+        (1, HEADS, total, DIM), HEADS * sum(length * (length + 1) // 2 for length in lengths), contenders, truth
+    )
 
 
 def top_k_map(short_blocks: bool, tokens: int = 32768, size: int = 64, density: float = 0.1) -> Race:
@@ -141,7 +144,7 @@ def top_k_map(short_blocks: bool, tokens: int = 32768, size: int = 64, density: 
         (1, HEADS, tokens, DIM), lambda b, h, q, kv: block_map[b, h, q // size, kv // size] & is_real(b, h, q, kv)
     )
     pairs = size * int((block_map * sizes).sum())
-    return Race(tokens, pairs, contenders, lambda inputs: truth_of_last_head(dense, inputs)[0])
+    return Race(dense.shape, pairs, contenders, lambda inputs: truth_of_last_head(dense, inputs)[0])
 
 
 def short_lengths() -> list[int]:
@@ -168,20 +171,13 @@ def start(case: str) -> Race:
     return RACES[case]()
 
 
-def make_inputs(race: Race) -> list[Tensor]:
-    """q, k, v and the output's gradient."""
-    shape = (1, HEADS, race.tokens, DIM)
-    return [torch.randn(shape, dtype=torch.bfloat16, device="cuda").requires_grad_(n < 3) for n in range(4)]
-
-
 def tokens_first(inputs: Sequence[Tensor]) -> list[Tensor]:
     return [x.detach().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_(x.requires_grad) for x in inputs]
 
 
 def warm_caches(case: str, number: int) -> None:
-    torch._inductor.config.compile_threads = 1  # the contenders are compiled side by side already
     race = start(case)
-    contender, inputs = list(race.contenders.values())[number], make_inputs(race)
+    contender, inputs = list(race.contenders.values())[number], make_inputs(race.shape)
     results_of(
         functools.partial(contender.attend, contender.build_mask()),
         tokens_first(inputs) if contender.tokens_first else inputs,
@@ -192,7 +188,7 @@ def warm_caches(case: str, number: int) -> None:
 
 def measure(race: Race) -> dict[str, list[float]]:
     """Each contender's milliseconds to build the mask, for the forward, and for the backward."""
-    inputs = make_inputs(race)
+    inputs = make_inputs(race.shape)
     truth, packed, actions = race.truth(inputs), tokens_first(inputs), []
     for name, contender in race.contenders.items():
         attention = functools.partial(contender.attend, contender.build_mask())

@@ -62,6 +62,26 @@ def assert_near(got, want, tolerance, floor, name):
         assert worst <= 4 * tolerance * (want.abs().max() + floor), f"{name}: an element is off by {worst:.3g}"
 
 
+def assert_gradients(got, exact_results, inputs, grads, tolerance):
+    """`inputs` are the reference's q, k and v, and then the learnable captures."""
+    grads = [grad.double() for grad in grads]
+    want = torch.autograd.grad(exact_results, inputs, grads, materialize_grads=True)
+    for place, (ours, exact) in enumerate(zip(got, want, strict=True)):
+        name = ("dq", "dk", "dv")[place] if place < 3 else f"gradient of capture {place - 3}"
+        assert_near(ours, exact, tolerance, grads[0].norm() * (0.05 if place < 3 else 1), name)
+
+
+def captured(step):
+    """A CUDA graph of `step`, after one run to compile it, and the results that each replay fills."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        results = step()
+    return graph, results
+
+
 def check(qkv, *args, learnable=(), attention=flexattn.flex_attention, truth=None, **kwargs):
     """Compare out, lse and every gradient. `truth` holds arguments that the reference takes in place of the call's."""
     out, lse = attention(*qkv, *args, **kwargs, return_lse=True)
@@ -78,10 +98,6 @@ def check(qkv, *args, learnable=(), attention=flexattn.flex_attention, truth=Non
     assert_near(lse[~empty], want_lse[~empty], tolerance, 1, "lse")
     grads = [torch.randn(result.shape).to(result) for result in (out, lse)]
     got = torch.autograd.grad((out, lse), [*qkv, *learnable], grads)
-    grads = [grad.double() for grad in grads]
-    want = torch.autograd.grad((want_out, want_lse), [*inputs, *learnable], grads, materialize_grads=True)
-    for place, (ours, exact) in enumerate(zip(got, want, strict=True)):
-        name = ("dq", "dk", "dv")[place] if place < 3 else f"gradient of capture {place - 3}"
-        assert_near(ours, exact, tolerance, grads[0].norm() * (0.05 if place < 3 else 1), name)
+    assert_gradients(got, (want_out, want_lse), [*inputs, *learnable], grads, tolerance)
     assert not got[0][empty].any(), "an empty row has a gradient"
     return out, got

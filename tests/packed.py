@@ -7,7 +7,7 @@ import torch
 
 import flexattn
 from flexattn import reference
-from tests.judge import TOLERANCE, assert_near
+from tests.judge import TOLERANCE, assert_gradients, assert_near
 
 
 @dataclasses.dataclass
@@ -73,7 +73,4 @@ def judge_packed(batch, results, grads, learnable, keywords):
     assert not got[1][~batch.real[1]].any() and not got[2][~batch.real[1]].any(), "padding has a gradient"
     assert_near(out, want_out, tolerance, 0, "out")
     assert_near(lse[~empty], want_lse[~empty], tolerance, 1, "lse")
-    grads = [grad.double() for grad in grads]
-    want = torch.autograd.grad((want_out, want_lse), [*inputs, *learnable], grads, materialize_grads=True)
-    for place, (ours, exact) in enumerate(zip(got, want, strict=True)):
-        assert_near(ours, exact, tolerance, grads[0].norm() * (0.05 if place < 3 else 1), f"gradient {place}")
+    assert_gradients(got, (want_out, want_lse), [*inputs, *learnable], grads, tolerance)

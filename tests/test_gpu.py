@@ -11,7 +11,7 @@ import triton
 
 from benchmarks import accuracy
 from flexattn import BlockMask, PerformanceWarning, errors, explain, flex_attention, flex_attention_varlen, reference
-from tests.judge import TOLERANCE, assert_near, causal, check, on
+from tests.judge import TOLERANCE, assert_near, captured, causal, check, on
 from tests.packed import check_packed, make_batch
 
 pytestmark = pytest.mark.gpu
@@ -159,12 +159,7 @@ def test_cuda_graph_reads_lists_afresh(name):
         out = attention(*qkv, lambda s, *_: s * torch.tensor(0.5), mask)
         return out, *torch.autograd.grad(out.square().sum(), qkv)
 
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    with torch.cuda.graph(graph, stream=stream):
-        results = step()
+    graph, results = captured(step)
     for count, blocks in ((2, [3, 1]), (1, [2, 0])):
         counts.fill_(count)
         indices.copy_(torch.tensor([blocks]))

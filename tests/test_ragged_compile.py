@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from flexattn import BlockMask, create_varlen_block_mask, flex_attention, flex_attention_varlen, reference
-from tests.judge import TOLERANCE, assert_near, causal, check, on
+from tests.judge import TOLERANCE, assert_near, captured, causal, check, on
 from tests.packed import check_packed, judge_packed, make_batch
 from tests.test_compile import counted, reloaded
 
@@ -103,12 +103,7 @@ def test_training_step_replays_with_new_offsets(name, monkeypatch):
         results = layer(*static.qkv, causal, **static.offsets, score_mod=score_mod, return_lse=True)
         return *(x.detach() for x in results), *torch.autograd.grad(results, [*static.qkv, table], grads)
 
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    with torch.cuda.graph(graph, stream=stream):
-        results = step()
+    graph, results = captured(step)
     for lengths, padding in STEPS[1:]:
         batch = make_batch(gpu, lengths, padding=padding)
         for old, new in zip(
