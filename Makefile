@@ -23,6 +23,8 @@ lint: $(VENV)/ready
 benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.ragged
+	$(BIN)/python -m benchmarks.masks
+	$(BIN)/python -m benchmarks.biases
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.memory
 

@@ -1,6 +1,6 @@
 """Programmable attention: mods in plain PyTorch, compiled into fused forward and backward kernels."""
 
-from flexattn import reference
+from flexattn import masks, mods, reference
 from flexattn.attention import AuxOutput, AuxRequest, flex_attention, flex_attention_varlen
 from flexattn.errors import ModError, PerformanceWarning
 from flexattn.explanation import Explanation, explain
@@ -25,6 +25,8 @@ __all__ = [
     "explain",
     "flex_attention",
     "flex_attention_varlen",
+    "masks",
+    "mods",
     "noop_mask",
     "or_masks",
     "reference",

@@ -1,7 +1,9 @@
 """Finds each block's state under a traced mask: allocates the states, picks the builder and hands over."""
 
+import functools
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +15,9 @@ from flexattn.sparsity.states import FULL, PARTIAL, count_blocks
 from flexattn.templates.problem import Blocks
 from flexattn.templates.tiled import masks
 from flexattn.tracing.program import Mods
+
+#: The most blocks of a mask that is kept for later calls. To build a larger one is nothing beside the attention.
+_LARGEST_RECALLED = 1 << 20
 
 
 class Grid(NamedTuple):
@@ -45,7 +50,26 @@ def classify(mods: Mods, grid: Grid, device: torch.device) -> torch.Tensor:
         states.zero_()  # the sequences do not use it all, and a mask can be saved
     builder = masks.classify
     if selection.builds_masks_with_triton(device):
-        from flexattn.templates.planning import classify as builder
+        from flexattn.templates.classifier import classify as builder
     with on_device(device):
         builder(Blocks(states, (height, width), built_for=grid.offsets), mods, (q_len, kv_len), grid.bottom_right)
     return states
+
+
+def classify_or_recall(mods: Mods, grid: Grid, device: torch.device) -> tuple[torch.Tensor, dict[Any, Any]]:
+    """The states, and their work lists. A mask that reads no tensor follows from numbers, and cannot go stale."""
+    blocks = math.prod(grid.shape) // math.prod(grid.block_size)
+    # What a CUDA graph reads must live as long as the graph, and another stream's mask may not be written yet.
+    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if grid.offsets or capturing or blocks > _LARGEST_RECALLED or lowering.outline(mods).mask_reads_tensors:
+        return classify(mods, grid, device), {}
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+    slot = _slot(mods.program, repr((mods.ints, mods.floats, grid)), device, stream)
+    if not slot:
+        slot.append((classify(mods, grid, device), {}))
+    return slot[0]
+
+
+@functools.lru_cache(maxsize=16)
+def _slot(*key: object) -> list[tuple[torch.Tensor, dict[Any, Any]]]:
+    return []

@@ -79,7 +79,7 @@ def forward(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     if call.is_empty:
         return results.out.zero_(), results.lse.fill_(-torch.inf), results.max_scores.fill_(-torch.inf)
     with on_device(call.query.device):
-        problem = _problem(call, backward=False)
+        problem = problem_of(call, backward=False)
         if debugging() and choice.name != "TORCH":
             tiled.forward(problem, results)  # for its checks of the mods' indices
         choice.load().forward(problem, results)
@@ -104,11 +104,11 @@ def backward(
         grad_lse = None if grad_lse is None else grad_lse.contiguous()
         gradients = Gradients(out, lse.contiguous(), grad_out, grad_lse, dq, dk, dv, sums)
         with on_device(call.query.device):
-            choice.load().backward(_problem(call, backward=True), gradients)
+            choice.load().backward(problem_of(call, backward=True), gradients)
     return [dq, dk, dv, *(total.to(captures[slot].dtype) for slot, total in sums.items())]
 
 
-def _problem(call: Call, backward: bool) -> Problem:
+def problem_of(call: Call, backward: bool) -> Problem:
     call.mods.check_operands()
     inputs, chosen = (call.query, call.key, call.value), options.decode(call.options, backward)
     return Problem(
@@ -119,7 +119,7 @@ def _problem(call: Call, backward: bool) -> Problem:
 def _blocks(call: Call) -> Blocks | None:
     if not call.mask:
         return None
-    blocks, size = call.mask[0], (call.block_size[0], call.block_size[1])
+    blocks, size = states.stored(call.mask[0]), (call.block_size[0], call.block_size[1])
     if call.offsets is not None:
         return Blocks(blocks, size, built_for=call.mask[1:])
     if len(call.mask) > 1:

@@ -9,7 +9,7 @@ from flexattn import checks
 from flexattn.higher_order_op import Body, run_mods
 from flexattn.sparsity import offsets
 from flexattn.sparsity.block_mask import BlockMask, as_pair
-from flexattn.sparsity.states import PARTIAL
+from flexattn.sparsity.states import PARTIAL, on_stored
 from flexattn.sparsity.storage import MaskMod
 from flexattn.sparsity.varlen_mask import VarlenBlockMask
 from flexattn.stages import Stage
@@ -56,7 +56,7 @@ def create_block_mask(
     body = _MaskBody(mask_mod, shape, list(block_size), align == "bottom_right", list(open_dimensions), None, None)
     states = run_mods(body, torch.empty(0, dtype=torch.float32, device=_default_device() if device is None else device))
     if not separate_full_blocks:
-        states = states.clamp(max=PARTIAL)
+        states = on_stored(lambda own: own.clamp(max=PARTIAL), states)
     return BlockMask._assemble(states, (), (Q_LEN, KV_LEN), block_size, mask_mod, align or "top_left", open_dimensions)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from flexattn import execution, selection, torch_private
-from flexattn.classification import Grid, classify
+from flexattn.classification import Grid, classify, classify_or_recall
 from flexattn.errors import debugging
 from flexattn.execution import Call
 from flexattn.inductor import lowering
@@ -200,5 +200,15 @@ def attention(call: Call) -> tuple[Tensor, Tensor, Tensor]:
 def classify_blocks(mods: Mods, grid: Grid, device: torch.device) -> Tensor:
     mods = dataclasses.replace(mods, captures=[capture.detach() for capture in mods.captures])
     anchor = torch.empty(0, device=device)  # the dispatcher finds the device from a tensor
+    if _is_plain([anchor, *mods.captures, *grid.offsets]):
+        return classify(mods, grid, device)
     settings = (list(grid.shape), list(grid.block_size), grid.bottom_right)
     return _classify_blocks(anchor, *_unpack_mods(mods), *settings, *grid.offsets)
+
+
+def blocks_for_call(mods: Mods, grid: Grid, query: Tensor) -> tuple[Tensor, dict[Any, Any]]:
+    """The states of a mask that the user never holds, and where its work lists are kept."""
+    if _is_plain([query, *mods.captures, *grid.offsets]):
+        with torch.no_grad():
+            return classify_or_recall(mods, grid, query.device)
+    return classify_blocks(mods, grid, query.device), {}

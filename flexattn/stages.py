@@ -77,13 +77,15 @@ class Recording:
         """With `visible` and no `mask`, the blocks are built here. `layout` is as in `ops.LAYOUT`."""
         mods, plans, (key_counts, offsets) = self._finish(score, visible), self.plans, ops.pack_layout(*layout)
         if visible is not None:
-            varies = _varying(mods, open_dimensions)
+            reads = _indices_read(mods) if any(open_dimensions) else [False, False]
+            varies = [is_open and read for is_open, read in zip(open_dimensions, reads, strict=True)]
             if not mask or any(varies):
                 built = mask[0].shape if mask else (1, 1)
-                slices = [query.shape[axis] if varies[axis] else built[axis] for axis in (0, 1)]
+                slices = [query.shape[axis] if varies[axis] else built[axis] if reads[axis] else 1 for axis in (0, 1)]
                 built_for = () if offsets is None else (offsets.cu_seqlens_q, offsets.cu_seqlens_k)
                 grid = Grid((*slices, query.shape[2], key.shape[2]), block_size, bottom_right, built_for)
-                mask, plans = [ops.classify_blocks(mods, grid, query.device), *built_for], {}
+                states, plans = ops.blocks_for_call(mods, grid, query)
+                mask = [states, *built_for]
         scale = None if PRESCALED in options.split() else self.scale
         return Call(query, key, value, mask, mods, scale, block_size, bottom_right, options, key_counts, offsets, plans)
 
@@ -97,10 +99,14 @@ class Recording:
         *offsets: Tensor | None,
     ) -> Tensor:
         mods, device = self._finish(None, visible), self.recorder.device
-        grid = ops.pack_grid(shape, block_size, bottom_right, *offsets)
-        if any(_varying(mods, open_dimensions)):  # each call will build its own blocks; these are right for any b and h
-            return grid.empty_states(device).fill_(PARTIAL)
-        return ops.classify_blocks(mods, grid, device)
+        reads = _indices_read(mods)
+        stored = [size if read else 1 for size, read in zip(shape, reads, strict=False)]
+        grid = ops.pack_grid([*stored, *shape[2:]], block_size, bottom_right, *offsets)
+        if any(is_open and read for is_open, read in zip(open_dimensions, reads, strict=True)):
+            states = grid.empty_states(device).fill_(PARTIAL)  # right for any b and h; each call will build its own
+        else:
+            states = ops.classify_blocks(mods, grid, device)
+        return states.expand(*shape[:2], -1, -1)
 
     def _finish(self, score: Tensor | None, visible: Tensor | None) -> Mods:
         mods, device = self.recorder.finish(score, visible), self.recorder.device
@@ -114,11 +120,10 @@ def _set_aside(tensor: Tensor) -> Tensor:
     return tensor if isinstance(tensor, Value) else tensor.detach()  # or a saved output would keep itself alive
 
 
-def _varying(mods: Mods, open_dimensions: Sequence[bool]) -> list[bool]:
-    """For batch and heads: whether the mask was left open there, and its mod reads that index."""
-    mask = lowering.outline(mods).mask if any(open_dimensions) else None
-    reads = mask.inputs if mask else frozenset()
-    return [is_open and name in reads for is_open, name in zip(open_dimensions, "bh", strict=True)]
+def _indices_read(mods: Mods) -> list[bool]:
+    """Whether the mask reads b, and whether h."""
+    mask = lowering.outline(mods).mask
+    return [mask is not None and name in mask.inputs for name in "bh"]
 
 
 def _brought_to(device: torch.device, capture: Tensor) -> Tensor:

@@ -1,28 +1,78 @@
 """Pairs a call's mods with the Triton source that serves them and the run-time arguments that it takes."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from flexattn.inductor import codegen, lowering
-from flexattn.inductor.codegen import ModSource, Operand
-from flexattn.inductor.ir import LoweredMods
-from flexattn.inductor.launcher import Literal
+from flexattn.inductor import affine, codegen, folding, lowering, simplify, writer
+from flexattn.inductor.codegen import Kernel, ModSource
+from flexattn.inductor.ir import Node, ancestors
+from flexattn.inductor.launcher import Aligned, Literal
 from flexattn.inductor.lowering import IntKinds
+from flexattn.inductor.ranges import Ranges
+from flexattn.inductor.simplify import Simplified
 from flexattn.inductor.target import Target
+from flexattn.inductor.writer import TABLE_UNIT, Dialect, Index, Operand, Proofs
 from flexattn.tracing.program import Mods
 
 #: By program: the value that each lifted int has always had, or None once it has had two.
 _steady_ints: dict[str, list[int | None]] = {}
 
 
-@dataclasses.dataclass(frozen=True)
-class BoundMods:
-    lowered: LoweredMods
+class Extent(NamedTuple):
+    """What the mods' parameters range over. A packed batch's lengths are its totals."""
+
+    batch: int
+    heads: int
+    q_len: int
+    kv_len: int
+    bottom_right: bool
+    packed: bool
+
+    @property
+    def reach(self) -> int:
+        """A table runs from minus this to this, which covers the tiles that overhang."""
+        return (torch.sym_max(self.q_len, self.kv_len) // TABLE_UNIT + 2) * TABLE_UNIT
+
+
+class BoundMods(NamedTuple):
     source: ModSource
     operands: tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class CallMods:
+    """The mods of one forward or backward, with the buffers that they fill."""
+
+    mods: Mods
+    simplified: Simplified
+    dialect: Dialect
+    extent: Extent
+    buffers: dict[str, Mapping[int, torch.Tensor]]  # by the kind of operand, and its slot
+
+    def bind(self, source: ModSource) -> BoundMods:
+        return BoundMods(source, tuple(self._argument(operand) for operand in source.operands))
+
+    def for_kernel(self, kernel: Kernel) -> BoundMods:
+        return self.bind(codegen.for_attention(self.simplified, self.dialect, kernel, self.proofs(kernel)))
+
+    def proofs(self, kernel: Kernel) -> Proofs:
+        indices = indices_in_loop(self.simplified, kernel)
+        sizes = tuple(self.mods.captures[slot].shape[dimension] for slot, dimension, _ in indices)
+        if not indices or not all(isinstance(n, int) for n in (*sizes, *self.extent, *self.mods.ints)):
+            return Proofs()
+        return _prove(self.simplified, indices, sizes, self.extent, tuple(self.mods.ints))
+
+    def _argument(self, operand: Operand) -> Any:
+        if operand.kind in self.buffers:
+            buffer = self.buffers[operand.kind][operand.slot]
+            return Aligned(buffer) if operand.kind == "table" else buffer
+        if operand.kind in ("heads", "reach"):
+            return getattr(self.extent, operand.kind) // operand.unit
+        return _argument(operand, self.mods)
 
 
 def runtime_ints(ints: Sequence[int]) -> IntKinds:
@@ -41,15 +91,69 @@ def specialised_ints(mods: Mods) -> IntKinds:
     )
 
 
-def bind(
-    mods: Mods, target: Target, dtype: torch.dtype, gradients: Mapping[int, torch.Tensor] | None = None
-) -> BoundMods:
-    """With `gradients`, a float32 buffer for each learnable capture, the source includes the backward."""
+def for_mask(mods: Mods, target: Target) -> BoundMods:
+    mask = lowering.lower(mods.program, specialised_ints(mods)).mask
+    assert mask is not None
+    source = codegen.for_mask(mask, _dialect(mods, (mask,), target, fast_math=False))
+    return BoundMods(source, tuple(_argument(operand, mods) for operand in source.operands))
+
+
+def for_call(
+    mods: Mods, target: Target, dtype: torch.dtype, extent: Extent, gradients: Mapping[int, torch.Tensor] | None = None
+) -> CallMods:
+    """With `gradients`, a float32 buffer for each learnable capture, the backward is included. No table is made yet."""
     learnable = None if gradients is None else tuple(slot in gradients for slot in range(len(mods.captures)))
     lowered = lowering.lower(mods.program, specialised_ints(mods), learnable)
-    dialect = codegen.Dialect(dtype.itemsize == 2, target.kind, tuple(map(_needs_64_bits, mods.captures)))
-    source = codegen.generate(lowered, dialect)
-    return BoundMods(lowered, source, tuple(_argument(operand, mods, gradients or {}) for operand in source.operands))
+    short = bool(extent.q_len <= affine.LONGEST) and bool(extent.kv_len <= affine.LONGEST)
+    positive = tuple(map(folding.is_ordinary_and_positive, mods.floats))
+    premises = simplify.Premises(dtype.itemsize == 2, extent.bottom_right, extent.packed, short, positive)
+    simplified = simplify.simplify(lowered, premises)
+    dialect = _dialect(mods, (lowered.score, lowered.mask), target, premises.fast_math)
+    return CallMods(mods, simplified, dialect, extent, {"gradient": gradients or {}})
+
+
+def _dialect(mods: Mods, roots: tuple[Node | None, ...], target: Target, fast_math: bool) -> Dialect:
+    tiled = _read_in_tiles(roots)
+    units = tuple(_row_unit(capture) if slot in tiled else 1 for slot, capture in enumerate(mods.captures))
+    return Dialect(fast_math, target.kind, tuple(map(_needs_64_bits, mods.captures)), units)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_in_tiles(roots: tuple[Node | None, ...]) -> set[int]:
+    return {node.detail for node in ancestors(roots) if writer.reads_a_tile(node)}
+
+
+def _row_unit(capture: torch.Tensor) -> int:
+    """The elements in 16 bytes, if the rows are contiguous and a whole number of those."""
+    unit, (*strides, last_stride) = 16 // capture.element_size(), capture.stride()
+    return unit if last_stride == 1 and all(n % unit == 0 for n in (*strides, capture.shape[-1])) else 1
+
+
+@functools.lru_cache(maxsize=256)
+def indices_in_loop(mods: Simplified, kernel: Kernel) -> tuple[Index, ...]:
+    places = [(load.detail, load.args) for load in codegen.loads_in_loop(mods, kernel) if load.op == "read"]
+    kinds = (simplify.BY_QUERY, simplify.BY_PAIR, simplify.GENERAL) if kernel.key_rows else ()
+    places += [(gradient.slot, gradient.indices) for gradient in mods.gradients if gradient.kind in kinds]
+    return tuple(dict.fromkeys((slot, *entry) for slot, indices in places for entry in enumerate(indices)))
+
+
+@functools.lru_cache(maxsize=256)
+def _prove(
+    mods: Simplified, indices: Sequence[Index], sizes: Sequence[int], extent: Extent, ints: Sequence[int]
+) -> Proofs:
+    """A tensor that covers the lengths does so at any length, so a new length leaves the outcome as it was."""
+    known: dict[str | int, tuple[int, int]] = {slot: (value, value) for slot, value in enumerate(ints)}
+    known |= {"b": (0, extent.batch - 1), "h": (0, extent.heads - 1)}
+    queries = (0, extent.q_len - 1)
+    if extent.bottom_right:
+        queries = (-extent.q_len if extent.packed else extent.kv_len - extent.q_len, extent.kv_len - 1)
+
+    def proved(ranges: Ranges) -> frozenset[Index]:
+        spans = ((index, ranges[index[2]], size) for index, size in zip(indices, sizes, strict=True))
+        return frozenset(index for index, (low, high), size in spans if -size <= low and high < size)
+
+    always = proved(Ranges(mods.premises.positions() | known))
+    return Proofs(always, always | proved(Ranges(known | {"q": queries, "kv": (0, extent.kv_len - 1)})))
 
 
 def _needs_64_bits(capture: torch.Tensor) -> bool:
@@ -57,20 +161,20 @@ def _needs_64_bits(capture: torch.Tensor) -> bool:
     return bool(reach >= 2**31) or bool(capture.numel() >= 2**31)
 
 
-def _argument(operand: Operand, mods: Mods, gradients: Mapping[int, torch.Tensor]) -> Any:
+def _argument(operand: Operand, mods: Mods) -> Any:
     match operand.kind:
         case "data":
             return mods.captures[operand.slot]
+        case "aligned":
+            return Aligned(mods.captures[operand.slot])
         case "size":
-            return mods.captures[operand.slot].shape[operand.dimension]
+            return mods.captures[operand.slot].shape[operand.dimension] // operand.unit
         case "stride":
             capture = mods.captures[operand.slot]
             stride = capture.stride(operand.dimension)
-            return Literal(1) if operand.dimension == capture.ndim - 1 and stride == 1 else stride
-        case "gradient":
-            return gradients[operand.slot]
+            return Literal(1) if operand.dimension == capture.ndim - 1 and stride == 1 else stride // operand.unit
         case "int":
             return mods.ints[operand.slot]
         case "float":
             return mods.floats[operand.slot]
-    return codegen.float_bits(mods.floats[operand.slot])
+    return writer.float_bits(mods.floats[operand.slot])

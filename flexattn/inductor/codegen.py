@@ -1,204 +1,234 @@
-"""Scalar IR to Triton source. One text serves the portable templates, the Gluon ones and the interpreter.
-
-Every name in the text is made here: nothing that the user wrote is copied into it.
-"""
+"""The Triton functions that a template takes as `MODS`: for attention, for building a mask, and for the tables."""
 
 import dataclasses
 import functools
-import math
-import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
-import torch
+from flexattn.inductor import intervals, simplify
+from flexattn.inductor.ir import BOTH, COMPUTED, Node, ancestors, frontier
+from flexattn.inductor.ranges import Ranges
+from flexattn.inductor.simplify import Gradient, Simplified
+from flexattn.inductor.writer import Dialect, Operand, Proofs, Scope, Writer, by_tile, decisive
 
-from flexattn.inductor.ir import COMPARISONS, PER_PAIR, LoweredMods, Node, ReadGradient, ancestors
-from flexattn.inductor.op_table import OPS
-from flexattn.tracing.vocabulary import DTYPE_NAMES
+#: The most values that are kept in registers across a kernel's loop: of terms, and of sums for captured gradients
+_MOST_HOISTED = 12
+_MOST_CARRIED = 4
 
-_INDICES = "b, h, q, kv, operands"
-
-
-@dataclasses.dataclass(frozen=True)
-class Dialect:
-    fast_math: bool  # q, k and v are half precision, so rounding errors of a few float32 ulps are lost anyway
-    target: str  # `Target.kind`
-    wide_captures: tuple[bool, ...]  # which captures need 64-bit offsets
-
-
-@dataclasses.dataclass(frozen=True)
-class Operand:
-    """One run-time argument of the mods. `kind` is data, size, stride, gradient, int, float or float_bits."""
-
-    kind: str
-    slot: int
-    dimension: int = 0
+_PLACE = "b, h, q, q_base, q_step, kv, kv_base, kv_step = place"
+_TILE = "terms, place, scale, operands, INSIDE: tl.constexpr"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModSource:
     text: str
-    bundle: str  # the tuple that a template takes as `MODS`: see `templates.common.scores`
+    bundle: str  # the tuple that a template takes as `MODS`
     operands: tuple[Operand, ...]
-    pair_reads: int  # how many bytes of captures each (query, key) pair loads for itself
+
+
+class Kernel(NamedTuple):
+    key_rows: bool  # it keeps its keys, and streams through the queries
+    gluon: bool = False  # each load stays in the layout of the scores, where plain Triton would choose one for it
+    spare_tiles: float = 0  # the registers that it has for loads issued ahead of the product, in tiles of float32
+
+    @property
+    def streamed(self) -> str:
+        return "q" if self.key_rows else "kv"
+
+
+def _source(scope: Scope, functions: dict[str, str], *constants: object) -> ModSource:
+    entries = [name if text else "None" for name, text in functions.items()] + [repr(value) for value in constants]
+    return ModSource("\n\n".join(filter(None, functions.values())), f"({', '.join(entries)},)", tuple(scope.operands))
 
 
 @functools.lru_cache(maxsize=256)
-def generate(mods: LoweredMods, dialect: Dialect) -> ModSource:
-    operands: list[Operand] = []
-    # The backward recomputes the score, and must round it exactly as the forward did.
-    relaxed = set(ancestors([mods.score])) - _decisive([mods.score])
-
-    def function(name: str, parameters: str, root: Node | None, gradients: Sequence[ReadGradient] = ()) -> str:
-        if root is None and not gradients:
-            return ""
-        roots = [root, *(node for gradient in gradients for node in (gradient.value, *gradient.indices))]
-        writer = _Writer(dialect, operands, _decisive(roots) - (set() if root is mods.mask else relaxed))
-        for node in ancestors(roots):
-            writer.define(node)
-        for gradient in gradients:
-            writer.accumulate(gradient)
-        lines = writer.lines + ([f"return {writer.names[root]}"] if root is not None else [])
-        return f"@triton.jit\ndef {name}({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
-
+def for_mask(mask: Node, dialect: Dialect) -> ModSource:
+    """As `templates.common.classify` takes it."""
+    scope = Scope(dialect, Ranges(dict.fromkeys(("b", "h", "kv"), (0, 2**31 - 1))))
+    verdict = intervals.over_blocks(mask)
+    pairs, blocks = Writer(scope, decisive([mask])), Writer(scope, decisive(verdict))
+    signature = "over_blocks(b, h, q, q_low, q_high, kv, kv_low, kv_high, operands)"
     functions = {
-        "score_mod": function("score_mod", f"score, {_INDICES}", mods.score),
-        "mask_mod": function("mask_mod", _INDICES, mods.mask),
-        "score_gradient": function("score_gradient", f"score, grad, {_INDICES}", mods.score_gradient),
-        "capture_gradients": function("capture_gradients", f"score, grad, live, {_INDICES}", None, mods.read_gradients),
+        "mask_mod": pairs.function("mask_mod(b, h, q, kv, operands)", pairs.value(mask)),
+        "over_blocks": blocks.function(signature, ", ".join(map(blocks.value, verdict))),
     }
-    return ModSource(
-        text="\n\n".join(filter(None, functions.values())),
-        bundle=f"({', '.join(name if text else 'None' for name, text in functions.items())}, {mods.linear})",
-        operands=tuple(operands),
-        pair_reads=sum(node.dtype.itemsize for node in mods.reads if _axes([node]) == {"q", "kv"}),
-    )
+    return _source(scope, functions)
 
 
-def float_bits(value: float) -> int:
-    """Triton passes a Python float as float32, so a float64 travels as its bits."""
-    return int(struct.unpack("q", struct.pack("d", value))[0])
+@functools.lru_cache(maxsize=256)
+def for_tables(mods: Simplified, dialect: Dialect) -> ModSource:
+    """Fills the tables."""
+    terms = [table.term for table in mods.tables]
+    writer = _position_writer(dialect, terms)
+    for number, table in enumerate(mods.tables):
+        _move_to(writer, table.kind)
+        value = writer.value(table.term)
+        writer.lines.append(f"tl.store({writer.origin('table', number, [table.term])} + position, {value})")
+    return _source(writer.scope, {"fill_tables": writer.function("fill_tables(b, h, position, operands)")})
 
 
-def _decisive(roots: Sequence[Node | None]) -> set[Node]:
-    """The nodes whose last bit can flip a comparison or a rounding."""
-    jumps = (n for n in ancestors(roots) if (n.op in OPS and OPS[n.op].steps) or (n.op == "cast" and _coarser(n)))
-    return set(ancestors(arg for node in jumps for arg in node.args))
+@functools.lru_cache(maxsize=256)
+def for_diagonals(mods: Simplified, dialect: Dialect) -> ModSource:
+    """Adds each diagonal's sum to the element that the diagonal reads."""
+    writer = _position_writer(dialect, [index for gradient in mods.gradients for index in gradient.indices])
+    _move_to(writer, simplify.BY_DIAGONAL)
+    for number, gradient in enumerate(mods.gradients):
+        if gradient.kind == simplify.BY_DIAGONAL:
+            total = f"tl.load({writer.origin('sums', number, gradient.indices)} + position)"
+            shared = [name for name in "bh" if not any(name in index.inputs for index in gradient.indices)]
+            once = f"tl.where({' + '.join(['position * 0', *shared])} == 0, {total}, 0.0)"
+            _add_to_gradient(writer, gradient, writer.assign(once))
+    return _source(writer.scope, {"add_diagonals": writer.function("add_diagonals(b, h, position, operands)")})
 
 
-def _coarser(cast: Node) -> bool:
-    return cast.dtype not in (torch.float32, torch.float64)
+def _position_writer(dialect: Dialect, roots: Sequence[Node]) -> Writer:
+    return Writer(Scope(dataclasses.replace(dialect, fast_math=False), Ranges({})), decisive(roots))
 
 
-def _axes(nodes: Sequence[Node]) -> set[str]:
-    """Along which of a tile's axes the nodes vary."""
-    inputs = PER_PAIR & set().union(*(node.inputs for node in nodes))
-    return {"q", "kv"} if inputs & {"score", "grad"} else set(inputs)
+def _move_to(writer: Writer, kind: str) -> None:
+    writer.lines.append(f"q, kv = position, position * {int(kind == simplify.BY_KEY)}")
+    writer.names.clear()
 
 
-def _type(dtype: torch.dtype) -> str:
-    return "tl.int1" if dtype == torch.bool else f"tl.{DTYPE_NAMES[dtype]}"
+@functools.lru_cache(maxsize=256)
+def for_attention(mods: Simplified, dialect: Dialect, kernel: Kernel, proofs: Proofs) -> ModSource:
+    """As `templates.common.scores` describes it."""
+    stages = _Stages(mods, dialect, kernel, proofs)
+    mask = mods.masks[kernel.streamed]
+    functions = {
+        "hoist": stages.hoist(),
+        "fetch": stages.fetch(),
+        "score_mod": stages.function("score_mod", "product, ", mods.score),
+        "first_visible": stages.function("first_visible", "", mask.first),
+        "last_visible": stages.function("last_visible", "", mask.last),
+        "mask_mod": stages.function("mask_mod", "", mask.rest),
+        "score_gradient": stages.function("score_gradient", "product, grad, ", mods.score_gradient),
+        "capture_gradients": stages.capture_gradients(),
+        "add_carried": stages.add_carried(),
+    }
+    return _source(stages.scope, functions, len(stages.carried), mods.linear, mods.base_2)
 
 
-def _constant(value: float, dtype: torch.dtype) -> str:
-    if dtype == torch.float64:
-        return f"tl.cast({float_bits(value)}, tl.int64).to(tl.float64, bitcast=True)"
-    return (
-        f"tl.cast({value!r}, {_type(dtype)})" if math.isfinite(value) else f'tl.cast(float("{value}"), {_type(dtype)})'
-    )
+@functools.lru_cache(maxsize=256)
+def loads_in_loop(mods: Simplified, kernel: Kernel) -> list[Node]:
+    nodes = ancestors(mods.roots(kernel.streamed))
+    return [node for node in nodes if node.op in ("read", "table") and kernel.streamed in node.axes]
 
 
-class _Writer:
-    """The body of one function."""
+def hoisted(mods: Simplified, kernel: Kernel) -> list[Node]:
+    """The terms that are the same in each tile of a kernel's loop."""
+    steady = frontier(mods.roots(kernel.streamed), lambda node: kernel.streamed not in node.axes)
+    return [node for node in steady if node.args or node.op == "read"][:_MOST_HOISTED]
 
-    def __init__(self, dialect: Dialect, operands: list[Operand], decisive: set[Node]) -> None:
-        self.dialect, self.operands, self.decisive = dialect, operands, decisive
-        self.lines: list[str] = []
-        self.names: dict[Node, str] = {}
 
-    def assign(self, expression: str) -> str:
-        name = f"t{len(self.lines)}"
-        self.lines.append(f"{name} = {expression}")
-        return name
+class _Stages:
+    """Writes the functions of one attention kernel. Each is given what `hoist` and `fetch` have computed."""
 
-    def operand(self, kind: str, slot: int, dimension: int = 0) -> str:
-        operand = Operand(kind, slot, dimension)
-        if operand not in self.operands:
-            self.operands.append(operand)
-        return f"operands[{self.operands.index(operand)}]"
+    def __init__(self, mods: Simplified, dialect: Dialect, kernel: Kernel, proofs: Proofs) -> None:
+        self.mods, self.kernel, self.proofs = mods, kernel, proofs
+        self.scope = Scope(dialect, Ranges(mods.premises.positions()), [table.term for table in mods.tables])
+        if kernel.gluon:  # a kept query is not its base and step, if it overhangs
+            self.scope.stepwise = BOTH if kernel.key_rows else frozenset({"kv"})
+        self.gradients = list(enumerate(mods.gradients)) if kernel.key_rows else []
+        steady = (gradient for _, gradient in self.gradients if gradient.kind in (simplify.CONSTANT, simplify.BY_KEY))
+        self.carried = list(dict.fromkeys(steady))[:_MOST_CARRIED]
+        self.terms: list[Node] = []
+        # The backward recomputes the score, and must round it exactly as the forward did.
+        sure = decisive([mods.score, *mods.masks[kernel.streamed]])
+        self.exact = sure | (decisive(mods.roots(kernel.streamed)) - set(ancestors([mods.score])))
 
-    def define(self, node: Node) -> None:
-        self.names[node] = node.detail if node.op == "parameter" else self.assign(self.expression(node))
+    def writer(self, proofs: Proofs | None) -> Writer:
+        given = {node: f"terms[{number}]" for number, node in enumerate(self.terms)}
+        writer = Writer(self.scope, self.exact, given, proofs)
+        writer.lines.append(_PLACE)
+        return writer
 
-    def expression(self, node: Node) -> str:
-        args = [self.names[arg] for arg in node.args]
-        match node.op:
-            case "constant":
-                return _constant(node.detail, node.dtype)
-            case "float" if node.dtype == torch.float64:
-                return f"tl.cast({self.operand('float_bits', node.detail)}, tl.int64).to(tl.float64, bitcast=True)"
-            case "int" | "float":
-                return f"tl.cast({self.operand(node.op, node.detail)}, {_type(node.dtype)})"
-            case "cast" if node.dtype == torch.bfloat16 and self.dialect.target == "interpreter":  # it would truncate
-                return f"libdevice.round_to_bfloat16({args[0]}).to(tl.bfloat16)"
-            case "cast":
-                return f"{args[0]}.to({_type(node.dtype)})"
-            case "read":
-                return self.load(node)
-        op = OPS[node.op]
-        if node.op in COMPARISONS and self.dialect.target == "interpreter" and not _axes([node]):
-            return f"({op.triton.format(*args)}).to(tl.int32) != 0"  # it would spread a scalar's truth as a float
-        if node.dtype != torch.float32:
-            return op.triton.format(*args)
-        if not self.dialect.fast_math or node in self.decisive:
-            if node.op == "div":  # unlike the operator, the function does not broadcast by itself
-                args = [self.assign(f"tl.broadcast({args[0]}, {args[1]})[{side}]") for side in (0, 1)]
-            return (op.exact32 or op.triton).format(*args)
-        if node.op == "div" and _axes(node.args[1:]) < _axes([node]):
-            return f"{args[0]} * (1.0 / {args[1]})"
-        return ((self.dialect.target == "cuda" and op.fast32_nvidia) or op.fast32 or op.triton).format(*args)
+    def hoist(self) -> str:
+        """It checks every index, since it also runs for rows and sequences that are not there."""
+        writer = self.writer(None)
+        self.terms = [self.mods.gain, *hoisted(self.mods, self.kernel)]
+        if len(self.terms) == 1 and self.mods.gain.op == "parameter":
+            return ""
+        return writer.function("hoist(place, scale, operands)", f"({', '.join(map(writer.value, self.terms))},)")
 
-    def locate(self, slot: int, indices: Sequence[Node]) -> tuple[list[str], str]:
-        """The indices with negative ones wrapped, and whether they all lie inside the capture."""
-        places, inside = [], []
-        for dimension, index in enumerate(indices):
-            size, place = self.operand("size", slot, dimension), self.names[index]
-            bits = 64 if self.dialect.wide_captures[slot] or index.dtype == torch.int64 else 32
-            if bits == 64:
-                place = self.assign(f"{place}.to(tl.int64)")
-            if not (index.op == "parameter" and index.detail != "q"):  # bottom-right alignment can make q negative
-                place = self.assign(f"tl.where({place} < 0, {place} + {size}, {place})")
-            places.append(place)
-            inside.append(f"({place}.to(tl.uint{bits}) < tl.cast({size}, tl.uint{bits}))")
-        return places, self.truth(" & ".join(inside)) if inside else ""
+    def fetch(self) -> str:
+        """The outermost loads that the registers have room for, those of the score first."""
+        early: dict[Node, None] = {}
+        room, writer = self.kernel.spare_tiles, self.writer(self.proofs)
+        for root in self.mods.roots(self.kernel.streamed):
+            for load in frontier([root], lambda node: node.op in ("read", "table") and not node.inputs & COMPUTED):
+                size = (1 if load.axes == BOTH and load.op == "read" else 0.5) * max(1, load.dtype.itemsize // 4)
+                if self.kernel.streamed in load.axes and load not in early and size <= room:
+                    early[load], room = None, room - size
+        self.terms += early
+        results = f"terms + ({', '.join(map(writer.value, early))},)"
+        return writer.function(f"fetch({_TILE})", results) if early else ""
 
-    def truth(self, expression: str) -> str:
-        """The interpreter spreads a scalar's truth as an int, which Triton 3.9 refuses as a mask."""
-        return self.assign(f"({expression}) != 0" if self.dialect.target == "interpreter" else expression)
+    def function(self, name: str, computed: str, root: Node | None) -> str:
+        writer = self.writer(self.proofs)
+        return "" if root is None else writer.function(f"{name}({computed}{_TILE})", writer.value(root))
 
-    def load(self, node: Node) -> str:
-        places, inside = self.locate(node.detail, node.args)
-        terms = [f"{place} * {self.operand('stride', node.detail, d)}" for d, place in enumerate(places)]
-        address = self.operand("data", node.detail) + (f" + ({' + '.join(terms)})" if terms else "")
-        zero = "0.0" if node.dtype.is_floating_point else "0"
-        load = f"tl.load({address}, mask={inside}, other={zero})" if inside else f"tl.load({address})"
-        return f"{load} != 0" if node.dtype == torch.bool else load
+    def capture_gradients(self) -> str:
+        """The tile has keys down its rows."""
+        writer, sums = self.writer(self.proofs), [f"sums[{n}]" for n in range(max(1, len(self.carried)))]
+        # If what `terms` holds placed a gradient, Inductor would take every capture to be written.
+        placer = Writer(self.scope, decisive(i for _, g in self.gradients for i in g.indices), None, self.proofs)
+        placer.lines = writer.lines
+        for number, gradient in self.gradients:
+            value = writer.assign(f"{writer.value(gradient.value)}.to(tl.float32)")
+            finite = gradient.value.op == "parameter" or self.mods.base_2  # where a weight is 0 in an unmasked tile
+            selected = f"tl.where(live, {value}, 0.0)"
+            value = writer.assign(by_tile(selected, value if finite and "grad" in gradient.value.inputs else selected))
+            if gradient in self.carried:
+                sums[self.carried.index(gradient)] += f" + tl.sum({value}, 1)[:, None]"
+            elif gradient.kind == simplify.BY_DIAGONAL:
+                writer.lines.append(f"ADD_DIAGONALS({placer.origin('sums', number, gradient.indices)}, {value}, place)")
+            else:
+                _add_tile(placer, gradient, value, owned=self.owns_its_elements(gradient))
+        signature = f"capture_gradients(sums, product, grad, live, {_TILE}, ADD_DIAGONALS: tl.constexpr)"
+        return writer.function(signature, f"({', '.join(sums)},)") if self.gradients else ""
 
-    def accumulate(self, gradient: ReadGradient) -> None:
-        """Add a read's gradient to a contiguous float32 buffer. The tile has keys down its rows."""
-        places, inside = self.locate(gradient.slot, gradient.indices)
-        value = self.assign(f"tl.where(live, {self.names[gradient.value]}.to(tl.float32), 0.0)")
-        offset = places[0] if places else "0"
-        for dimension, place in enumerate(places[1:], 1):
-            offset = self.assign(f"{offset} * {self.operand('size', gradient.slot, dimension)} + {place}")
-        varies = _axes(gradient.indices)
-        if not varies:
-            value = self.assign(f"tl.sum(tl.sum({value}, 1), 0)")
-        elif len(varies) == 1:
-            # Down to one dimension: in a wgmma layout, Triton 3.6 repeats an atomic on a tensor of shape (1, n).
-            axis = 0 if "q" in varies else 1
-            value = self.assign(f"tl.sum({value}, {axis})")
-            offset = self.assign(f"tl.max(tl.where({inside}, {offset}, -1), {axis})")
-            inside = f"({offset} >= 0)"
-        wanted = f"({value} != 0.0)" + (f" & {inside}" if inside else "")
-        address = f"{self.operand('gradient', gradient.slot)} + {offset}"
-        self.lines.append(f'tl.atomic_add({address}, {value}, mask={wanted}, sem="relaxed")')
+    def owns_its_elements(self, gradient: Gradient) -> bool:
+        """Whether no two pairs of the whole call add to one element."""
+        alone = sum(other.slot == gradient.slot for other in self.mods.gradients) == 1
+        named = {index.detail for index in gradient.indices if index.op == "parameter"}
+        return alone and len(named) == 4 and not self.mods.premises.bottom_right
+
+    def add_carried(self) -> str:
+        writer = Writer(self.scope, decisive(index for gradient in self.carried for index in gradient.indices))
+        writer.lines.append(_PLACE)
+        for number, gradient in enumerate(self.carried):
+            _add_tile(writer, gradient, f"sums[{number}]")
+        return writer.function("add_carried(sums, place, operands)") if self.carried else ""
+
+
+def _add_tile(writer: Writer, gradient: Gradient, value: str, owned: bool = False) -> None:
+    """First sum along the axes on which the index stays the same."""
+    if gradient.kind == simplify.CONSTANT:
+        value = writer.assign(f"tl.sum(tl.sum({value}, 1), 0)")
+    axis = {simplify.BY_QUERY: 0, simplify.BY_KEY: 1}.get(gradient.kind)
+    _add_to_gradient(writer, gradient, value, axis, owned)
+
+
+def _add_to_gradient(
+    writer: Writer, gradient: Gradient, value: str, summed_axis: int | None = None, owned: bool = False
+) -> None:
+    """The gradient's buffer is contiguous float32."""
+    slot, count = gradient.slot, len(gradient.indices)
+    sizes = [
+        f"tl.cast({writer.size(slot, d, count)}, tl.int{32 << writer.dialect.wide_captures[slot]})"
+        for d in range(count)
+    ]
+    strides = [f"({' * '.join([*sizes[dimension + 1 :], '1'])})" for dimension in range(count)]
+    offsets, check, check_inside = writer.locate(slot, gradient.indices, strides)
+    offset = " + ".join(offsets or ["0"])
+    if summed_axis is not None:
+        # Down to one dimension: in a wgmma layout, Triton 3.6 repeats an atomic on a tensor of shape (1, n).
+        value = writer.assign(f"tl.sum({value}, {summed_axis})")
+        offset = writer.assign(f"tl.max(tl.where({check or True}, {offset}, -1), {summed_axis})")
+        check = check_inside = f"({offset} >= 0)"
+    nonzero = f"({value} != 0.0)"
+    anywhere = " & ".join(filter(None, (nonzero, check)))
+    inside = " & ".join(filter(None, (nonzero * (gradient.kind != simplify.BY_PAIR), check_inside))) or "None"
+    arguments = f"{writer.operand('gradient', slot)} + {offset}, {value}, mask={by_tile(anywhere, inside)}"
+    writer.lines.append(f"tl.store({arguments})" if owned else f'tl.atomic_add({arguments}, sem="relaxed")')

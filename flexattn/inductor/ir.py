@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 COMPARISONS = ("eq", "ne", "lt", "le")
 
-#: The parameters that differ within a tile.
-PER_PAIR = frozenset({"score", "grad", "q", "kv"})
+Axes = frozenset[str]
+UNIFORM: Axes = frozenset()
+BOTH: Axes = frozenset({"q", "kv"})
+
+#: The parameters that come from the matrix products. `product` is the score before it is scaled.
+COMPUTED = frozenset({"score", "product", "grad"})
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
-    """`op` is a key of `op_table.OPS`, or one of: parameter, constant, int, float, read, cast.
+    """`op` is a key of `op_table.OPS`, or one of: parameter, constant, int, float, read, size, table, cast.
 
-    `detail` is the parameter's name, the constant's value, or the slot of the lifted number or the capture.
+    `detail` is the parameter's name, the constant's value, the slot of the lifted number or the capture, for a size
+    that slot and the dimension, or the table's number. A parameter such as `q_low` varies along the axis in its name.
     """
 
     builder: Builder
@@ -29,6 +34,14 @@ class Node:
     detail: Any
     inputs: frozenset[str]  # the parameters it depends on
     serial: int  # above that of each of its arguments
+
+    @functools.cached_property
+    def axes(self) -> Axes:
+        """Along which of a tile's axes it varies."""
+        return BOTH if self.inputs & COMPUTED else BOTH & {name.partition("_")[0] for name in self.inputs}
+
+    def with_args(self, args: Iterable[Node]) -> Node:
+        return self.builder.node(self.op, tuple(args), self.dtype, self.detail)
 
     def like(self, other: Any) -> Node:
         return other if isinstance(other, Node) else self.builder.constant(other, self.dtype)
@@ -85,6 +98,13 @@ class Node:
         other = self.like(other)
         return self if other.op == "constant" and other.detail == 1 else self.apply("mul", other)
 
+    def lesser(self, other: Any) -> Node:
+        """For numbers that are not NaN."""
+        return (self < other).where(self, other)
+
+    def greater(self, other: Any) -> Node:
+        return (self > other).where(self, other)
+
     def __truediv__(self, other: Any) -> Node:
         return self.apply("div", other)
 
@@ -120,6 +140,9 @@ class Builder:
             self.nodes.append(self._known[key])
         return self._known[key]
 
+    def parameter(self, name: str, dtype: torch.dtype = torch.int32) -> Node:
+        return self.node("parameter", (), dtype, name)
+
     def constant(self, value: Any, dtype: torch.dtype) -> Node:
         exact = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64)
         return self.node("constant", (), dtype, exact.to(dtype).item())
@@ -145,22 +168,47 @@ class LoweredMods:
     linear: bool  # the gradients are linear in the incoming one, which only a custom backward can break
 
     @functools.cached_property
-    def reads(self) -> list[Node]:
-        return [node for node in ancestors([self.score, self.mask, self.score_gradient]) if node.op == "read"]
+    def mask_reads_tensors(self) -> bool:
+        return any(node.op == "read" for node in ancestors([self.mask]))
 
     @functools.cached_property
     def reads_by_score(self) -> bool:
         """Whether the index of some read depends on the score."""
-        return any(node.inputs & {"score", "grad"} for node in self.reads)
+        nodes = ancestors([self.score, self.mask, self.score_gradient])
+        return any(node.op == "read" and node.inputs & COMPUTED for node in nodes)
 
 
-def ancestors(roots: Iterable[Node | None]) -> list[Node]:
-    """The roots and all that they are computed from, arguments first."""
+def ancestors(roots: Iterable[Node | None], stop: Callable[[Node], object] = lambda node: False) -> list[Node]:
+    """The roots and all that they are computed from, arguments first. The walk goes no further where `stop` says."""
     seen: set[Node] = set()
     pending = [root for root in roots if root is not None]
     while pending:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
-            pending.extend(node.args)
+            pending.extend(() if stop(node) else node.args)
     return sorted(seen, key=lambda node: node.serial)
+
+
+def frontier(roots: Iterable[Node | None], wanted: Callable[[Node], object]) -> list[Node]:
+    """The `wanted` nodes that can be reached from the roots without passing through another."""
+    return [node for node in ancestors(roots, wanted) if wanted(node)]
+
+
+def rewrite(
+    roots: Sequence[Node | None],
+    replacements: Mapping[Node, Node],
+    builder: Builder,
+    finish: Callable[[Node], Node] = lambda node: node,
+) -> dict[Node, Node]:
+    """Each node's counterpart in `builder`: its replacement, or what `finish` makes of a copy.
+
+    Source is written in the order of the serial numbers. So a pass starts with a builder of its own, and its text,
+    which is the kernel cache's key, does not depend on which other passes have run.
+    """
+    copies = dict(replacements)
+    for node in ancestors(roots, replacements.__contains__):
+        if node not in copies:
+            args = tuple(copies[arg] for arg in node.args)
+            copies[node] = finish(builder.node(node.op, args, node.dtype, node.detail))
+    return copies

@@ -23,6 +23,12 @@ class Literal(NamedTuple):
     value: bool | int | float | str
 
 
+class Aligned(NamedTuple):
+    """A tensor for whose alignment Triton may compile, in a parameter for whose other parts it may not."""
+
+    tensor: torch.Tensor | None
+
+
 class Float32(NamedTuple):
     """A number, or a `Literal`, that the template gets as a float32 value whatever Triton would make of it.
 
@@ -68,8 +74,8 @@ def _flatten(value: Any, flat: list[Any]) -> Any:
         return value
     if type(value) is Float32:
         return Float32(_flatten(value.number, flat))
-    flat.append(value)
-    return None
+    flat.append(value.tensor if type(value) is Aligned else value)
+    return Aligned(None) if type(value) is Aligned else None
 
 
 @functools.cache
@@ -80,7 +86,7 @@ def _entry(template: Template, mods: ModSource | None, layout: tuple[tuple[str, 
     if mods is not None:
         arguments.append(f"MODS={mods.bundle}")
     flat = [leaf for leaves in parameters.values() for leaf in leaves]
-    loose = [leaf for name, leaves in parameters.items() if name not in template.aligned for leaf in leaves]
+    loose = [leaf for leaf in flat if leaf.rpartition("_")[0] not in template.aligned and "aligned" not in leaf]
     sections = [
         "\n".join(_imports(template)),
         mods.text if mods else "",
@@ -106,18 +112,18 @@ def _imports(template: Template) -> Iterator[str]:
     yield f"from {template.function.fn.__module__} import {template.function.fn.__name__}"
 
 
-def _namer(name: str, leaves: list[str]) -> Callable[[], str]:
-    def next_name() -> str:
-        leaves.append(f"{name}_{len(leaves)}")
+def _namer(name: str, leaves: list[str]) -> Callable[[bool], str]:
+    def next_name(aligned: bool) -> str:
+        leaves.append(f"{name}_{'aligned' * aligned}{len(leaves)}")
         # Inductor passes a symbolic size as int64, and a mod's indices are int32.
         return f"tl.cast({leaves[-1]}, tl.int32)" if name in ("sizes", "walk") else leaves[-1]
 
     return next_name
 
 
-def _spell(layout: Any, next_name: Callable[[], str]) -> str:
-    if layout is None:
-        return next_name()
+def _spell(layout: Any, next_name: Callable[[bool], str]) -> str:
+    if layout is None or type(layout) is Aligned:
+        return next_name(layout is not None)
     if type(layout) is Literal:
         return repr(layout.value)
     if type(layout) is Float32:

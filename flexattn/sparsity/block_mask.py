@@ -195,7 +195,7 @@ class BlockMask(storage.StorableMask):
 
     def sparsity(self) -> float:
         """The percentage of blocks that are hidden."""
-        return 100 * (1 - self.to_dense().float().mean().item())
+        return 100 * (states.stored(self._block_states()) == states.HIDDEN).float().mean().item()
 
     def to_dense(self) -> torch.Tensor:
         """One int32 a block: 1 if it is partial or full."""
@@ -204,6 +204,17 @@ class BlockMask(storage.StorableMask):
     def to_string(self, grid_size: int | tuple[int, int] = (20, 20), limit: int = 4) -> str:
         """A picture of the first `limit` heads, in at most `grid_size` cells each; -1 gives a cell to every block."""
         return display.draw(self.to_dense(), grid_size, limit)
+
+    def plot(self, b: int = 0, h: int = 0, ax: Any = None) -> Any:
+        """Draw the blocks of one batch entry and head, on new matplotlib axes or on `ax`, and return the axes."""
+        blocks = self._block_states()
+        blocks = blocks[(None,) * (4 - blocks.ndim)]
+        chosen = blocks[b if blocks.shape[0] > 1 else 0, h if blocks.shape[1] > 1 else 0]
+        return display.plot(chosen, self.BLOCK_SIZE, self._seq_lengths, ax)
+
+    def _repr_png_(self) -> bytes | None:
+        """What a notebook shows. Without matplotlib it shows the `repr`."""
+        return display.png(lambda ax: self.plot(ax=ax)) if self.numel() else None
 
     def __str__(self) -> str:
         return f"BlockMask(shape={self.shape}, sparsity={self.sparsity():.2f}%,\n{self.to_string().rstrip()}\n)"
@@ -318,7 +329,8 @@ class BlockMask(storage.StorableMask):
             return states.from_lists(self._lists, columns)[..., :rows, :]
         if self._is_map():
             return self._states[..., :rows, :columns]
-        return torch.nn.functional.pad(self._states[..., :rows, :], (0, columns - self._states.shape[-1]))
+        more = columns - self._states.shape[-1]
+        return states.on_stored(lambda own: torch.nn.functional.pad(own[..., :rows, :], (0, more)), self._states)
 
     def _handed_out_lists(self) -> Lists:
         if self._states is not None:

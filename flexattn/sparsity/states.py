@@ -1,6 +1,6 @@
 """A mask's blocks as one byte each, and as PyTorch's lists of indices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -12,6 +12,20 @@ Lists = tuple[torch.Tensor | None, ...]
 
 def count_blocks(length: int, size: int) -> int:
     return (length + size - 1) // size
+
+
+def stored(states: torch.Tensor) -> torch.Tensor:
+    """Without the batch entries and heads that only repeat the first: a mod that ignores them gives a stride of 0."""
+    for axis in range(states.ndim - 2):
+        if states.stride(axis) == 0 and states.shape[axis] > 1:
+            states = states.narrow(axis, 0, 1)
+    return states
+
+
+def on_stored(function: Callable[[torch.Tensor], torch.Tensor], states: torch.Tensor) -> torch.Tensor:
+    """`function(states)`, which keeps their batch and heads, without storing the repeats."""
+    own = stored(states)
+    return function(own) if own is states else function(own).expand(*states.shape[:-2], -1, -1)
 
 
 def as_lists(states: torch.Tensor) -> Lists:

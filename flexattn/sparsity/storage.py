@@ -12,6 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from flexattn.sparsity.states import on_stored
 from flexattn.torch_private import pytree
 from flexattn.tracing.program import Mods, check_format
 from flexattn.tracing.stored_mod import StoredMod, trace_mask_mod
@@ -52,7 +53,7 @@ class StorableMask:
     def to(self: Mask, device: torch.device | str) -> Mask:
         """The mask on another device, with the tensors that its `mask_mod` captures."""
         (tensors, settings), mask_mod = self._parts(), self._mask_mod
-        moved = [tensor.to(device) for tensor in tensors]
+        moved = [on_stored(lambda own: own.to(device), tensor) for tensor in tensors]
         if not torch.compiler.is_compiling() and mask_mod is not unassigned_mask_mod:
             mask_mod = _moved_mod(mask_mod, tensors[0].device, moved[0].device)
         return self._from_parts(moved, settings, mask_mod)

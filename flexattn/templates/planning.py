@@ -1,29 +1,28 @@
-"""Builds a mask's block states and work lists on the GPU, without waiting for it."""
+"""Builds a mask's work lists on the GPU, without waiting for it."""
 
 from typing import Any, NamedTuple
 
 import torch
 
-from flexattn.inductor import binding
+from flexattn.inductor import codegen
+from flexattn.inductor.binding import CallMods
+from flexattn.inductor.codegen import Kernel, ModSource
 from flexattn.inductor.launcher import Float32, Literal, Template
-from flexattn.inductor.target import target_of
-from flexattn.sparsity.offsets import Offsets, most_blocks
+from flexattn.inductor.writer import reads_a_tile
+from flexattn.sparsity.offsets import most_blocks
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing
 from flexattn.templates.common import blocks as kernels
 from flexattn.templates.packing import Table
 from flexattn.templates.problem import Blocks, Problem
-from flexattn.tracing.program import Mods
 
-_CLASSIFY = Template(kernels.classify_blocks, aligned=())
-_CLASSIFY_SMALL = Template(kernels.classify_small_blocks, aligned=())
 _LIST_TILES = Template(kernels.list_tiles, aligned=())
 
 #: How much of what the programs stream through may be in use at once, and still come from the L2 cache.
 _L2_BUDGET = 24 << 20
 
-#: How many programs share a row of a packed mask's blocks, whose length the host does not know.
-_PACKED_LANES = 8
+#: A mask keeps no work list of more bytes. To make one of that size again is nothing beside the attention.
+_LARGEST_KEPT_PLAN = 16 << 20
 
 
 class Plan(NamedTuple):
@@ -36,6 +35,7 @@ class Plan(NamedTuple):
 
 class Work(NamedTuple):
     items: int
+    source: ModSource
     arguments: dict[str, Any]  # those that `common.schedule` and `common.scores` describe
     table: Table
     key: torch.Tensor  # the problem's, or copies without their padding
@@ -50,27 +50,6 @@ class _Tiling(NamedTuple):
     key_rows: bool
 
 
-def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right: bool) -> None:
-    """Fill the states by evaluating `mask_mod` on every pair."""
-    states, size = blocks.states, blocks.size
-    bound = binding.bind(mods, target_of(states.device), torch.float32)
-    step = 64 if min(size) > 32 else 32
-    batch, heads, rows, columns = states.shape
-    sizes = (heads, *lengths, int(bottom_right))
-    arguments = {"operands": bound.operands, "BLOCKS": size, "STEP": step}
-    if size[0] * size[1] <= 256 and not blocks.built_for:
-        programs = batch * heads * count_blocks(rows, step) * count_blocks(columns, step)
-        _CLASSIFY_SMALL.launch(programs, bound.source, {"num_warps": 4}, states=states, sizes=sizes, **arguments)
-        return
-    table, lanes, per_head = (), columns, rows * columns
-    if blocks.built_for:
-        offsets = Offsets(*blocks.built_for)
-        table = packing.lay_out(offsets, lengths, blocks, size, key_rows=False)
-        rows, lanes = packing.most_tiles(offsets, lengths[0], size[0]), _PACKED_LANES
-    arguments |= {"states": (states, per_head), "table": table, "sizes": (*sizes, rows, lanes)}
-    _CLASSIFY.launch(batch * heads * rows * lanes, bound.source, {"num_warps": 4}, **arguments)
-
-
 def sizes_of(problem: Problem) -> tuple[Any, ...]:
     batch, heads, q_len, _ = problem.query.shape
     kv_batch, kv_heads, kv_len, _ = problem.key.shape
@@ -83,19 +62,23 @@ def scale_of(problem: Problem) -> Float32:
     return Float32(Literal(1.0) if problem.scale is None else problem.scale)
 
 
-def schedule(problem: Problem, mods: binding.BoundMods, tile_q: int, tile_kv: int, key_rows: bool) -> Work:
-    """The work of a kernel whose programs each own a tile of queries, or with `key_rows` of keys."""
+def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel: Kernel) -> Work:
+    """The work of a kernel whose programs each own a tile of queries, or of keys."""
+    key_rows, bound = kernel.key_rows, mods.for_kernel(kernel)
     blocks, lengths = problem.blocks, (problem.query.shape[2], problem.key.shape[2])
     tiling = _Tiling(lengths[::-1], (tile_kv, tile_q), True) if key_rows else _Tiling(lengths, (tile_q, tile_kv), False)
     table = () if problem.offsets is None else packing.lay_out(problem.offsets, lengths, blocks, *tiling[1:])
     arguments = _packed_work(problem, tiling, table) if table else _dense_work(problem, tiling)
+    loads = codegen.loads_in_loop(mods.simplified, kernel)
+    if not table and any(reads_a_tile(load) and "b" not in load.inputs for load in loads):
+        arguments["walk"] += ((problem.key if key_rows else problem.query).shape[0],)  # they share those tiles in L2
     lookup: tuple[Any, ...] = ()
     if blocks is not None and (blocks.size[0] % tile_q or blocks.size[1] % tile_kv):
         lookup = (blocks.states, *_broadcast_strides(blocks.states), *map(Literal, blocks.size))
-    arguments |= {"sizes": sizes_of(problem), "context": (scale_of(problem), mods.operands, lookup, _counts(blocks))}
+    arguments |= {"sizes": sizes_of(problem), "context": (scale_of(problem), bound.operands, lookup, _counts(blocks))}
     # A tile's loads can stop at one bound, and not at one for each block.
     key, value = problem.real_keys_and_values() if lookup else (problem.key, problem.value)
-    return Work(arguments["walk"][0] * arguments["walk"][2], arguments, table, key, value)
+    return Work(arguments["walk"][0] * arguments["walk"][2], bound.source, arguments, table, key, value)
 
 
 def _counts(blocks: Blocks | None) -> tuple[Any, ...]:
@@ -158,9 +141,10 @@ def _plan(blocks: Blocks, tiling: _Tiling) -> Plan:
     if blocks.plans is None or device.type != "cuda" or torch.cuda.is_current_stream_capturing():
         return _make_plan(blocks, tiling)
     key = (blocks.size, tiling, torch.cuda.current_stream(device).cuda_stream)
-    if key not in blocks.plans:
-        blocks.plans[key] = _make_plan(blocks, tiling)
-    return blocks.plans[key]
+    plan = blocks.plans.get(key) or _make_plan(blocks, tiling)
+    if plan.entries.nbytes <= _LARGEST_KEPT_PLAN:
+        blocks.plans[key] = plan
+    return plan
 
 
 def _make_plan(blocks: Blocks, tiling: _Tiling) -> Plan:

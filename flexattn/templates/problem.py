@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
+from flexattn.inductor.binding import Extent
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.states import real_keys
 from flexattn.tracing.program import Mods
@@ -48,6 +49,12 @@ class Problem:
     def shift(self) -> int:
         """What the alignment adds to q_idx in a dense batch."""
         return self.key.shape[2] - self.query.shape[2] if self.bottom_right else 0
+
+    @property
+    def extent(self) -> Extent:
+        batch, heads, q_len, _ = self.query.shape
+        batch = batch if self.offsets is None else self.offsets.sequences
+        return Extent(batch, heads, q_len, self.key.shape[2], self.bottom_right, self.is_packed)
 
     def real_keys_and_values(self) -> tuple[torch.Tensor, torch.Tensor]:
         """With zeros for the padding in short blocks, which takes a copy."""

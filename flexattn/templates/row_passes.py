@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import triton
 
-from flexattn.inductor.binding import BoundMods
+from flexattn.inductor.binding import CallMods
 from flexattn.inductor.launcher import Literal, Template
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing, planning
@@ -40,7 +40,7 @@ def _padded_rows(problem: Problem, packed: bool) -> int:
     return batch * heads * tiles * ROW_PADDING.value
 
 
-def prepare(problem: Problem, gradients: Gradients, mods: BoundMods, table: Table) -> tuple[torch.Tensor, torch.Tensor]:
+def prepare(problem: Problem, gradients: Gradients, mods: CallMods, table: Table) -> tuple[torch.Tensor, torch.Tensor]:
     """Each padded row's lse and delta."""
     count = _padded_rows(problem, problem.is_packed)
     row_terms = (gradients.lse.new_empty(count), gradients.lse.new_empty(count))
@@ -55,7 +55,7 @@ def prepare(problem: Problem, gradients: Gradients, mods: BoundMods, table: Tabl
         table=table,
         sizes=planning.sizes_of(problem),
         ROWS=_ROWS,
-        BASE_2=mods.lowered.score is None,
+        BASE_2=mods.simplified.base_2,
     )
     return row_terms
 

@@ -1,70 +1,10 @@
-"""Kernels over a mask's blocks: from `mask_mod` to block states, and from block states to a work list."""
+"""The kernel that turns a mask's block states into a work list."""
 
 import triton
 import triton.language as tl
 
 from flexattn.templates.common.scores import FULL, PARTIAL
 from flexattn.templates.common.sequences import FIRST_ENTRY, FIRST_STATE, FIRST_TILE, field, lengths_of, sequence_at
-
-
-@triton.jit
-def classify_blocks(states, table, sizes, operands, BLOCKS, STEP: tl.constexpr, MODS):
-    """`lanes` programs share a row of blocks. `states` is (pointer, the size of one head's)."""
-    heads, q_len, kv_len, bottom_right, rows, lanes = sizes
-    which, row = tl.program_id(0) // (rows * lanes), tl.program_id(0) // lanes % rows
-    b, first_state = which // heads, 0
-    if len(table) > 1:
-        b = sequence_at(table, FIRST_TILE, row)
-        row -= field(table, FIRST_TILE, b).to(tl.int32)
-        q_len, kv_len = lengths_of(table, b)
-        first_state = field(table, FIRST_STATE, b)
-    site = (b, which % heads, q_len, kv_len, bottom_right * (kv_len - q_len))
-    columns = tl.where(first_state < 0, 0, tl.cdiv(kv_len, BLOCKS[1]))
-    row_states = states[0] + (which.to(tl.int64) * states[1] + first_state + row.to(tl.int64) * columns)
-    for column in range(tl.program_id(0) % lanes, columns, lanes):
-        tl.store(row_states + column, classify_block(row, column, site, operands, BLOCKS, STEP, MODS))
-
-
-@triton.jit
-def classify_block(row, column, site, operands, BLOCKS, STEP: tl.constexpr, MODS):
-    """`STEP` by `STEP` pairs at a time. A block that overhangs a length is never full."""
-    b, h, q_len, kv_len, shift = site
-    q_first, kv_first = row * BLOCKS[0], column * BLOCKS[1]
-    height, width = tl.minimum(q_len - q_first, BLOCKS[0]), tl.minimum(kv_len - kv_first, BLOCKS[1])
-    outcomes = tl.zeros([STEP, STEP], tl.int32)  # bit 0: some pair is visible; bit 1: some pair is hidden
-    for down in range(0, height, STEP):
-        for across in range(0, width, STEP):
-            q, kv = down + tl.arange(0, STEP)[:, None], across + tl.arange(0, STEP)[None, :]
-            visible = MODS[1](b, h, q_first + q + shift, kv_first + kv, operands)
-            outcomes |= tl.where((q < height) & (kv < width), tl.where(visible, 1, 2), 0)
-    whole = (tl.max(outcomes) < 2) & (height == BLOCKS[0]) & (width == BLOCKS[1])
-    return state_of(tl.max(outcomes & 1) != 0, whole)
-
-
-@triton.jit
-def classify_small_blocks(states, sizes, operands, BLOCKS, STEP: tl.constexpr, MODS):
-    """`STEP` by `STEP` blocks a program, one pair of each at a time."""
-    BLOCK_Q: tl.constexpr = BLOCKS[0]
-    BLOCK_KV: tl.constexpr = BLOCKS[1]
-    heads, q_len, kv_len, bottom_right = sizes
-    shift = bottom_right * (kv_len - q_len)
-    rows, columns = tl.cdiv(q_len, BLOCK_Q), tl.cdiv(kv_len, BLOCK_KV)
-    row_steps, column_steps = tl.cdiv(rows, STEP), tl.cdiv(columns, STEP)
-    which = tl.program_id(0) // (row_steps * column_steps)
-    row = tl.program_id(0) // column_steps % row_steps * STEP + tl.arange(0, STEP)[:, None]
-    column = tl.program_id(0) % column_steps * STEP + tl.arange(0, STEP)[None, :]
-    seen = tl.zeros([STEP, STEP], tl.int32)
-    for pair in range(BLOCK_Q * BLOCK_KV):
-        q, kv = row * BLOCK_Q + pair // BLOCK_KV, column * BLOCK_KV + pair % BLOCK_KV
-        visible = MODS[1](which // heads, which % heads, q + shift, kv, operands)
-        seen += ((q < q_len) & (kv < kv_len) & visible).to(tl.int32)
-    states += (which.to(tl.int64) * rows + row) * columns + column
-    tl.store(states, state_of(seen > 0, seen == BLOCK_Q * BLOCK_KV), mask=(row < rows) & (column < columns))
-
-
-@triton.jit
-def state_of(some_visible, all_visible):
-    return tl.where(some_visible, tl.where(all_visible, FULL, PARTIAL), 0).to(tl.uint8)
 
 
 @triton.jit

@@ -113,3 +113,11 @@ def clear_padding(tensors, stats, table, sizes, ROWS: tl.constexpr, KEYS: tl.con
             if len(stats) > 1:
                 tl.store(stats[0] + (h * total + tokens), float("-inf"), mask=padding)
                 tl.store(stats[1] + (h * total + tokens), float("-inf"), mask=padding)
+
+
+@triton.jit
+def each_position(sizes, operands, CHUNK: tl.constexpr, MODS):
+    """Run a generated function over the positions of a table, which lie evenly around 0."""
+    heads, chunks = sizes
+    which, chunk = tl.program_id(0) // chunks, tl.program_id(0) % chunks
+    MODS[0](which // heads, which % heads, (chunk - chunks // 2) * CHUNK + tl.arange(0, CHUNK), operands)

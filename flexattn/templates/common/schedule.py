@@ -5,7 +5,8 @@ Rows are queries in the forward and for dq, and keys for dk and dv. A packed bat
     sizes  (batch, heads, q_len, kv_len, kv batch, query heads for each kv head, what the alignment adds to q,
             how many (batch entry, query head) pairs read each slice of K and V)
     walk   (row tiles, column tiles, batch * heads on the rows' side, those heads, how many heads share the L2 cache,
-            whether the last column tile overhangs, the first row tile whose every visit needs bounds)
+            whether the last column tile overhangs, the first row tile whose every visit needs bounds),
+           and then the batch size if a head's batch entries should run side by side
     plan   (counts, entries, order, batch stride, head stride): see `planning.Plan`; absent when there is no mask.
            In a packed batch: (counts, entries, the head stride of each)
     items  (records, the number of the last): see `sequences`; absent in a dense batch, whose items are arithmetic
@@ -62,8 +63,12 @@ def locate(number, sizes, walk, plan, items, KEY_ROWS: tl.constexpr):
         count = tl.minimum(together, slices - first)
         row_tile = rest // count
         which = first + rest - row_tile * count
-        b = which // heads
-        h = which - b * heads
+        if len(walk) > 7:
+            h = which // walk[7]
+            b = which - h * walk[7]
+        else:
+            b = which // heads
+            h = which - b * heads
         if len(plan) > 1:
             mask_head = h * sizes[5] if KEY_ROWS else h
             row_tile = tl.load(plan[2] + (b * plan[3] + mask_head * plan[4] + row_tile)).to(tl.int32)

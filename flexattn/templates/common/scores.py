@@ -1,17 +1,19 @@
 """From a tile of q·k products to its scores, weights and gradients. Every loop of every kernel goes through here.
 
-    q, kv    positions, one as a column and the other as a row
+    q, kv    positions as `down` and `across` give them: the ones that a kernel keeps, and those it streams through
     site     (b, h, q_len, kv_len, what the alignment adds to q), and in a packed batch a pointer to the sequence's
              first place in the states
     context  (scale, the mods' operands, blocks, key counts)
     blocks   (states, four strides, block height, block width); absent where a tile never straddles mask blocks
     key counts  (how many keys of each block are real, block width); absent where all are
-    MODS     (score_mod, mask_mod, score_gradient, capture_gradients, whether the gradients are linear);
-             a function is None where it would do nothing
+    place    the mods' parameters: b, h, and the three parts of q and of kv
+    terms    values that the mods' functions share. The first is the gain, a positive factor that the scores still lack
+    tile     (terms, place, the queries' rows)
+    MODS     the generated functions and constants, in the order below; a function is None where it would do nothing
 
-Without a score_mod, scores stay unscaled and one FMA applies the scale, log2(e) and the row's maximum. Maxima and lse
-are then kept in base 2. A mod may return -1e30 or less, which that FMA would round into an overflow, so its scores
-have the maximum subtracted first, and stay in base e.
+Under `BASE_2` one FMA applies the gain, log2(e) and the row's maximum, and maxima and lse are kept in base 2. But some
+mods may return -1e30 or less, which that FMA would round into an overflow. Their scores have a gain of 1, have the
+maximum subtracted first, and stay in base e.
 """
 
 import triton
@@ -21,6 +23,62 @@ LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 PARTIAL = tl.constexpr(1)
 FULL = tl.constexpr(2)
+
+HOIST = tl.constexpr(0)  # the terms that no tile of the loop changes
+FETCH = tl.constexpr(1)  # adds a tile's loads to those
+SCORE = tl.constexpr(2)
+FIRST_VISIBLE = tl.constexpr(3)  # for each row of a tile, the range of positions outside which the mask hides all
+LAST_VISIBLE = tl.constexpr(4)
+MASK = tl.constexpr(5)  # what else it hides
+SCORE_GRADIENT = tl.constexpr(6)
+CAPTURE_GRADIENTS = tl.constexpr(7)
+ADD_CARRIED = tl.constexpr(8)  # ends the gradients that are summed across the loop
+CARRIED = tl.constexpr(9)  # how many those are
+LINEAR = tl.constexpr(10)  # whether the gradients are linear in the incoming one
+BASE_2 = tl.constexpr(11)
+
+
+@triton.jit
+def down(first, offsets):
+    """A column of positions: whole, and as a base and a step.
+
+    In a matrix instruction's layout all of a thread's elements have one base, and each register's step is a constant.
+    So what is linear in the positions is computed once a thread, and equal diagonals share a register.
+    """
+    offsets = offsets[:, None]
+    return first + offsets, first + (offsets & ~8), offsets & 8
+
+
+@triton.jit
+def across(first, offsets):
+    """A row of positions, likewise."""
+    offsets = offsets[None, :]
+    return first + offsets, first + (offsets & 6), offsets & ~6
+
+
+@triton.jit
+def place_of(q, kv, site, KEY_ROWS: tl.constexpr):
+    """A tile of queries may overhang and still be unmasked, so the rows that are not there repeat the last one."""
+    rows = q[0] if KEY_ROWS else tl.minimum(q[0], site[2] - 1)
+    return site[0], site[1], rows + site[4], q[1] + site[4], q[2], kv[0], kv[1], kv[2]
+
+
+@triton.jit
+def steady_terms(own, site, context, MODS, KEY_ROWS: tl.constexpr):
+    """`own` are the positions that the kernel keeps."""
+    if MODS[HOIST] is None:
+        return (context[0],)
+    else:
+        return MODS[HOIST](place_of(own, own, site, KEY_ROWS), context[0], context[1])
+
+
+@triton.jit
+def tile_terms(terms, place, context, MODS, MASKED: tl.constexpr):
+    """Called before the product is awaited, so that the loads are under way meanwhile."""
+    if MODS[FETCH] is None:
+        return terms
+    else:
+        return MODS[FETCH](terms, place, context[0], context[1], not MASKED)
 
 
 @triton.jit
@@ -41,62 +99,70 @@ def pair_states(q, kv, site, context):
 
 
 @triton.jit
-def visible_pairs(q, kv, entry, site, context, MODS, BOUND_Q: tl.constexpr):
-    b, h, q_len, kv_len, shift = site[:5]
-    visible = kv < kv_len
-    if BOUND_Q:
-        visible = visible & (q < q_len)
+def visible_pairs(tile, entry, site, context, MODS, KEY_ROWS: tl.constexpr):
+    """The lengths and the mask's range become bounds on the step, which take one comparison each."""
+    terms, place, q = tile
+    base, step = (place[3], place[4]) if KEY_ROWS else (place[6], place[7])
+    last = tl.where(place[5] < site[3], site[2] + site[4] - 1 - base, -1) if KEY_ROWS else site[3] - 1 - base
     if len(context[2]) > 1:
-        state = pair_states(q, kv, site, context)
-        visible = state != 0
+        state = pair_states(q, place[5], site, context)
+        last = tl.where(state != 0, last, -1)
         unconditional = state == FULL
     else:
         unconditional = (entry & 1) == 0
-    if MODS[1] is not None:
-        visible = visible & (unconditional | MODS[1](b, h, q + shift, kv, context[1]))
+    if MODS[LAST_VISIBLE] is not None:
+        limit = MODS[LAST_VISIBLE](terms, place, context[0], context[1], False) - base
+        last = tl.where(unconditional, last, tl.minimum(last, limit))
+    visible = step <= last
+    if MODS[FIRST_VISIBLE] is not None:
+        first = MODS[FIRST_VISIBLE](terms, place, context[0], context[1], False) - base
+        visible = visible & (step >= tl.where(unconditional, 0, first))
+    if MODS[MASK] is not None:
+        visible = visible & (unconditional | MODS[MASK](terms, place, context[0], context[1], False))
     return visible
 
 
 @triton.jit
-def tile_scores(product, q, kv, entry, site, context, MODS, MASKED: tl.constexpr, BOUND_Q: tl.constexpr):
+def tile_scores(product, tile, entry, site, context, MODS, MASKED: tl.constexpr, KEY_ROWS: tl.constexpr):
     """Hidden pairs are selected away, since a mod may give NaN there."""
     scores = product
-    if MODS[0] is not None:
-        modified = MODS[0](product * context[0], site[0], site[1], q + site[4], kv, context[1])
-        scores = tl.broadcast(modified, product)[0]
+    if MODS[SCORE] is not None:
+        scores = tl.broadcast(MODS[SCORE](product, tile[0], tile[1], context[0], context[1], not MASKED), product)[0]
     if MASKED:
-        scores = tl.where(visible_pairs(q, kv, entry, site, context, MODS, BOUND_Q), scores, float("-inf"))
+        scores = tl.where(visible_pairs(tile, entry, site, context, MODS, KEY_ROWS), scores, float("-inf"))
     return scores
 
 
 @triton.jit
-def exponential(scores, base, context, MODS):
+def exponential(scores, base, tile, MODS):
     """exp(score - base), with each in the form that this file keeps it in."""
-    if MODS[0] is None:
-        return tl.exp2(scores * (context[0] * LOG2E) - base)
+    if MODS[BASE_2]:
+        return tl.exp2(scores * (tile[0][0] * LOG2E) - base)
     else:
         return tl.exp2((scores - base) * LOG2E)
 
 
 @triton.jit
-def softmax_step(scores, peak, total, context, MODS):
+def softmax_step(scores, peak, total, tile, MODS):
     """Take one more tile into a running softmax. Returns the weights, the factor for earlier ones, peak and total."""
-    if MODS[0] is None:
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * (context[0] * LOG2E))
-        unit: tl.constexpr = 1.0
-    else:
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        unit: tl.constexpr = LOG2E
+    largest = tl.max(scores, 1)
+    if MODS[BASE_2]:
+        factor = tile[0][0] * LOG2E
+        if MODS[SCORE] is not None:  # far tiles can have huge scores, whose peak must not be rounded down
+            factor *= tl.where(largest < 0, 1 - 2.0**-22, 1 + 2.0**-22)
+        largest *= factor
+    unit: tl.constexpr = 1.0 if MODS[BASE_2] else LOG2E
+    new_peak = tl.maximum(peak, largest)
     base = tl.where(new_peak == float("-inf"), 0.0, new_peak)
     decay = tl.exp2((peak - base) * unit)
-    weights = exponential(scores, base[:, None], context, MODS)
+    weights = exponential(scores, base[:, None], tile, MODS)
     return weights, decay, new_peak, total * decay + tl.sum(weights, 1)
 
 
 @triton.jit
 def finish_rows(stats, first, q, peak, total, site, MODS):
     """Store lse and the maximum score, in base e. Returns the factor that normalises the output."""
-    if MODS[0] is None:
+    if MODS[BASE_2]:
         peak = peak * LN2
     offsets = first + q
     tl.store(stats[0] + offsets, peak + tl.log2(total) * LN2, mask=q < site[2])
@@ -105,9 +171,9 @@ def finish_rows(stats, first, q, peak, total, site, MODS):
 
 
 @triton.jit
-def through_mod(grad, product, weights, q, kv, site, context, MODS, MASKED: tl.constexpr):
-    if MODS[2] is not None:
-        grad = MODS[2](product * context[0], grad, site[0], site[1], q + site[4], kv, context[1])
+def through_mod(grad, product, weights, tile, context, MODS, MASKED: tl.constexpr):
+    if MODS[SCORE_GRADIENT] is not None:
+        grad = MODS[SCORE_GRADIENT](product, grad, tile[0], tile[1], context[0], context[1], not MASKED)
         grad = tl.broadcast(grad, product)[0]
         if MASKED:
             grad = tl.where(weights == 0.0, 0.0, grad)
@@ -115,25 +181,44 @@ def through_mod(grad, product, weights, q, kv, site, context, MODS, MASKED: tl.c
 
 
 @triton.jit
-def gradient_factor(product, weights, q, kv, site, context, MODS, MASKED: tl.constexpr):
+def gradient_factor(product, weights, tile, context, MODS, MASKED: tl.constexpr):
     """The part of the score's gradient that needs no dP. Taken early, it frees the registers of the mod's values."""
-    if MODS[4]:
-        weights = through_mod(weights, product, weights, q, kv, site, context, MODS, MASKED)
+    if MODS[LINEAR]:
+        weights = through_mod(weights, product, weights, tile, context, MODS, MASKED)
     return weights
 
 
 @triton.jit
-def product_gradient(factor, spread, product, q, kv, site, context, MODS, MASKED: tl.constexpr):
+def product_gradient(factor, spread, product, tile, context, MODS, MASKED: tl.constexpr):
     """The gradient of the scaled product, from `gradient_factor` and `spread`, which is dP - delta."""
     grad = factor * spread
-    if not MODS[4]:
-        grad = through_mod(grad, product, factor, q, kv, site, context, MODS, MASKED)
+    if not MODS[LINEAR]:
+        grad = through_mod(grad, product, factor, tile, context, MODS, MASKED)
     return grad
 
 
 @triton.jit
-def add_capture_gradients(weights, spread, product, q, kv, site, context, MODS):
-    """The tile must have keys down its rows."""
-    if MODS[3] is not None:
-        score = product * context[0]
-        MODS[3](score, weights * spread, weights != 0.0, site[0], site[1], q + site[4], kv, context[1])
+def new_sums(kv, MODS):
+    """For each key, the gradients whose index no tile of queries changes. There is always one, if only a spare."""
+    sums = ((kv[0] * 0).to(tl.float32),)
+    for _ in tl.static_range(1, MODS[CARRIED]):
+        sums += (sums[0],)
+    return sums
+
+
+@triton.jit
+def add_capture_gradients(sums, weights, spread, product, tile, context, MODS, MASKED: tl.constexpr, ADD_DIAGONALS):
+    """The tile must have keys down its rows. `ADD_DIAGONALS(origin, values, place)` adds each at origin + q - kv."""
+    if MODS[CAPTURE_GRADIENTS] is None:
+        return sums
+    else:
+        grad, live = weights * spread, weights != 0.0
+        return MODS[CAPTURE_GRADIENTS](
+            sums, product, grad, live, tile[0], tile[1], context[0], context[1], not MASKED, ADD_DIAGONALS
+        )
+
+
+@triton.jit
+def add_carried(sums, kv, site, context, MODS):
+    if MODS[ADD_CARRIED] is not None:
+        MODS[ADD_CARRIED](sums, place_of(kv, kv, site, True), context[1])

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from flexattn.inductor import binding
-from flexattn.inductor.binding import BoundMods
+from flexattn.inductor.binding import CallMods
+from flexattn.inductor.codegen import Kernel
 from flexattn.inductor.launcher import Template
 from flexattn.inductor.target import target_of
-from flexattn.templates import planning, row_passes
+from flexattn.templates import planning, row_passes, tabulation
 from flexattn.templates.hopper.backward import hopper_backward
 from flexattn.templates.hopper.descriptors import describe, describe_row_terms, tile_width
 from flexattn.templates.hopper.dq import hopper_dq
@@ -32,7 +32,7 @@ _SHORT_SEQUENCE = 768
 
 
 def forward(problem: Problem, results: Results) -> None:
-    mods = binding.bind(problem.mods, target_of(problem.query.device), problem.query.dtype)
+    mods = tabulation.prepare(problem)
     tile, stats = min(_widest_tiles(problem)), (results.lse, results.max_scores)
     out = describe(results.out, _NARROW, problem.is_packed)
     table = _launch_resident(_FORWARD, problem, mods, tile, out=out, stats=stats, GROUPS=tile // _NARROW)
@@ -40,19 +40,19 @@ def forward(problem: Problem, results: Results) -> None:
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
-    mods = binding.bind(problem.mods, target_of(problem.query.device), problem.query.dtype, gradients.captures)
+    mods = tabulation.prepare(problem, gradients.captures)
     tile_q, tile_kv = (_NARROW, _NARROW) if problem.repeatable else _widest_tiles(problem)
     width, packed = tile_width(problem.key), problem.is_packed
     # Narrow heads leave registers for twice the queries, unless a score_mod needs them.
-    if max(width, tile_width(problem.value)) > 64 or mods.lowered.score is not None or tile_kv == _NARROW:
+    if max(width, tile_width(problem.value)) > 64 or mods.simplified.score is not None or tile_kv == _NARROW:
         tile_q = _NARROW
-    work = planning.schedule(problem, mods, tile_q, tile_kv, key_rows=True)
+    work = planning.schedule(problem, mods, tile_q, tile_kv, Kernel(True, True, _spare_tiles(problem, backward=True)))
     dq_sum = gradients.lse.new_zeros(problem.query.shape) if tile_kv == _WIDE else None
     row_terms = row_passes.prepare(problem, gradients, mods, work.table)
     grad_out = describe(gradients.grad_out, tile_q, packed)  # for both passes, since it may take a copy
     _BACKWARD.launch(
         work.items,
-        mods.source,
+        work.source,
         _options(tile_kv),
         query=describe(problem.query, tile_q, packed),
         grad_out=grad_out,
@@ -64,6 +64,7 @@ def backward(problem: Problem, gradients: Gradients) -> None:
         dq_sum=() if dq_sum is None else describe(dq_sum, _NARROW, packed, width=tile_q * width // _WIDE),
         **work.arguments,
     )
+    tabulation.finish(mods)
     row_passes.clear_padding(work.table, [gradients.dk, gradients.dv], keys=True)
     if dq_sum is not None:
         row_passes.finish_dq(problem, dq_sum, gradients.dq)
@@ -73,12 +74,12 @@ def backward(problem: Problem, gradients: Gradients) -> None:
     row_passes.clear_padding(table, [gradients.dq])
 
 
-def _launch_resident(template: Template, problem: Problem, mods: BoundMods, tile: int, **arguments: Any) -> Table:
+def _launch_resident(template: Template, problem: Problem, mods: CallMods, tile: int, **arguments: Any) -> Table:
     """A kernel whose blocks draw tiles of queries until none is left."""
-    work = planning.schedule(problem, mods, tile, tile, key_rows=False)
+    work = planning.schedule(problem, mods, tile, tile, Kernel(False, True, _spare_tiles(problem, template is _DQ)))
     template.launch(
         min(work.items, target_of(problem.query.device).processors * _WIDE // tile),
-        mods.source,
+        work.source,
         _options(tile),
         query=describe(problem.query, _NARROW, problem.is_packed),
         key=describe(work.key, tile, problem.is_packed, problem.has_short_blocks),
@@ -88,6 +89,12 @@ def _launch_resident(template: Template, problem: Problem, mods: BoundMods, tile
         **work.arguments,
     )
     return work.table
+
+
+def _spare_tiles(problem: Problem, backward: bool) -> float:
+    if max(tile_width(problem.key), tile_width(problem.value)) <= 64:
+        return 1
+    return 0 if backward else 0.5
 
 
 def _options(rows: int) -> dict[str, int]:

@@ -23,16 +23,25 @@ from flexattn.templates.common.schedule import (
     visits_of,
 )
 from flexattn.templates.common.scores import (
+    across,
     add_capture_gradients,
+    add_carried,
+    down,
     exponential,
     gradient_factor,
+    new_sums,
+    place_of,
     product_gradient,
+    steady_terms,
     tile_scores,
+    tile_terms,
 )
+from flexattn.templates.hopper.diagonals import add_diagonals
 from flexattn.templates.hopper.ring import (
     COMPUTE_REGISTERS,
     GROUP_ROWS,
     LOADER_REGISTERS,
+    accumulator_layout,
     corner,
     fill,
     height_of,
@@ -195,15 +204,14 @@ def add_dq(part, exchange, q_rows, first, GROUP: gl.constexpr):
 
 @gluon.jit
 def visit(
-    state, begin, end, visits, shared, exchange, q_rows, first_key, site, context, MODS,
+    state, begin, end, visits, shared, exchange, q_rows, own, site, context, MODS,
     GROUP: gl.constexpr, MASKED: gl.constexpr,
 ):  # fmt: skip
     TILE_Q: gl.constexpr = shared.lse.shape[1]
     FINDS_DQ: gl.constexpr = height_of(shared.k.shape) > GROUP_ROWS
-    LAYOUT: gl.constexpr = new_accumulator(TILE_Q).type.layout
-    COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, LAYOUT)
-    kv = (first_key + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT)))[:, None]
-    step, d_keys, d_values = state
+    COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, accumulator_layout(TILE_Q))
+    kv, terms = own
+    step, d_keys, d_values, sums = state
     for position in range(begin, end):
         entry = entry_at(visits, position)
         slot = slot_of(shared.q, step)
@@ -215,17 +223,19 @@ def visit(
         product = start_product(keys, queries, GROUP)
         grads = take(shared.grads, step)
         d_weights = start_product(matrix(shared.v, zero), grads, GROUP)
+        q = across((entry >> 1) * TILE_Q, gl.arange(0, TILE_Q, COLUMN_LAYOUT))
+        place = place_of(q, kv, site, True)
+        tile = (tile_terms(terms, place, context, MODS, MASKED), place, q[0])
         product = warpgroup_mma_wait(1, deps=[product])
 
-        q = ((entry >> 1) * TILE_Q + gl.arange(0, TILE_Q, COLUMN_LAYOUT))[None, :]
-        scores = tile_scores(product, q, kv, entry, site, context, MODS, MASKED, True)
-        weights = exponential(scores, shared.lse.index(slot).load(COLUMN_LAYOUT)[None, :], context, MODS)
+        scores = tile_scores(product, tile, entry, site, context, MODS, MASKED, True)
+        weights = exponential(scores, shared.lse.index(slot).load(COLUMN_LAYOUT)[None, :], tile, MODS)
         rounded_weights = gl.convert_layout(weights.to(keys.dtype), left_layout(d_values.shape[1]))
-        factor = gradient_factor(product, weights, q, kv, site, context, MODS, MASKED)
+        factor = gradient_factor(product, weights, tile, context, MODS, MASKED)
         d_weights = warpgroup_mma_wait(0, deps=[d_weights])
         spread = d_weights - shared.delta.index(slot).load(COLUMN_LAYOUT)[None, :]
-        add_capture_gradients(weights, spread, product, q, kv, site, context, MODS)
-        d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, MASKED).to(keys.dtype)
+        sums = add_capture_gradients(sums, weights, spread, product, tile, context, MODS, MASKED, add_diagonals)
+        d_product = product_gradient(factor, spread, product, tile, context, MODS, MASKED).to(keys.dtype)
 
         pending_values = warpgroup_mma(rounded_weights, grads, d_values, is_async=True)
         if FINDS_DQ:
@@ -245,7 +255,7 @@ def visit(
         d_keys, own_d_product = warpgroup_mma_wait(0, deps=[pending_keys, own_d_product])
         release(shared.q, step)
         step += 1
-    return step, d_keys, d_values
+    return step, d_keys, d_values, sums
 
 
 @gluon.jit
@@ -259,16 +269,20 @@ def compute(shared, exchange, results, sizes, walk, plan, items, context, MODS, 
     """`results` are the ones of dk and dv that this group sends off."""
     item = locate(gl.program_id(0), sizes, walk, plan, items, True)
     first_key = item[2] * height_of(shared.k.shape)
-    top = first_key + GROUP * GROUP_ROWS
+    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(shared.lse.shape[1]))
+    kv = down(first_key + GROUP * GROUP_ROWS, gl.arange(0, GROUP_ROWS, ROW_LAYOUT))
     step = 0
     state = (step, new_accumulator(width_of(shared.k.shape)), new_accumulator(width_of(shared.v.shape)))
     for reader in range(sizes[7]):
         b, h = reader_of(sizes, item, reader)
         visits, masked, count = visits_of(plan, walk, item, b, h)
         site, q_rows = real_site(site_of(sizes, item, b, h), first_key, context), query_rows(sizes, item, b, h)
+        own, run = (kv, steady_terms(kv, site, context, MODS, True)), state + (new_sums(kv, MODS),)
         mbarrier.wait(shared.loaded.index(0), 0)
-        state = visit(state, 0, masked, visits, shared, exchange, q_rows, top, site, context, MODS, GROUP, True)
-        state = visit(state, masked, count, visits, shared, exchange, q_rows, top, site, context, MODS, GROUP, False)
+        run = visit(run, 0, masked, visits, shared, exchange, q_rows, own, site, context, MODS, GROUP, True)
+        run = visit(run, masked, count, visits, shared, exchange, q_rows, own, site, context, MODS, GROUP, False)
+        add_carried(run[3], kv, site, context, MODS)
+        state = run[:3]
 
     place = corner(results[0], key_rows(sizes, item, item[1]), first_key)
     meet(shared.finished, 0)  # the other group has no more use for these keys

@@ -9,8 +9,17 @@ from flexattn.templates.common.schedule import (
     site_of,
     visits_of,
 )
-from flexattn.templates.common.scores import exponential, gradient_factor, product_gradient, tile_scores
+from flexattn.templates.common.scores import (
+    SCORE,
+    down,
+    exponential,
+    gradient_factor,
+    product_gradient,
+    steady_terms,
+    tile_scores,
+)
 from flexattn.templates.hopper.feeding import announced, load, new_shared, send_result
+from flexattn.templates.hopper.forward import open_tile
 from flexattn.templates.hopper.ring import (
     GROUP_ROWS,
     LOADER_REGISTERS,
@@ -46,24 +55,24 @@ def start_product(left, right):
 
 
 @gluon.jit
-def visit(state, begin, end, visits, own, shared, q, site, context, MODS, MASKED: gl.constexpr):
+def visit(state, begin, end, visits, held, shared, own, site, context, MODS, MASKED: gl.constexpr):
     step, result = state
-    queries, grads, lse, delta = own
+    queries, grads, lse, delta = held
     for position in range(begin, end):
         entry = entry_at(visits, position)
         keys = take(shared.k, step)
         product = start_product(queries, keys)
         d_weights = start_product(grads, take(shared.v, step))
         tile_site = real_site(site, (entry >> 1) * TILE, context)
+        tile = open_tile(entry, own, site, context, MODS, TILE, MASKED)
         product = warpgroup_mma_wait(1, deps=[product])
 
-        kv = ((entry >> 1) * TILE + gl.arange(0, TILE, gl.SliceLayout(0, product.type.layout)))[None, :]
-        scores = tile_scores(product, q, kv, entry, tile_site, context, MODS, MASKED, False)
-        weights = exponential(scores, lse[:, None], context, MODS)
-        factor = gradient_factor(product, weights, q, kv, site, context, MODS, MASKED)
+        scores = tile_scores(product, tile, entry, tile_site, context, MODS, MASKED, False)
+        weights = exponential(scores, lse[:, None], tile, MODS)
+        factor = gradient_factor(product, weights, tile, context, MODS, MASKED)
         spread = warpgroup_mma_wait(0, deps=[d_weights]) - delta[:, None]
         release(shared.v, step)
-        d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, MASKED).to(keys.dtype)
+        d_product = product_gradient(factor, spread, product, tile, context, MODS, MASKED).to(keys.dtype)
         d_product = gl.convert_layout(d_product, left_layout(result.shape[1]))
         result = warpgroup_mma(d_product, keys, result, is_async=True)
         result, d_product = warpgroup_mma_wait(0, deps=[result, d_product])
@@ -75,7 +84,7 @@ def visit(state, begin, end, visits, own, shared, q, site, context, MODS, MASKED
 @gluon.jit
 def compute(shared, row_terms, dq, sizes, walk, plan, items, context, MODS):
     # In registers, these tiles save bandwidth and make room for the next item's. But a mod needs the registers.
-    HELD: gl.constexpr = MODS[0] is None
+    HELD: gl.constexpr = MODS[SCORE] is None
     turn = 0
     step = 0
     number = announced(shared, turn)
@@ -84,17 +93,19 @@ def compute(shared, row_terms, dq, sizes, walk, plan, items, context, MODS):
         b, h, row_tile = item[:3]
         visits, masked_count, count = visits_of(plan, walk, item, b, h)
         site = site_of(sizes, item, b, h)
-        q = row_tile * TILE + gl.arange(0, TILE, gl.SliceLayout(1, accumulator_layout(TILE)))
-        terms = first_row_term(sizes, item, b, h) + q
+        rows = gl.arange(0, TILE, gl.SliceLayout(1, accumulator_layout(TILE)))
+        q = down(row_tile * TILE, rows)
+        own = (q, steady_terms(q, site, context, MODS, False))
+        terms = first_row_term(sizes, item, b, h) + (row_tile * TILE + rows)
         lse, delta = gl.load(row_terms[0] + terms), gl.load(row_terms[1] + terms)
         queries, grads = matrix(shared.q.tiles, 0), matrix(shared.grads, 0)
         if HELD:
             queries, grads = queries.load(left_layout(TILE)), grads.load(left_layout(TILE))
             release(shared.q, turn)
 
-        own, state = (queries, grads, lse, delta), (step, new_accumulator(width_of(dq.block_shape)))
-        state = visit(state, 0, masked_count, visits, own, shared, q[:, None], site, context, MODS, True)
-        step, result = visit(state, masked_count, count, visits, own, shared, q[:, None], site, context, MODS, False)
+        held, state = (queries, grads, lse, delta), (step, new_accumulator(width_of(dq.block_shape)))
+        state = visit(state, 0, masked_count, visits, held, shared, own, site, context, MODS, True)
+        step, result = visit(state, masked_count, count, visits, held, shared, own, site, context, MODS, False)
         if not HELD:
             release(shared.q, turn)
         # An empty row has visited a tile too, and its output gradient may be NaN.

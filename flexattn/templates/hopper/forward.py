@@ -9,7 +9,16 @@ from flexattn.templates.common.schedule import (
     site_of,
     visits_of,
 )
-from flexattn.templates.common.scores import finish_rows, softmax_step, tile_scores
+from flexattn.templates.common.scores import (
+    across,
+    down,
+    finish_rows,
+    place_of,
+    softmax_step,
+    steady_terms,
+    tile_scores,
+    tile_terms,
+)
 from flexattn.templates.hopper.feeding import announced, load, new_shared, send_result
 from flexattn.templates.hopper.ring import (
     COMPUTE_REGISTERS,
@@ -58,11 +67,31 @@ def start_product(queries, shared, step):
 
 
 @gluon.jit
-def weigh(product, entry, peak, total, q, site, context, MODS, MASKED: gl.constexpr):
-    TILE_KV: gl.constexpr = product.shape[1]
-    kv = (entry >> 1) * TILE_KV + gl.arange(0, TILE_KV, gl.SliceLayout(0, product.type.layout))
-    scores = tile_scores(product, q[:, None], kv[None, :], entry, site, context, MODS, MASKED, False)
-    return softmax_step(scores, peak, total, context, MODS)
+def open_tile(entry, own, site, context, MODS, TILE_KV: gl.constexpr, MASKED: gl.constexpr):
+    """`own` is the queries' positions, and their steady terms."""
+    kv = across((entry >> 1) * TILE_KV, gl.arange(0, TILE_KV, gl.SliceLayout(0, accumulator_layout(TILE_KV))))
+    place = place_of(own[0], kv, site, False)
+    return tile_terms(own[1], place, context, MODS, MASKED), place, own[0][0]
+
+
+@gluon.jit
+def weigh(product, tile, entry, peak, total, site, context, MODS, MASKED: gl.constexpr):
+    scores = tile_scores(product, tile, entry, site, context, MODS, MASKED, False)
+    return softmax_step(scores, peak, total, tile, MODS)
+
+
+@gluon.jit
+def packed(weights, DTYPE: gl.constexpr):
+    """Rounded, with each two in the first one's register. From one loop into the next, LLVM would carry half-precision
+    values one to a register, and spend an instruction a weight on taking them apart and joining them."""
+    ROUND: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $3, $2;" if DTYPE == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $3, $2;"
+    return gl.inline_asm_elementwise(ROUND, "=r,=r,f,f", [weights], gl.int32, True, 2)
+
+
+@gluon.jit
+def unpacked(words, DTYPE: gl.constexpr, COLUMNS: gl.constexpr):
+    weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], gl.int16, True, 2)
+    return gl.convert_layout(weights.to(DTYPE, bitcast=True), left_layout(COLUMNS))
 
 
 @gluon.jit
@@ -71,23 +100,26 @@ def scale_rows(result, factor):
 
 
 @gluon.jit
-def visit(state, begin, end, visits, queries, shared, q, site, context, MODS, MASKED: gl.constexpr):
+def visit(state, begin, end, visits, queries, shared, own, site, context, MODS, MASKED: gl.constexpr):
     """Each turn computes one tile's softmax while the tensor cores multiply the tile before by its values."""
-    step, weights, result, peak, total = state
+    TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
+    step, words, result, peak, total = state
     for position in range(begin, end):
+        weights = unpacked(words, shared.v.tiles.dtype, result.shape[1])
         entry = entry_at(visits, position)
         product = start_product(queries, shared, step + 1)
         pending = warpgroup_mma(weights, take(shared.v, step), result, is_async=True)
-        tile_site = real_site(site, (entry >> 1) * height_of(shared.k.tiles.shape), context)
+        tile_site = real_site(site, (entry >> 1) * TILE_KV, context)
+        tile = open_tile(entry, own, site, context, MODS, TILE_KV, MASKED)
         product = warpgroup_mma_wait(1, deps=[product])
         release(shared.k, step + 1)
-        exact, decay, peak, total = weigh(product, entry, peak, total, q, tile_site, context, MODS, MASKED)
+        exact, decay, peak, total = weigh(product, tile, entry, peak, total, tile_site, context, MODS, MASKED)
         result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
         release(shared.v, step)
-        weights = gl.convert_layout(exact.to(weights.dtype), weights.type.layout)
+        words = packed(exact, weights.dtype)
         result = scale_rows(result, decay)
         step += 1
-    return step, weights, result, peak, total
+    return step, words, result, peak, total
 
 
 @gluon.jit
@@ -111,25 +143,29 @@ def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, GROUP: 
         visits, masked_count, count = visits_of(plan, walk, item, b, h)
         site, q_rows = site_of(sizes, item, b, h), query_rows(sizes, item, b, h)
         first_row = (row_tile * shared.q.tiles.shape[0] + GROUP) * GROUP_ROWS
-        q = first_row + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
+        rows = gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
+        own = (down(first_row, rows), steady_terms(down(first_row, rows), site, context, MODS, False))
         entry = entry_at(visits, 0)
         tile_site = real_site(site, (entry >> 1) * TILE_KV, context)
+        tile = open_tile(entry, own, site, context, MODS, TILE_KV, True)
         product = warpgroup_mma_wait(0, deps=[product])
         release(shared.k, step)
 
         peak = gl.full([GROUP_ROWS], float("-inf"), gl.float32, ROW_LAYOUT)
-        exact, _, peak, total = weigh(product, entry, peak, gl.zeros_like(peak), q, tile_site, context, MODS, True)
-        weights = gl.convert_layout(exact.to(out.dtype), left_layout(VALUE_DIM))
-        state = (step, weights, new_accumulator(VALUE_DIM), peak, total)
+        exact, _, peak, total = weigh(product, tile, entry, peak, gl.zeros_like(peak), tile_site, context, MODS, True)
+        state = (step, packed(exact, out.dtype), new_accumulator(VALUE_DIM), peak, total)
         if len(plan) > 1:
-            state = visit(state, 1, masked_count, visits, queries, shared, q, site, context, MODS, True)
-        state = visit(state, gl.maximum(masked_count, 1), count, visits, queries, shared, q, site, context, MODS, False)
-        step, weights, result, peak, total = state
+            state = visit(state, 1, masked_count, visits, queries, shared, own, site, context, MODS, True)
+        first_plain = gl.maximum(masked_count, 1)
+        state = visit(state, first_plain, count, visits, queries, shared, own, site, context, MODS, False)
+        step, words, result, peak, total = state
+        weights = unpacked(words, out.dtype, VALUE_DIM)
         if not HELD:
             release(shared.q, turn)
 
         pending = warpgroup_mma(weights, take(shared.v, step), result, is_async=True)
-        factor = finish_rows(stats, first_statistic(sizes, q_rows, len(items) > 1), q, peak, total, site, MODS)
+        first = first_statistic(sizes, q_rows, len(items) > 1)
+        factor = finish_rows(stats, first, first_row + rows, peak, total, site, MODS)
         result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
         release(shared.v, step)
         send_result(shared, out, scale_rows(result, factor), q_rows, first_row, GROUP)

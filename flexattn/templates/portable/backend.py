@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
-from flexattn.inductor import binding, tiles
-from flexattn.inductor.binding import BoundMods
+from flexattn.inductor import codegen, tiles
+from flexattn.inductor.binding import CallMods
+from flexattn.inductor.ir import BOTH, COMPUTED
 from flexattn.inductor.launcher import Template
 from flexattn.inductor.target import target_of
-from flexattn.templates import planning, row_passes
+from flexattn.templates import planning, row_passes, tabulation
 from flexattn.templates.planning import Work
 from flexattn.templates.portable.backward import attention_backward_dkdv, attention_backward_dq
 from flexattn.templates.portable.forward import attention_forward
@@ -24,44 +25,47 @@ _TEMPLATES = {
 
 
 def forward(problem: Problem, results: Results) -> None:
-    mods = binding.bind(problem.mods, target_of(problem.query.device), problem.query.dtype)
+    mods = tabulation.prepare(problem)
     tiling, work = _plan(tiles.FORWARD, problem, mods)
     stats = (results.lse, results.max_scores)
-    _launch(tiles.FORWARD, problem, mods, tiling, work, out=results.out, stats=stats)
+    _launch(tiles.FORWARD, problem, tiling, work, out=results.out, stats=stats)
     row_passes.clear_padding(work.table, [results.out], stats=stats)
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
-    mods = binding.bind(problem.mods, target_of(problem.query.device), problem.query.dtype, gradients.captures)
+    mods = tabulation.prepare(problem, gradients.captures)
     tiling, work = _plan(tiles.DKDV, problem, mods)
     given = {"grad_out": gradients.grad_out, "row_terms": row_passes.prepare(problem, gradients, mods, work.table)}
-    _launch(tiles.DKDV, problem, mods, tiling, work, **given, dk=gradients.dk, dv=gradients.dv)
+    _launch(tiles.DKDV, problem, tiling, work, **given, dk=gradients.dk, dv=gradients.dv)
+    tabulation.finish(mods)
     row_passes.clear_padding(work.table, [gradients.dk, gradients.dv], keys=True)
     tiling, work = _plan(tiles.DQ, problem, mods)
-    _launch(tiles.DQ, problem, mods, tiling, work, **given, dq=gradients.dq)
+    _launch(tiles.DQ, problem, tiling, work, **given, dq=gradients.dq)
     row_passes.clear_padding(work.table, [gradients.dq])
 
 
-def _plan(kernel: str, problem: Problem, mods: BoundMods) -> tuple[tiles.Tiling, Work]:
+def _plan(kernel: str, problem: Problem, mods: CallMods) -> tuple[tiles.Tiling, Work]:
+    role = codegen.Kernel(key_rows=kernel == tiles.DKDV)
+    loads = codegen.loads_in_loop(mods.simplified, role)
     demand = tiles.Demand(
         itemsize=problem.query.element_size(),
         key_width=padded_width(problem.key),
         value_width=padded_width(problem.value),
-        pair_reads=mods.source.pair_reads,
-        reads_by_score=mods.lowered.reads_by_score,
+        pair_reads=sum(load.dtype.itemsize for load in loads if load.axes == BOTH),
+        reads_by_score=any(load.inputs & COMPUTED for load in loads),
         block_size=problem.blocks.size if problem.blocks else None,
     )
     tiling = tiles.choose(kernel, target_of(problem.query.device), demand, problem.tuning)
-    return tiling, planning.schedule(problem, mods, tiling.q, tiling.kv, key_rows=kernel == tiles.DKDV)
+    return tiling, planning.schedule(problem, mods, tiling.q, tiling.kv, role)
 
 
-def _launch(kernel: str, problem: Problem, mods: BoundMods, tiling: tiles.Tiling, work: Work, **given: Any) -> None:
+def _launch(kernel: str, problem: Problem, tiling: tiles.Tiling, work: Work, **given: Any) -> None:
     """A tensor among the `given` arguments is passed with its strides."""
     given = {"query": problem.query, "key": work.key, "value": work.value, **given}
     uses_tf32 = target_of(problem.query.device).nvidia and problem.query.dtype == torch.float32 and _allows_tf32()
     _TEMPLATES[kernel].launch(
         work.items,
-        mods.source,
+        work.source,
         {"num_warps": tiling.warps, "num_stages": tiling.stages},
         **{name: strided(x, problem.is_packed) if isinstance(x, torch.Tensor) else x for name, x in given.items()},
         **work.arguments,

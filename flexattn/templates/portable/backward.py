@@ -19,10 +19,16 @@ from flexattn.templates.common.schedule import (
     visits_of,
 )
 from flexattn.templates.common.scores import (
+    across,
     add_capture_gradients,
+    add_carried,
+    down,
     exponential,
     gradient_factor,
+    new_sums,
+    place_of,
     product_gradient,
+    steady_terms,
     tile_scores,
 )
 from flexattn.templates.common.sequences import ROW_PADDING
@@ -39,6 +45,20 @@ def load_row_term(term, first, q_len, ROWS: tl.constexpr):
 
 
 @triton.jit
+def add_diagonals(origin, values, place):
+    """Each row is turned by its number, which makes a column of the diagonals that are a whole width apart."""
+    HEIGHT: tl.constexpr = values.shape[0]
+    WIDTH: tl.constexpr = values.shape[1]
+    columns = tl.arange(0, WIDTH)
+    sources = tl.arange(0, HEIGHT)[:, None] + columns[None, :]
+    turned = tl.gather(values, sources % WIDTH, 1)
+    corner = origin + (tl.min(tl.min(place[2], 1), 0) - tl.min(tl.min(place[5], 1), 0))
+    for turns in tl.static_range((HEIGHT + WIDTH - 2) // WIDTH + 1):
+        total = tl.sum(tl.where(sources // WIDTH == turns, turned, 0.0), 0)
+        tl.atomic_add(corner + (columns - turns * WIDTH), total, mask=total != 0.0, sem="relaxed")
+
+
+@triton.jit
 def attention_backward_dq(
     query, key, value, grad_out, row_terms, dq, sizes, walk, plan, items, context,
     TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
@@ -48,7 +68,8 @@ def attention_backward_dq(
     visits, masked_count, count = visits_of(plan, walk, item, b, h)
     site = site_of(sizes, item, b, h)
     q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes[5])
-    q = (row_tile * TILE_Q + tl.arange(0, TILE_Q))[:, None]
+    q = down(row_tile * TILE_Q, tl.arange(0, TILE_Q))
+    terms = steady_terms(q, site, context, MODS, False)
     queries = load_rows(query, q_rows, row_tile * TILE_Q, TILE_Q, True)
     grads = load_rows(grad_out, q_rows, row_tile * TILE_Q, TILE_Q, True)
     start = first_row_term(sizes, item, b, h)
@@ -61,16 +82,16 @@ def attention_backward_dq(
     for plain in tl.static_range(2):
         for position in range(masked_count if plain else 0, count if plain else masked_count):
             first = (entry >> 1) * TILE_KV
-            kv = (first + tl.arange(0, TILE_KV))[None, :]
+            tile = (terms, place_of(q, across(first, tl.arange(0, TILE_KV)), site, False), q[0])
             rows, tile_site = real_rows(kv_rows, first, context), real_site(site, first, context)
             keys = load_rows(key, rows, first, TILE_KV, not plain)
             values = load_rows(value, rows, first, TILE_KV, not plain)
             product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
-            scores = tile_scores(product, q, kv, entry, tile_site, context, MODS, not plain, False)
-            weights = exponential(scores, lse[:, None], context, MODS)
-            factor = gradient_factor(product, weights, q, kv, site, context, MODS, not plain)
+            scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, False)
+            weights = exponential(scores, lse[:, None], tile, MODS)
+            factor = gradient_factor(product, weights, tile, context, MODS, not plain)
             spread = tl.dot(grads, tl.trans(values), input_precision=PRECISION) - delta[:, None]
-            d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, not plain)
+            d_product = product_gradient(factor, spread, product, tile, context, MODS, not plain)
             result = tl.dot(d_product.to(keys.dtype), keys, result, input_precision=PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
     empty = lse[:, None] == float("inf")  # such a row has visited a tile, and its output gradient may be NaN
@@ -85,7 +106,7 @@ def attention_backward_dkdv(
     """Tiles are transposed here, keys down the rows, so that the weights are the left operand of each product."""
     item = locate(tl.program_id(0), sizes, walk, plan, items, True)
     kv_rows, first_key = key_rows(sizes, item, item[1]), item[2] * TILE_KV
-    kv = (first_key + tl.arange(0, TILE_KV))[:, None]
+    kv = down(first_key, tl.arange(0, TILE_KV))
     keys = load_rows(key, real_rows(kv_rows, first_key, context), first_key, TILE_KV, True)
     values = load_rows(value, real_rows(kv_rows, first_key, context), first_key, TILE_KV, True)
 
@@ -98,25 +119,30 @@ def attention_backward_dkdv(
         # Kept apart: if it placed the captures' gradients, Inductor would take all of `context` to be written.
         tile_site = real_site(site, first_key, context)
         q_rows, start = query_rows(sizes, item, b, h), first_row_term(sizes, item, b, h)
+        terms, sums = steady_terms(kv, site, context, MODS, True), new_sums(kv, MODS)
         entry = entry_at(visits, 0)
         adjacent = are_adjacent(visits, masked_count, count)
         for plain in tl.static_range(2):
             for position in range(masked_count if plain else 0, count if plain else masked_count):
                 first = (entry >> 1) * TILE_Q
-                q = (first + tl.arange(0, TILE_Q))[None, :]
+                q = across(first, tl.arange(0, TILE_Q))
+                tile = (terms, place_of(q, kv, site, True), q[0])
                 queries = load_rows(query, q_rows, first, TILE_Q, not plain)
                 product = tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
-                scores = tile_scores(product, q, kv, entry, tile_site, context, MODS, not plain, True)
+                scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, True)
                 lse = load_row_term(row_terms[0] + start, first, site[2], TILE_Q)
-                weights = exponential(scores, lse[None, :], context, MODS)
-                factor = gradient_factor(product, weights, q, kv, site, context, MODS, not plain)
+                weights = exponential(scores, lse[None, :], tile, MODS)
+                factor = gradient_factor(product, weights, tile, context, MODS, not plain)
                 grads = load_rows(grad_out, q_rows, first, TILE_Q, not plain)
                 d_values = tl.dot(weights.to(grads.dtype), grads, d_values, input_precision=PRECISION)
                 spread = tl.dot(values, tl.trans(grads), input_precision=PRECISION)
                 spread -= load_row_term(row_terms[1] + start, first, site[2], TILE_Q)[None, :]
-                add_capture_gradients(weights, spread, product, q, kv, site, context, MODS)
-                d_product = product_gradient(factor, spread, product, q, kv, site, context, MODS, not plain)
+                sums = add_capture_gradients(
+                    sums, weights, spread, product, tile, context, MODS, not plain, add_diagonals
+                )
+                d_product = product_gradient(factor, spread, product, tile, context, MODS, not plain)
                 d_keys = tl.dot(d_product.to(queries.dtype), queries, d_keys, input_precision=PRECISION)
                 entry = entry_after(visits, position, entry, adjacent, plain == 1)
+        add_carried(sums, kv, site, context, MODS)
     store_rows(dk, d_keys * context[0], kv_rows, first_key)
     store_rows(dv, d_values, kv_rows, first_key)

@@ -17,7 +17,15 @@ from flexattn.templates.common.schedule import (
     site_of,
     visits_of,
 )
-from flexattn.templates.common.scores import finish_rows, softmax_step, tile_scores
+from flexattn.templates.common.scores import (
+    across,
+    down,
+    finish_rows,
+    place_of,
+    softmax_step,
+    steady_terms,
+    tile_scores,
+)
 
 
 @triton.jit
@@ -30,7 +38,8 @@ def attention_forward(
     visits, masked_count, count = visits_of(plan, walk, item, b, h)
     site = site_of(sizes, item, b, h)
     q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes[5])
-    q = row_tile * TILE_Q + tl.arange(0, TILE_Q)
+    q = down(row_tile * TILE_Q, tl.arange(0, TILE_Q))
+    terms = steady_terms(q, site, context, MODS, False)
     queries = load_rows(query, q_rows, row_tile * TILE_Q, TILE_Q, True)
 
     peak = tl.full([TILE_Q], float("-inf"), tl.float32)
@@ -48,11 +57,12 @@ def attention_forward(
             # descriptors of an address that is read with two different swizzles.
             values = load_rows(value, rows, first, TILE_KV, not plain)
             product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
-            kv = first + tl.arange(0, TILE_KV)
-            scores = tile_scores(product, q[:, None], kv[None, :], entry, tile_site, context, MODS, not plain, False)
-            weights, decay, peak, total = softmax_step(scores, peak, total, context, MODS)
+            tile = (terms, place_of(q, across(first, tl.arange(0, TILE_KV)), site, False), q[0])
+            scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, False)
+            weights, decay, peak, total = softmax_step(scores, peak, total, tile, MODS)
             result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision=PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
 
-    factor = finish_rows(stats, first_statistic(sizes, q_rows, len(items) > 1), q, peak, total, site, MODS)
+    positions = row_tile * TILE_Q + tl.arange(0, TILE_Q)
+    factor = finish_rows(stats, first_statistic(sizes, q_rows, len(items) > 1), positions, peak, total, site, MODS)
     store_rows(out, result * factor[:, None], q_rows, row_tile * TILE_Q)

@@ -48,6 +48,8 @@ class Evaluator:
                 number = (self.mods.ints if node.op == "int" else self.mods.floats)[node.detail]
                 exact = torch.tensor(number, dtype=torch.int64 if node.op == "int" else torch.float64)
                 return exact.to(node.dtype).to(self.device)
+            case "size":
+                return torch.tensor(self.mods.captures[node.detail[0]].shape[node.detail[1]], device=self.device)
             case "cast":
                 return args[0].to(node.dtype)
             case "read":

@@ -1,0 +1,116 @@
+"""Prints the tables on building masks: `python -m benchmarks.masks`. Without a GPU it times the CPU alone."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.attention import flex_attention as torch_flex
+
+import flexattn
+from benchmarks.cases import make_cases
+from benchmarks.harness import configure, describe_machine, in_parallel, make_inputs, median_times, results_of
+
+LENGTHS = {"32k": 1 << 15, "128k": 1 << 17, "1M": 1 << 20}
+ROWS = [
+    *((kind, length) for kind in ("window", "documents") for length in LENGTHS),
+    *((kind, "32k") for kind in ("scattered", "hashed", "table")),
+]
+
+
+def make_mod(kind: str, length: int, device: str = "cuda") -> Callable[..., torch.Tensor]:
+    """Analysis decides no block of the last three. In two of them most blocks are hidden, and must be read whole."""
+    if kind == "window":
+        return lambda b, h, q, kv: (q >= kv) & (q - kv <= 1024)
+    if kind == "scattered":
+        return lambda b, h, q, kv: (q + 3 * kv) % 7 == 0
+    if kind == "hashed":
+        return lambda b, h, q, kv: (q * 7919 + kv * 104729) % 1000003 == 0
+    sizes = torch.randint(1, 6000, (length // 1000,), generator=torch.Generator().manual_seed(0))
+    document = torch.repeat_interleave(sizes)[:length].to(device)
+    if kind == "table":
+        pairs = document[:, None] == document
+        return lambda b, h, q, kv: pairs[q, kv]
+    return lambda b, h, q, kv: (q >= kv) & (document[q] == document[kv])
+
+
+def builders(kind: str, name: str) -> list[Callable[[], Any]]:
+    torch.compiler.reset()
+    length, theirs = LENGTHS[name], torch.compile(torch_flex.create_block_mask, dynamic=False, fullgraph=True)
+    arguments = (make_mod(kind, length), None, None, length, length, "cuda")
+    return [lambda: flexattn.create_block_mask(*arguments), lambda: theirs(*arguments)]
+
+
+def warm_caches(kind: str, name: str) -> None:
+    for build in builders(kind, name):
+        build()
+
+
+def wall_time(action: Callable[[], object], rounds: int, wait: Callable[[], None] = torch.cuda.synchronize) -> float:
+    """Milliseconds from the call on an idle device to its result."""
+    times = []
+    for _ in range(rounds):
+        wait()
+        start = time.perf_counter()
+        action()
+        wait()
+        times.append(1000 * (time.perf_counter() - start))
+    return statistics.median(times)
+
+
+def built(build: Callable[[], Any]) -> tuple[Any, float]:
+    """A mask, and the MiB that it holds."""
+    before = torch.cuda.memory_allocated()
+    mask = build()
+    return mask, (torch.cuda.memory_allocated() - before) / 2**20
+
+
+def compare(kind: str, name: str) -> str:
+    actions, rounds = builders(kind, name), 3 if name == "1M" else 25
+    (ours, our_size), (theirs, their_size) = map(built, actions)
+    for field in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
+        if not torch.equal(getattr(ours, field), getattr(theirs, field)):
+            raise RuntimeError(f"{kind} at {name}: {field} differs from PyTorch's")
+    del ours, theirs
+    on_gpu, wall = median_times(actions, rounds), [wall_time(action, rounds) for action in actions]
+    cells = [f"{times[0]:.3f} | {times[1]:.2f} | {times[1] / times[0]:.1f}" for times in (on_gpu, wall)]
+    return f"| {kind} | {name} | {' | '.join(cells)} | {our_size:.2f} | {their_size:.0f} |"
+
+
+def cost_of_mask_mod(name: str) -> str:
+    case = make_cases("cuda")[name]
+    inputs, length = make_inputs(case.shape), case.shape[2]
+    mask = flexattn.create_block_mask(case.mask_mod, None, None, length, length)
+    actions = [
+        lambda given=given: results_of(lambda *qkv: flexattn.flex_attention(*qkv, **given), inputs)
+        for given in ({"block_mask": mask}, {"mask_mod": case.mask_mod})
+    ]
+    times = [*median_times(actions), *(wall_time(action, 25) for action in actions)]
+    return f"| {name} | {' | '.join(f'{value:.2f}' for value in times)} |"
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    length = LENGTHS["128k"]
+    mod = make_mod("documents", length, "cpu")
+    on_cpu = wall_time(lambda: flexattn.create_block_mask(mod, None, None, length, length, "cpu"), 3, lambda: None)
+    print(f"documents at 128k on {torch.get_num_threads()} CPU threads: {on_cpu:.0f} ms\n")
+    if not torch.cuda.is_available():
+        return
+    configure()
+    in_parallel(warm_caches, ROWS)
+    print(describe_machine())
+    print("Milliseconds on the GPU, milliseconds with the host's time, and MiB held\n")
+    print(f"| Mask | Tokens {'| flexattn | PyTorch | Gain ' * 2}| flexattn | PyTorch |\n{'|---' * 10}|")
+    for row in ROWS:
+        print(compare(*row), flush=True)
+    print("\nForward plus backward: milliseconds on the GPU, and with the host's time\n")
+    print(f"| Case {'| block_mask= | mask_mod= ' * 2}|\n{'|---' * 5}|")
+    for name in ("causal-2k", "window-16k", "docs-32k"):
+        print(cost_of_mask_mod(name), flush=True)
+
+
+if __name__ == "__main__":
+    main()

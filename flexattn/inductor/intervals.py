@@ -1,0 +1,58 @@
+"""A mask over whole blocks: IR that says whether all of a block's pairs are surely visible, and whether any may be.
+
+A term of the queries alone, or of the keys alone, is evaluated at each of a block's positions, which `q` and `kv` hold
+along their last dimension. So its bounds are exact, whatever it reads. Only what joins the two needs interval rules.
+"""
+
+import functools
+import math
+
+import torch
+
+from flexattn.inductor import interval_rules as rules
+from flexattn.inductor.interval_rules import Bounds
+from flexattn.inductor.ir import BOTH, Builder, Node, ancestors, rewrite
+from flexattn.inductor.op_table import OPS
+from flexattn.tracing.worker import in_clean_thread
+
+_OTHER_RULES: dict[str, rules.Rule] = {"cast": rules.cast, "read": rules.at_a_point}
+
+
+@functools.lru_cache(maxsize=256)
+def over_blocks(mask: Node, sure_of_reads: bool = False) -> Bounds:
+    """It also takes `q_low`, `q_high`, `kv_low` and `kv_high`, each block's first and last position.
+
+    With `sure_of_reads`, a block is not surely visible if it may read outside a tensor.
+    """
+    return in_clean_thread(lambda: _over_blocks(rewrite([mask], {}, Builder())[mask], sure_of_reads))
+
+
+def _over_blocks(mask: Node, sure_of_reads: bool) -> Bounds:
+    bounds: dict[Node, Bounds] = {}
+    for node in ancestors([mask]):
+        if node.axes != BOTH:
+            bounds[node] = _evaluated(node)
+        else:
+            rule = _OTHER_RULES.get(node.op) or OPS[node.op].bounds
+            bounds[node] = rule(node, *(bounds[arg] for arg in node.args))
+    surely, possibly = bounds[mask]
+    for read in (node for node in ancestors([mask]) if sure_of_reads and node.op == "read"):
+        for dimension, index in enumerate(read.args):
+            size = mask.builder.node("size", (), torch.int64, (read.detail, dimension))
+            surely = surely & (bounds[index].low >= -size) & (bounds[index].high < size)
+    return Bounds(surely, possibly)
+
+
+def _evaluated(node: Node) -> Bounds:
+    """For a term that varies along one axis at most."""
+    dtype = rules.bounds_dtype(node.dtype)
+    if node.op == "parameter" and node.axes:
+        return Bounds(*(node.builder.parameter(f"{node.detail}_{end}").to(dtype) for end in Bounds._fields))
+    low = high = node.to(dtype if node.dtype.is_floating_point else torch.promote_types(node.dtype, torch.int32))
+    if node.dtype.is_floating_point and node.axes:  # a minimum may skip NaN
+        low, high = low.eq(low).where(low, -math.inf), high.eq(high).where(high, math.inf)
+    if node.axes:
+        low, high = low.apply("lowest"), high.apply("highest")
+    if node.dtype.is_floating_point:
+        return rules.settled(node, *(rules.widened(low, high) if node.op == "mul" else (low, high)))
+    return Bounds(low.to(dtype), high.to(dtype))

@@ -1,0 +1,55 @@
+"""Fills the mods' tables before an attention kernel, and hands out the sums of the diagonals after it."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from flexattn.inductor import binding, codegen, simplify
+from flexattn.inductor.binding import CallMods
+from flexattn.inductor.codegen import ModSource
+from flexattn.inductor.ir import Node
+from flexattn.inductor.launcher import Template
+from flexattn.inductor.target import target_of
+from flexattn.inductor.writer import TABLE_UNIT
+from flexattn.templates.common.rows import each_position
+from flexattn.templates.problem import Problem
+
+_EACH_POSITION = Template(each_position, aligned=())
+
+
+def prepare(problem: Problem, gradients: Mapping[int, torch.Tensor] | None = None) -> CallMods:
+    query = problem.query
+    mods = binding.for_call(problem.mods, target_of(query.device), query.dtype, problem.extent, gradients)
+    terms = [table.term for table in mods.simplified.tables]
+    mods.buffers["table"] = {n: query.new_empty(_shape(mods, [t]), dtype=t.dtype) for n, t in enumerate(terms)}
+    mods.buffers["sums"] = {
+        number: query.new_zeros(_shape(mods, gradient.indices), dtype=torch.float32)
+        for number, gradient in enumerate(mods.simplified.gradients)
+        if gradient.kind == simplify.BY_DIAGONAL
+    }
+    if terms:
+        _launch(mods, "table", codegen.for_tables(mods.simplified, mods.dialect))
+    return mods
+
+
+def finish(mods: CallMods) -> None:
+    if mods.buffers["sums"]:
+        _launch(mods, "sums", codegen.for_diagonals(mods.simplified, mods.dialect))
+
+
+def _shape(mods: CallMods, terms: Sequence[Node]) -> tuple[int, int, int]:
+    batch, heads = (any(name in term.inputs for term in terms) for name in "bh")
+    return mods.extent.batch if batch else 1, mods.extent.heads if heads else 1, 2 * mods.extent.reach
+
+
+def _launch(mods: CallMods, kind: str, source: ModSource) -> None:
+    batch, heads, length = (max(buffer.shape[axis] for buffer in mods.buffers[kind].values()) for axis in range(3))
+    chunks = length // TABLE_UNIT
+    _EACH_POSITION.launch(
+        batch * heads * chunks,
+        source,
+        {"num_warps": 8},
+        sizes=(heads, chunks),
+        operands=mods.bind(source).operands,
+        CHUNK=TABLE_UNIT,
+    )
