@@ -83,12 +83,13 @@ def cost_of_mask_mod(name: str) -> str:
     case = make_cases("cuda")[name]
     inputs, length = make_inputs(case.shape), case.shape[2]
     mask = flexattn.create_block_mask(case.mask_mod, None, None, length, length)
-    actions = [
-        lambda given=given: results_of(lambda *qkv: flexattn.flex_attention(*qkv, **given), inputs)
-        for given in ({"block_mask": mask}, {"mask_mod": case.mask_mod})
-    ]
-    times = [*median_times(actions), *(wall_time(action, 25) for action in actions)]
-    return f"| {name} | {' | '.join(f'{value:.2f}' for value in times)} |"
+
+    def ten_steps(**masking: Any) -> None:
+        for _ in range(10):
+            results_of(lambda *qkv: flexattn.flex_attention(*qkv, **masking), inputs)
+
+    times = [wall_time(lambda: ten_steps(block_mask=mask), 5), wall_time(lambda: ten_steps(mask_mod=case.mask_mod), 5)]
+    return f"| {name} | {times[0] / 10:.2f} | {times[1] / 10:.2f} |"
 
 
 def main() -> None:
@@ -106,8 +107,8 @@ def main() -> None:
     print(f"| Mask | Tokens {'| flexattn | PyTorch | Gain ' * 2}| flexattn | PyTorch |\n{'|---' * 10}|")
     for row in ROWS:
         print(compare(*row), flush=True)
-    print("\nForward plus backward: milliseconds on the GPU, and with the host's time\n")
-    print(f"| Case {'| block_mask= | mask_mod= ' * 2}|\n{'|---' * 5}|")
+    print("\nMilliseconds for an eager forward and backward, with the host's time\n")
+    print("| Case | block_mask= | mask_mod= |\n|---|---|---|")
     for name in ("causal-2k", "window-16k", "docs-32k"):
         print(cost_of_mask_mod(name), flush=True)
 

@@ -91,9 +91,13 @@ def specialised_ints(mods: Mods) -> IntKinds:
     )
 
 
-def for_mask(mods: Mods, target: Target) -> BoundMods:
+def lowered_mask(mods: Mods) -> Node:
     mask = lowering.lower(mods.program, specialised_ints(mods)).mask
     assert mask is not None
+    return mask
+
+
+def for_mask(mask: Node, mods: Mods, target: Target) -> BoundMods:
     source = codegen.for_mask(mask, _dialect(mods, (mask,), target, fast_math=False))
     return BoundMods(source, tuple(_argument(operand, mods) for operand in source.operands))
 

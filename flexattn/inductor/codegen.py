@@ -9,7 +9,7 @@ from flexattn.inductor import intervals, simplify
 from flexattn.inductor.ir import BOTH, COMPUTED, Node, ancestors, frontier
 from flexattn.inductor.ranges import Ranges
 from flexattn.inductor.simplify import Gradient, Simplified
-from flexattn.inductor.writer import Dialect, Operand, Proofs, Scope, Writer, by_tile, decisive
+from flexattn.inductor.writer import Dialect, Operand, Proofs, Scope, Writer, by_tile, decisive, type_name
 
 #: The most values that are kept in registers across a kernel's loop: of terms, and of sums for captured gradients
 _MOST_HOISTED = 12
@@ -47,12 +47,25 @@ def for_mask(mask: Node, dialect: Dialect) -> ModSource:
     scope = Scope(dialect, Ranges(dict.fromkeys(("b", "h", "kv"), (0, 2**31 - 1))))
     verdict = intervals.over_blocks(mask)
     pairs, blocks = Writer(scope, decisive([mask])), Writer(scope, decisive(verdict))
-    signature = "over_blocks(b, h, q, q_low, q_high, kv, kv_low, kv_high, operands)"
+    summarisers = {}
+    for axis, nodes in intervals.summaries(mask).items():
+        writer = Writer(scope, blocks.exact)
+        for number, node in enumerate(nodes):  # each travels as 64 bits
+            wide = "tl.float64" if node.dtype.is_floating_point else "tl.int64"
+            writer.lines.append(
+                f"tl.store(place + {number}, {writer.value(node)}.to({wide}).to(tl.int64, bitcast=True))"
+            )
+            loaded = f"tl.load(of_{axis} + {number}).to({wide}, bitcast=True)"
+            blocks.names[node] = blocks.assign(f"{loaded}.to({type_name(node.dtype)})")
+        signature = f"summarise_{axis}(b, h, {axis}, place, operands)"
+        summarisers[f"summarise_{axis}"] = writer.function(signature) if nodes else ""
+    signature = "over_blocks(b, h, q_low, q_high, kv_low, kv_high, of_q, of_kv, operands)"
     functions = {
         "mask_mod": pairs.function("mask_mod(b, h, q, kv, operands)", pairs.value(mask)),
         "over_blocks": blocks.function(signature, ", ".join(map(blocks.value, verdict))),
+        **summarisers,
     }
-    return _source(scope, functions)
+    return _source(scope, functions, any(node.op == "read" and node.axes == BOTH for node in ancestors([mask])))
 
 
 @functools.lru_cache(maxsize=256)

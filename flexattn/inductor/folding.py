@@ -103,24 +103,22 @@ class Folder:
 
     def _sum(self, summands: list[Factors]) -> Factors:
         """The score is added last: the other summands may be large, and cancel each other."""
-        lead = next((s for s in summands if s.get(BOTH) in self._moderate), None)
-        others = [summand for summand in summands if summand is not lead]
-        if lead and all(summand.get(BOTH) in self.distances for summand in others):
-            gain = lead.get(UNIFORM)
-            if gain is not None and self._is_positive(gain):
-                lead = {axes: factor for axes, factor in lead.items() if axes != UNIFORM}
-                others = [self._multiply(summand, {UNIFORM: 1 / gain}) for summand in others]
-            total = functools.reduce(operator.add, map(_product, [*others, lead]))
-            self._moderate.add(total)
-            return {BOTH: total} if gain is None or UNIFORM in lead else {UNIFORM: gain, BOTH: total}
-        nodes = sorted(map(_product, summands), key=lambda n: (bool(n.inputs & COMPUTED), _ORDER.index(n.axes)))
-        groups = [[node for node in nodes if node.axes == axes] for axes in _ORDER]
-        self.regrouped |= any(len(group) > 1 for group in groups[:3])
-        return {
-            BOTH: functools.reduce(
-                operator.add, [*(functools.reduce(operator.add, g) for g in groups[:3] if g), *groups[3]]
-            )
-        }
+        distances = [summand for summand in summands if summand.get(BOTH) in self.distances]
+        leads = [summand for summand in summands if summand.get(BOTH) in self._moderate]
+        if len(leads) == 1 and len(distances) == len(summands) - 1:
+            return self._moderate_sum(dict(leads[0]), distances)
+        nodes = sorted(map(_product, summands), key=lambda node: bool(node.inputs & COMPUTED))
+        *narrow, wide = ([node for node in nodes if node.axes == axes] for axes in _ORDER)
+        self.regrouped |= any(len(group) > 1 for group in narrow)
+        return {BOTH: _total([*(_total(group) for group in narrow if group), *wide])}
+
+    def _moderate_sum(self, lead: Factors, distances: list[Factors]) -> Factors:
+        """The score's factor is taken out of the whole sum, if it is positive."""
+        outside = {UNIFORM: lead.pop(UNIFORM)} if self._is_positive(lead.get(UNIFORM)) else {}
+        inverse = {axes: 1 / factor for axes, factor in outside.items()}
+        total = _total([*(_product(self._multiply(distance, inverse)) for distance in distances), _product(lead)])
+        self._moderate.add(total)
+        return outside | {BOTH: total}
 
     def _is_positive(self, node: Node | None) -> bool:
         def leaf_is(leaf: Node) -> bool:
@@ -143,3 +141,7 @@ def _is_open(node: Node) -> bool:
 
 def _product(factors: Factors) -> Node:
     return functools.reduce(operator.mul, (factors[axes] for axes in _ORDER if axes in factors))
+
+
+def _total(nodes: Sequence[Node]) -> Node:
+    return functools.reduce(operator.add, nodes)

@@ -1,7 +1,7 @@
 """A mask over whole blocks: IR that says whether all of a block's pairs are surely visible, and whether any may be.
 
-A term of the queries alone, or of the keys alone, is evaluated at each of a block's positions, which `q` and `kv` hold
-along their last dimension. So its bounds are exact, whatever it reads. Only what joins the two needs interval rules.
+A term of the queries alone, or of the keys alone, is evaluated at each of a block's positions, which `q` and `kv` hold.
+So its bounds are exact, whatever it reads. Only what joins the two needs interval rules.
 """
 
 import functools
@@ -11,7 +11,7 @@ import torch
 
 from flexattn.inductor import interval_rules as rules
 from flexattn.inductor.interval_rules import Bounds
-from flexattn.inductor.ir import BOTH, Builder, Node, ancestors, rewrite
+from flexattn.inductor.ir import BOTH, Builder, Node, ancestors, frontier, rewrite
 from flexattn.inductor.op_table import OPS
 from flexattn.tracing.worker import in_clean_thread
 
@@ -25,6 +25,17 @@ def over_blocks(mask: Node, sure_of_reads: bool = False) -> Bounds:
     With `sure_of_reads`, a block is not surely visible if it may read outside a tensor.
     """
     return in_clean_thread(lambda: _over_blocks(rewrite([mask], {}, Builder())[mask], sure_of_reads))
+
+
+@functools.lru_cache(maxsize=256)
+def summaries(mask: Node) -> dict[str, list[Node]]:
+    """For each axis, the minima and maxima over a block's positions that `over_blocks` rests on."""
+    nodes = frontier(over_blocks(mask), lambda node: node.op in ("lowest", "highest"))
+    return {axis: [node for node in nodes if axis in node.axes] for axis in ("q", "kv")}
+
+
+def summaries_a_block(mask: Node) -> int:
+    return max(map(len, summaries(mask).values()))
 
 
 def _over_blocks(mask: Node, sure_of_reads: bool) -> Bounds:

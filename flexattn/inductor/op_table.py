@@ -72,6 +72,6 @@ OPS: dict[str, Op] = {
     "tanh": Op(torch.tanh, "libdevice.tanh({0})", rules.rising, fast32_nvidia=_TANH_APPROX, costly=True),
     **{name: _in_libdevice(name) for name in MATH},
     # Over a block's positions, for `intervals` alone
-    "lowest": Op(lambda x: x.amin(-1, keepdim=True), "tl.min({0}, 2)"),
-    "highest": Op(lambda x: x.amax(-1, keepdim=True), "tl.max({0}, 2)"),
+    "lowest": Op(lambda x: x.amin(-1, keepdim=True), "tl.min({0}, 0)"),
+    "highest": Op(lambda x: x.amax(-1, keepdim=True), "tl.max({0}, 0)"),
 }

@@ -27,6 +27,9 @@ _UNFUSED_PRODUCT = {
     torch.float64: 'tl.inline_asm_elementwise("mul.rn.f64 $0, $1, $2;", "=d,d,d", [{0}, {1}], tl.float64, True, 1)',
 }
 
+#: Plain Triton would give a load a layout of its own, load each diagonal many times, and convert the tile.
+_LOAD_IN_PLACE = 'tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [{0}], tl.float32, True, 1)'
+
 
 @dataclasses.dataclass(frozen=True)
 class Dialect:
@@ -90,7 +93,7 @@ def _coarser(cast: Node) -> bool:
     return cast.dtype not in (torch.float32, torch.float64)
 
 
-def _type(dtype: torch.dtype) -> str:
+def type_name(dtype: torch.dtype) -> str:
     return "tl.int1" if dtype == torch.bool else f"tl.{DTYPE_NAMES[dtype]}"
 
 
@@ -98,7 +101,9 @@ def _constant(value: float, dtype: torch.dtype) -> str:
     if dtype == torch.float64:
         return f"tl.cast({float_bits(value)}, tl.int64).to(tl.float64, bitcast=True)"
     return (
-        f"tl.cast({value!r}, {_type(dtype)})" if math.isfinite(value) else f'tl.cast(float("{value}"), {_type(dtype)})'
+        f"tl.cast({value!r}, {type_name(dtype)})"
+        if math.isfinite(value)
+        else f'tl.cast(float("{value}"), {type_name(dtype)})'
     )
 
 
@@ -142,17 +147,23 @@ class Writer:
             case "float" if node.dtype == torch.float64:
                 return f"tl.cast({self.operand('float_bits', node.detail)}, tl.int64).to(tl.float64, bitcast=True)"
             case "int" | "float":
-                return f"tl.cast({self.operand(node.op, node.detail)}, {_type(node.dtype)})"
+                return f"tl.cast({self.operand(node.op, node.detail)}, {type_name(node.dtype)})"
             case "cast" if node.dtype == torch.bfloat16 and self.dialect.target == "interpreter":  # it would truncate
                 return f"libdevice.round_to_bfloat16({args[0]}).to(tl.bfloat16)"
             case "cast":
-                return f"{args[0]}.to({_type(node.dtype)})"
+                return f"{args[0]}.to({type_name(node.dtype)})"
             case "read":
                 return self._as_read(node, self._load(node))
             case "table":
-                origin = self.origin("table", node.detail, [self.scope.tables[node.detail]])
-                return self._as_read(node, f"tl.load({' + '.join([origin, *args])})")
+                return self._as_read(node, self._look_up(node, args))
         return self._operation(node, args)
+
+    def _look_up(self, node: Node, args: list[str]) -> str:
+        address = " + ".join([self.origin("table", node.detail, [self.scope.tables[node.detail]]), *args])
+        portable = self.dialect.target == "cuda" and not self.scope.stepwise
+        # Not if it may become an index: the pipeliner would run the bare instruction for a tile that is not there.
+        in_place = portable and node.axes == BOTH and node.dtype == torch.float32 and node not in self.exact
+        return (_LOAD_IN_PLACE if in_place else "tl.load({0})").format(address)
 
     def _operation(self, node: Node, args: list[str]) -> str:
         op, nvidia = OPS[node.op], self.dialect.target == "cuda"

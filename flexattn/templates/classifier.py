@@ -1,10 +1,11 @@
 """Launches the kernels that build a mask's block states, without waiting for them."""
 
-import torch
-import triton
+from typing import Any
 
-from flexattn.inductor import binding
-from flexattn.inductor.launcher import Template
+import torch
+
+from flexattn.inductor import binding, intervals
+from flexattn.inductor.launcher import Literal, Template
 from flexattn.inductor.target import target_of
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.states import count_blocks
@@ -13,46 +14,57 @@ from flexattn.templates.common import classify as kernels
 from flexattn.templates.problem import Blocks
 from flexattn.tracing.program import Mods
 
+_SUMMARISE = Template(kernels.summarise_blocks, aligned=())
 _CLASSIFY = Template(kernels.classify_blocks, aligned=())
 _CLASSIFY_SMALL = Template(kernels.classify_small_blocks, aligned=())
 
-#: A program holds this many positions along each axis. Larger blocks are so few that they are not analysed.
-_POSITIONS = 4096
+_GROUP: int = kernels.GROUP.value
 
 #: A block of fewer pairs is sooner evaluated than analysed.
 _SMALL_BLOCK = 256
 
+#: One program summarises a block. Those with a longer side are too few to need it.
+_LONGEST_SUMMARISED = 4096
+
+_OPTIONS = {"num_warps": 4}
+
 
 def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right: bool) -> None:
     states, size, target = blocks.states, blocks.size, target_of(blocks.states.device)
-    source, operands = binding.for_mask(mods, target)
+    mask = binding.lowered_mask(mods)
+    source, operands = binding.for_mask(mask, mods, target)
     batch, heads, rows, columns = states.shape
-    sizes, options = (heads, *lengths, int(bottom_right)), {"num_warps": 4}
+    sizes = (heads, *lengths, int(bottom_right))
+    shared: dict[str, Any] = {"operands": operands, "BLOCKS": size}
+    row_groups, runs = count_blocks(rows, _GROUP), count_blocks(columns, _GROUP)
     if size[0] * size[1] < _SMALL_BLOCK and not blocks.built_for:
-        programs = batch * heads * count_blocks(rows, 32) * count_blocks(columns, 32)
         _CLASSIFY_SMALL.launch(
-            programs, source, options, states=states, sizes=sizes, operands=operands, BLOCKS=size, STEP=32
+            batch * heads * row_groups * runs, source, _OPTIONS, states=states, sizes=sizes, **shared
         )
         return
-    spans = tuple(int(triton.next_power_of_2(length)) for length in size)
-    group = min(32, max(1, _POSITIONS // max(spans)))
-    table, row_groups, runs = (), count_blocks(rows, group), count_blocks(columns, group)
+    shared["table"], room = (), (rows, columns)
     if blocks.built_for:
-        offsets, tiles = Offsets(*blocks.built_for), (group * size[0], group * size[1])
-        table = packing.lay_out(offsets, lengths, blocks, tiles, key_rows=False)
+        offsets, tiles = Offsets(*blocks.built_for), (_GROUP * size[0], _GROUP * size[1])
+        shared["table"] = packing.lay_out(offsets, lengths, blocks, tiles, key_rows=False)
         row_groups, runs = packing.most_tiles(offsets, lengths[0], tiles[0]), 1  # the host knows no row's length
+        room = (packing.most_tiles(offsets, lengths[0], size[0]), packing.most_tiles(offsets, lengths[1], size[1]))
+
+    spans, count = tuple(1 << (side - 1).bit_length() for side in size), intervals.summaries_a_block(mask)
+    shared["summaries"], analyse = (), not count or max(size) <= _LONGEST_SUMMARISED
+    if count and analyse:
+        buffer = states.new_empty((batch * heads, sum(room), count), dtype=torch.int64)
+        shared["summaries"] = (buffer, Literal(count), room[0], sum(room))
+        programs = batch * heads * row_groups * _GROUP
+        _SUMMARISE.launch(programs, source, {"num_warps": 1}, sizes=(*sizes, row_groups), SPANS=spans, **shared)
     groups = batch * heads * row_groups * runs
-    lanes = torch.sym_min(2 * group, count_blocks(32 * target.processors if target.processors > 1 else 2, groups))
+    lanes = torch.sym_min(2 * _GROUP, count_blocks(32 * target.processors, groups)) if target.processors > 1 else 2
     _CLASSIFY.launch(
         groups * lanes,
         source,
-        options,
+        _OPTIONS,
         states=(states, rows * columns),
-        table=table,
         sizes=(*sizes, row_groups, runs, lanes),
-        operands=operands,
-        BLOCKS=size,
-        GROUP=group,
-        SPANS=spans if max(spans) <= _POSITIONS else (0,),
-        STRIP=(min(spans[0], 32), min(spans[1], 128)),
+        STRIP=(min(spans[0], 16), min(spans[1], 128), min(7, max(1, spans[0] // 16 - 1))),
+        ANALYSE=analyse,
+        **shared,
     )

@@ -1,12 +1,15 @@
 """Launches the Hopper kernels."""
 
+import functools
 from typing import Any
 
 import torch
 
 from flexattn.inductor.binding import CallMods
 from flexattn.inductor.codegen import Kernel
+from flexattn.inductor.ir import BOTH, ancestors
 from flexattn.inductor.launcher import Template
+from flexattn.inductor.simplify import BY_PAIR, GENERAL, Simplified
 from flexattn.inductor.target import target_of
 from flexattn.templates import planning, row_passes, tabulation
 from flexattn.templates.hopper.backward import hopper_backward
@@ -43,10 +46,10 @@ def backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
     tile_q, tile_kv = (_NARROW, _NARROW) if problem.repeatable else _widest_tiles(problem)
     width, packed = tile_width(problem.key), problem.is_packed
-    # Narrow heads leave registers for twice the queries, unless a score_mod needs them.
-    if max(width, tile_width(problem.value)) > 64 or mods.simplified.score is not None or tile_kv == _NARROW:
+    # Narrow heads leave registers for twice the queries, unless the score_mod needs them.
+    if max(width, tile_width(problem.value)) > 64 or not _is_light(mods.simplified) or tile_kv == _NARROW:
         tile_q = _NARROW
-    work = planning.schedule(problem, mods, tile_q, tile_kv, Kernel(True, True, _spare_tiles(problem, backward=True)))
+    work = planning.schedule(problem, mods, tile_q, tile_kv, Kernel(True, True, _spare_tiles(problem)))
     dq_sum = gradients.lse.new_zeros(problem.query.shape) if tile_kv == _WIDE else None
     row_terms = row_passes.prepare(problem, gradients, mods, work.table)
     grad_out = describe(gradients.grad_out, tile_q, packed)  # for both passes, since it may take a copy
@@ -76,7 +79,7 @@ def backward(problem: Problem, gradients: Gradients) -> None:
 
 def _launch_resident(template: Template, problem: Problem, mods: CallMods, tile: int, **arguments: Any) -> Table:
     """A kernel whose blocks draw tiles of queries until none is left."""
-    work = planning.schedule(problem, mods, tile, tile, Kernel(False, True, _spare_tiles(problem, template is _DQ)))
+    work = planning.schedule(problem, mods, tile, tile, Kernel(False, True, _spare_tiles(problem)))
     template.launch(
         min(work.items, target_of(problem.query.device).processors * _WIDE // tile),
         work.source,
@@ -91,10 +94,18 @@ def _launch_resident(template: Template, problem: Problem, mods: CallMods, tile:
     return work.table
 
 
-def _spare_tiles(problem: Problem, backward: bool) -> float:
-    if max(tile_width(problem.key), tile_width(problem.value)) <= 64:
-        return 1
-    return 0 if backward else 0.5
+@functools.lru_cache(maxsize=256)
+def _is_light(mods: Simplified) -> bool:
+    """Whether the score_mod only adds a bias that takes half a tile of registers, as a table of diagonals does."""
+    steps = [node for node in ancestors([mods.score], lambda node: node.op == "table") if node.axes == BOTH]
+    simple = all(node.op in ("parameter", "table", "add", "mul") for node in steps)
+    learns_little = len(mods.gradients) <= 1 and all(g.kind not in (BY_PAIR, GENERAL) for g in mods.gradients)
+    return simple and len(steps) <= 5 and mods.score_gradient is None and learns_little
+
+
+def _spare_tiles(problem: Problem) -> float:
+    """The room that the accumulators leave in the registers: see `Kernel`."""
+    return 1 if max(tile_width(problem.key), tile_width(problem.value)) <= 64 else 0.5
 
 
 def _options(rows: int) -> dict[str, int]:

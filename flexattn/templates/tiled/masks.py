@@ -2,7 +2,7 @@
 
 import torch
 
-from flexattn.inductor import binding, intervals, lowering
+from flexattn.inductor import binding, intervals
 from flexattn.sparsity.offsets import Offsets, read_spans, split_states
 from flexattn.sparsity.states import FULL, PARTIAL
 from flexattn.templates.problem import Blocks
@@ -12,8 +12,7 @@ from flexattn.tracing.program import Mods
 
 
 def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right: bool) -> None:
-    mask = lowering.lower(mods.program, binding.specialised_ints(mods)).mask
-    assert mask is not None
+    mask = binding.lowered_mask(mods)
     device, parts = blocks.states.device, [(blocks.states, lengths)]
     judge = Evaluator(intervals.over_blocks(mask, sure_of_reads=True), mods, device)
     evaluate = Evaluator([mask], mods, device)
