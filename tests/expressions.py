@@ -6,8 +6,8 @@ import torch
 
 SIZE = 257
 
-#: For each kind of value: how to make one from others, and the leaves. `{i}` is an int32, `{l}` an int64, `{f}` a float,
-#: `{t}` a truth, `{s}` a score, `{p}` a sum of positions, `{n}` a constant, `{d}` a divisor and `{c}` a comparison.
+#: For each kind of value: how to make one from others, and the leaves. `{i}` is an int32, `{l}` an int64, `{f}` a
+#: float, `{t}` a truth, `{s}` a score, `{p}` a sum of positions, `{n}` a constant, `{d}` a divisor, `{c}` a comparison.
 GRAMMAR = {
     "n": ([], ["-70", "-16", "-1", "0", "1", "3", "16", "40", "64", "150"]),
     "d": ([], ["-64", "-7", "-1", "2", "3", "16", "50", "128"]),

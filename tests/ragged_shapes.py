@@ -5,7 +5,6 @@ import itertools
 import torch
 
 from flexattn import BlockMask, create_block_mask, create_varlen_block_mask, flex_attention, flex_attention_varlen
-from tests.judge import causal
 
 
 def run(label, attention, q_shape, kv_shape, backend, **keywords):
@@ -13,9 +12,11 @@ def run(label, attention, q_shape, kv_shape, backend, **keywords):
     q, k, v = (torch.randn(shape).to("cuda", torch.bfloat16).requires_grad_() for shape in shapes)
     table = torch.randn(2, 50).cuda().requires_grad_()
     score_mod = lambda s, b, h, q, kv: s * table[h, kv] + table[h, q - kv]  # mostly out of range
-    out = attention(q, k, v, score_mod=score_mod, enable_gqa=True, kernel_options={"BACKEND": backend}, **keywords)
+    out = attention(
+        q, k, v, enable_gqa=True, kernel_options={"BACKEND": backend}, **{"score_mod": score_mod} | keywords
+    )
     out.sum().backward()
-    assert all(tensor.grad.isfinite().all() for tensor in (q, k, v, table))
+    assert all(tensor.grad.isfinite().all() for tensor in (q, k, v, table) if tensor.grad is not None)
     print(backend, label)
 
 
@@ -27,14 +28,24 @@ def dense(backend):
         run((q_len, kv_len, size), flex_attention, (2, 2, q_len), (2, 1, kv_len), backend, block_mask=mask)
 
 
+def pair_biases(backend):
+    """One that just covers the lengths, so that whole tiles are read unchecked, and one that ends too early."""
+    for shape in ((2, 2, 250, 264), (2, 2, 200, 133)):
+        bias = torch.randn(shape).cuda().requires_grad_()
+        score_mod = lambda s, b, h, q, kv, bias=bias: s + bias[b, h, q, kv]
+        run(shape, flex_attention, (2, 2, 250), (2, 1, 264), backend, score_mod=score_mod)
+        assert bias.grad.isfinite().all()
+
+
 def packed(backend):
     """With few keys and with many, which get different tiles, and with offsets that are wrong in every way."""
     values = [[0, 0, 1, 131], [0, 70, 70, 129], [90, 2**31 - 1, -(2**31), 100], [-5, 131, 7, 10**6]]
     offsets = [torch.tensor(row, dtype=torch.int32).cuda() for row in values]
+    mask_mod = lambda b, h, q, kv: q // 3 >= kv // 3  # for which each block is summarised
     names = ("cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_q_padded", "cu_seqlens_k_padded")
     for total_k, chosen in itertools.product((129, 4000), ((0, 1), (1, 0), (2, 3), (3, 2), (0, 1, 2, 3), (3, 2, 1, 0))):
         given = {name: offsets[number] for name, number in zip(names, chosen, strict=False)}
-        mask = create_varlen_block_mask(causal, offsets[chosen[0]], offsets[1], 131, total_k)
+        mask = create_varlen_block_mask(mask_mod, offsets[chosen[0]], offsets[1], 131, total_k)
         run((total_k, chosen), flex_attention_varlen, (131, 2), (total_k, 1), backend, block_mask=mask, **given)
 
 
@@ -45,5 +56,5 @@ def mapped(backend):
 
 
 if __name__ == "__main__":
-    for backend, cases in itertools.product(("HOPPER", "TRITON"), (dense, packed, mapped)):
+    for backend, cases in itertools.product(("HOPPER", "TRITON"), (dense, pair_biases, packed, mapped)):
         cases(backend)

@@ -1,5 +1,6 @@
 """What only a GPU can show."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -10,7 +11,16 @@ import torch
 import triton
 
 from benchmarks import accuracy
-from flexattn import BlockMask, PerformanceWarning, errors, explain, flex_attention, flex_attention_varlen, reference
+from flexattn import (
+    BlockMask,
+    PerformanceWarning,
+    errors,
+    explain,
+    flex_attention,
+    flex_attention_varlen,
+    masks,
+    reference,
+)
 from tests.judge import TOLERANCE, assert_near, captured, causal, check, on
 from tests.packed import check_packed, make_batch
 
@@ -166,6 +176,37 @@ def test_cuda_graph_reads_lists_afresh(name):
         graph.replay()
         for ours, exact in zip(results, step(reference.flex_attention), strict=True):
             assert_near(ours, exact, 2 * TOLERANCE[GPU.dtype], 0, "result")
+
+
+def test_cuda_graph_builds_masks_afresh(name):
+    qkv, ids, table = GPU.qkv(1, 2, 512), GPU.tensor([0] * 512), GPU.learnable(2, 1024)
+    score_mod = lambda s, b, h, q, kv: s + table[h, q - kv]
+
+    def step(attention=flex_attention):
+        out = attention(*qkv, score_mod, GPU.mask(masks.documents(ids), 512)) + attention(*qkv, mask_mod=causal)
+        return out, *torch.autograd.grad(out.square().sum(), [*qkv, table])
+
+    graph, results = captured(step)
+    for size in (100, 256):
+        ids.copy_(torch.arange(512) // size)
+        table.data.normal_()
+        graph.replay()
+        for ours, exact in zip(results, step(reference.flex_attention), strict=True):
+            assert_near(ours, exact, 2 * TOLERANCE[GPU.dtype], 0, "result")
+
+
+def test_mask_of_a_million_tokens():
+    """With 32 heads that the mod ignores. Documents of two and a half blocks repeat their pattern every five."""
+    gc.collect()
+    length, before = 1 << 20, torch.cuda.memory_allocated()
+    ids = torch.arange(length, device="cuda") // 320
+    mask, corner = (GPU.mask(masks.documents(ids), size, heads=32) for size in (length, 640))
+    q = torch.zeros(1, 32, length, 16, dtype=GPU.dtype, device="cuda")
+    flex_attention(q, q, q, block_mask=mask)
+    del q
+    assert torch.cuda.memory_allocated() - before - ids.nbytes < 64 * 2**20 + 2**16
+    pattern = torch.block_diag(*[corner._states[0, 0]] * 1639)[:8192, :8192]
+    assert torch.equal(mask._states[0, 31], pattern)
 
 
 @pytest.mark.parametrize("learns", [False, True])

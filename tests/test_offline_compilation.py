@@ -12,7 +12,15 @@ from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitiv
 from torch._inductor.compile_fx import compile_fx
 from triton.runtime import Autotuner
 
-from flexattn import BlockMask, create_block_mask, create_varlen_block_mask, flex_attention, flex_attention_varlen
+from flexattn import (
+    BlockMask,
+    create_block_mask,
+    create_varlen_block_mask,
+    flex_attention,
+    flex_attention_varlen,
+    masks,
+    mods,
+)
 from tests import offline, test_operators
 from tests.judge import causal
 
@@ -34,6 +42,10 @@ def demanding(q, k, v):
 def indexed_by_score(q, k, v):
     table = torch.ones(2)
     return flex_attention(q, k, v, lambda s, *_: s * table[(s > 0).long()], enable_gqa=True)
+
+
+def relative(q, k, v):
+    return flex_attention(q, k, v, mods.relative_bias(torch.zeros(4, 65, requires_grad=True)), enable_gqa=True)
 
 
 def packed(q, k, v, sequences=2):
@@ -73,6 +85,7 @@ def compile_and_check(card, backend, attention, *shape):
         ("sm86", plain, torch.float32, 512),
         ("sm90", indexed_by_score, torch.float16, 16),
         ("sm80", mapped, torch.float16, 64),
+        ("sm86", relative, torch.float16, 128),
         ("gfx942", packed, torch.float16, 64),
         ("gfx942", demanding, torch.float16, 80),
         ("gfx942", plain, torch.float32, 512),
@@ -92,8 +105,9 @@ def test_portable_templates(card, attention, dtype, dim):
         (packed_and_long, torch.bfloat16, (128, 128)),
         (packed, torch.float16, (64, 64)),
         (mapped, torch.bfloat16, (128, 128)),
+        (relative, torch.bfloat16, (64, 64)),
     ],
-    ids=["128", "64", "demanding", "long", "short", "mapped"],
+    ids=["128", "64", "demanding", "long", "short", "mapped", "relative"],
 )
 def test_hopper_templates(attention, dtype, dims):
     kernels = compile_and_check("sm90", "HOPPER", attention, dtype, *dims)
@@ -121,7 +135,7 @@ def test_every_operation_compiles(card):
             operands = test_operators.operands(kind, len(table), "cpu")
             mod = test_operators.one_for_each_head(list(table.values()), operands)
             create_block_mask(lambda b, h, q, kv, mod=mod: mod(kv.float(), b, h, q, kv) > 0, 1, 2, 64, 64, "cpu", 32)
-    assert len(kernels) == len(tables)
+    assert len(kernels) == 2 * len(tables)  # one kernel summarises the blocks, and one classifies them
 
 
 def test_cache_keys_do_not_depend_on_the_order_of_calls():
@@ -163,8 +177,9 @@ def nodes_for_inductor(attention):
 def test_inductor_takes_no_input_to_be_written(by_score):
     """It would copy the input, and give up CUDA graphs."""
     table, mask = torch.zeros(4, 512, requires_grad=True), create_block_mask(causal, None, None, 512, 512, "cpu", 48)
-    score_mod = lambda s, b, h, q, kv: s + table[h, s.long() if by_score else q - kv]
-    nodes = nodes_for_inductor(lambda q, k, v: flex_attention(q, k, v, score_mod, mask, enable_gqa=True))
+    score_mod = lambda s, b, h, q, kv: s + table[h, s.long() if by_score else q - kv] * table[h, kv]
+    masking = {"block_mask": mask} if by_score else {"mask_mod": masks.documents(torch.arange(512) // 100)}
+    nodes = nodes_for_inductor(lambda q, k, v: flex_attention(q, k, v, score_mod, enable_gqa=True, **masking))
     written = [node.kwargs["kwargs"][name] for node in nodes for name in node.kwargs.get("tensors_to_clone", ())]
     assert written and not [node for node in written if node.op == "placeholder"]
 
@@ -172,17 +187,17 @@ def test_inductor_takes_no_input_to_be_written(by_score):
 @pytest.mark.parametrize("kind", ["packed", "mapped"])
 def test_inductor_takes_no_offsets_or_map_to_be_written(kind):
     cu, block_map = torch.tensor([0, 300, 1024]), torch.ones(1, 4, 8, 8, dtype=torch.bool)
-    masks = (
+    built = (
         create_varlen_block_mask(causal, cu, cu, 1024, 1024),
         BlockMask.from_block_map(block_map, 64, kv_block_sizes=cu[:1].repeat(8)),
     )
 
     def attention(*qkv):
         if kind == "mapped":
-            return flex_attention(*qkv, block_mask=masks[1], enable_gqa=True)
+            return flex_attention(*qkv, block_mask=built[1], enable_gqa=True)
         qkv = [tensor.transpose(1, 2).flatten(0, 1) for tensor in qkv]
         built_here = flex_attention_varlen(*qkv, cu, cu, mask_mod=causal, enable_gqa=True)
-        return built_here + flex_attention_varlen(*qkv, cu, cu, block_mask=masks[0], enable_gqa=True)
+        return built_here + flex_attention_varlen(*qkv, cu, cu, block_mask=built[0], enable_gqa=True)
 
     nodes = nodes_for_inductor(attention)
     written = [

@@ -56,7 +56,7 @@ class Both:
 
 
 def assert_same(got, want, source):
-    """Either form is off by a float32 ulp of the scores, which shows where they cancel, as in `30 * tanh(s / 30) - s`."""
+    """Either form is off by a float32 ulp of the scores. That shows if they cancel: `30 * tanh(s / 30) - s`."""
     got, want = torch.broadcast_tensors(got, want)
     assert_near(got, want.double(), 2e-5, 2**-23 / 2e-5 * want.numel() ** 0.5, source)
 
