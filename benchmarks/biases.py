@@ -23,7 +23,10 @@ BIASES: dict[str, tuple[tuple[int, ...], Callable[[torch.Tensor], Any]]] = {
     "pair": ((HEADS, LENGTH, LENGTH), lambda t: lambda s, b, h, q, kv: s + t[h, q, kv]),
 }
 
-#: With its default of three stages, PyTorch's kernel may not fit in shared memory.
+#: PyTorch's backward takes a large part of a second for these, and is timed once.
+SLOW = ("per head", "T5")
+
+#: With a bias and its default of three stages, PyTorch's kernel may not fit in shared memory.
 CONTENDERS: dict[str, dict[str, Any]] = {
     "flexattn": {},
     "flexattn TRITON": {"BACKEND": "TRITON"},
@@ -37,13 +40,14 @@ def make_table(name: str) -> torch.Tensor:
 
 def make_actions(name: str, contender: str, inputs: list[torch.Tensor], table: torch.Tensor) -> list[Callable[[], Any]]:
     """The forward, and the backward."""
-    attention, score_mod = flexattn.flex_attention, BIASES[name][1](table)
+    attention, score_mod, options = flexattn.flex_attention, BIASES[name][1](table), CONTENDERS[contender]
     if contender == "PyTorch":
         torch.compiler.reset()
         attention = torch.compile(torch_flex.flex_attention, dynamic=False, fullgraph=True)
+        options = options if score_mod else {}
 
     def forward() -> torch.Tensor:
-        return attention(*inputs[:3], score_mod, kernel_options=CONTENDERS[contender])
+        return attention(*inputs[:3], score_mod, kernel_options=options)
 
     out, leaves = forward(), [*inputs[:3], *([table] if score_mod else [])]
     return [forward, lambda: torch.autograd.grad(out, leaves, inputs[3], retain_graph=True)]
@@ -55,6 +59,9 @@ def truth(name: str, inputs: list[torch.Tensor], table: torch.Tensor) -> list[to
     mod, outs = BIASES[name][1](leaves[3]), []
     for head in range(HEADS):
         placed = mod and (lambda s, b, h, q, kv, head=head: mod(s, b, h + head, q, kv))
+        if name == "T5":  # by way of each distance: autograd is very slow to add millions of pairs to one bucket
+            by_distance = mod(0, 0, head, 0, torch.arange(-LENGTH, LENGTH, device="cuda"))
+            placed = lambda s, b, h, q, kv, row=by_distance: s + row[kv - q + LENGTH]
         outs.append(flexattn.reference.flex_attention(*(x[:, head : head + 1] for x in leaves[:3]), placed))
         outs[-1].backward(inputs[3][:, head : head + 1].double())
     return [torch.cat(outs, 1).detach(), *(leaf.grad for leaf in leaves if leaf.grad is not None)]
@@ -65,21 +72,23 @@ def warm_caches(name: str, contender: str) -> None:
     make_actions(name, contender, make_inputs(SHAPE), make_table(name))[1]()
 
 
-def measure(name: str, contenders: list[str]) -> list[float]:
-    """Each contender's forward and backward, and last flexattn's backward with no bias."""
+def measure(name: str) -> list[float]:
+    """flexattn's backward with no bias, and then each contender's forward and backward."""
     inputs, table = make_inputs(SHAPE), make_table(name)
-    exact, actions = truth(name, inputs, table), []
-    for contender in contenders:
+    exact, actions = truth(name, inputs, table), make_actions("none", "flexattn", inputs, table)[1:]
+    for contender in CONTENDERS:
         forward, backward = make_actions(name, contender, inputs, table)
         for got, want in zip((forward(), *backward()), exact, strict=True):
             if not (error := float((got.detach() - want).norm() / want.norm())) < TOLERANCE:
                 raise RuntimeError(f"{contender} is wrong for {name}: an error of {error:.2e} in {tuple(want.shape)}")
         actions += [forward, backward]
-    return median_times([*actions, make_actions("none", "flexattn", inputs, table)[1]], 5 if name in SLOW else 25)
+    return median_times(actions[:-1]) + median_times(actions[-1:], 1) if name in SLOW else median_times(actions)
 
 
-#: PyTorch takes most of a second for these.
-SLOW = ("per head", "T5")
+def compare(name: str) -> str:
+    plain, *times = measure(name)
+    cells = " | ".join(f"{times[n]:.2f} / {times[n + 1]:.2f}" for n in range(0, len(times), 2))
+    return f"| {name} | {cells} | {times[1] / plain:.2f} | {sum(times[-2:]) / sum(times[:2]):.2f} |"
 
 
 def main() -> None:
@@ -92,9 +101,7 @@ def main() -> None:
     print("Milliseconds forward / backward\n")
     print(f"| Bias | {' | '.join(CONTENDERS)} | Backward over none | Gain over PyTorch |\n{'|---' * 6}|")
     for name in names:
-        *times, plain = measure(name, list(CONTENDERS))
-        cells = " | ".join(f"{times[n]:.2f} / {times[n + 1]:.2f}" for n in range(0, len(times), 2))
-        print(f"| {name} | {cells} | {times[1] / plain:.2f} | {sum(times[-2:]) / sum(times[:2]):.2f} |", flush=True)
+        print(compare(name), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from torch.nn.attention import flex_attention as torch_flex
 
 import flexattn
 from benchmarks.cases import make_cases
-from benchmarks.harness import configure, describe_machine, in_parallel, make_inputs, median_times, results_of
+from benchmarks.harness import configure, describe_machine, make_inputs, median_times, results_of
 
 LENGTHS = {"32k": 1 << 15, "128k": 1 << 17, "1M": 1 << 20}
 ROWS = [
@@ -21,13 +21,13 @@ ROWS = [
 
 
 def make_mod(kind: str, length: int, device: str = "cuda") -> Callable[..., torch.Tensor]:
-    """Analysis decides no block of the last three. In two of them most blocks are hidden, and must be read whole."""
+    """Analysis decides no block of the last three. Most blocks of "hashed" and "table" must be read to their end."""
     if kind == "window":
         return lambda b, h, q, kv: (q >= kv) & (q - kv <= 1024)
     if kind == "scattered":
         return lambda b, h, q, kv: (q + 3 * kv) % 7 == 0
     if kind == "hashed":
-        return lambda b, h, q, kv: (q * 7919 + kv * 104729) % 1000003 == 0
+        return lambda b, h, q, kv: (q * 7919 + kv * 54311) % 1000003 == 0
     sizes = torch.randint(1, 6000, (length // 1000,), generator=torch.Generator().manual_seed(0))
     document = torch.repeat_interleave(sizes)[:length].to(device)
     if kind == "table":
@@ -41,11 +41,6 @@ def builders(kind: str, name: str) -> list[Callable[[], Any]]:
     length, theirs = LENGTHS[name], torch.compile(torch_flex.create_block_mask, dynamic=False, fullgraph=True)
     arguments = (make_mod(kind, length), None, None, length, length, "cuda")
     return [lambda: flexattn.create_block_mask(*arguments), lambda: theirs(*arguments)]
-
-
-def warm_caches(kind: str, name: str) -> None:
-    for build in builders(kind, name):
-        build()
 
 
 def wall_time(action: Callable[[], object], rounds: int, wait: Callable[[], None] = torch.cuda.synchronize) -> float:
@@ -68,15 +63,22 @@ def built(build: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def compare(kind: str, name: str) -> str:
-    actions, rounds = builders(kind, name), 3 if name == "1M" else 25
+    actions = builders(kind, name)
     (ours, our_size), (theirs, their_size) = map(built, actions)
     for field in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
         if not torch.equal(getattr(ours, field), getattr(theirs, field)):
             raise RuntimeError(f"{kind} at {name}: {field} differs from PyTorch's")
     del ours, theirs
-    on_gpu, wall = median_times(actions, rounds), [wall_time(action, rounds) for action in actions]
+    rounds = [25, 1 if name == "1M" else 25]  # there PyTorch takes a second
+    on_gpu = [median_times([action], count)[0] for action, count in zip(actions, rounds, strict=True)]
+    wall = list(map(wall_time, actions, rounds))
     cells = [f"{times[0]:.3f} | {times[1]:.2f} | {times[1] / times[0]:.1f}" for times in (on_gpu, wall)]
     return f"| {kind} | {name} | {' | '.join(cells)} | {our_size:.2f} | {their_size:.0f} |"
+
+
+def time_on_cpu(length: int) -> float:
+    mod = make_mod("documents", length, "cpu")
+    return wall_time(lambda: flexattn.create_block_mask(mod, None, None, length, length, "cpu"), 3, lambda: None)
 
 
 def cost_of_mask_mod(name: str) -> str:
@@ -94,14 +96,10 @@ def cost_of_mask_mod(name: str) -> str:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    length = LENGTHS["128k"]
-    mod = make_mod("documents", length, "cpu")
-    on_cpu = wall_time(lambda: flexattn.create_block_mask(mod, None, None, length, length, "cpu"), 3, lambda: None)
-    print(f"documents at 128k on {torch.get_num_threads()} CPU threads: {on_cpu:.0f} ms\n")
+    print(f"documents at 128k on {torch.get_num_threads()} CPU threads: {time_on_cpu(LENGTHS['128k']):.0f} ms\n")
     if not torch.cuda.is_available():
         return
     configure()
-    in_parallel(warm_caches, ROWS)
     print(describe_machine())
     print("Milliseconds on the GPU, milliseconds with the host's time, and MiB held\n")
     print(f"| Mask | Tokens {'| flexattn | PyTorch | Gain ' * 2}| flexattn | PyTorch |\n{'|---' * 10}|")

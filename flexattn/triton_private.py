@@ -29,7 +29,6 @@ __all__ = [
     "tma_load",
     "tma_store",
     "tma_store_wait",
-    "trust_constants",
     "warpgroup_mma",
     "warpgroup_mma_wait",
 ]
@@ -48,11 +47,6 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_add = getattr(tma, "async_atomic_add", _tma_add_by_builder)
 tma_store_wait = tma.store_wait
-
-
-def trust_constants(kernel: Any) -> None:
-    """At every launch Triton would check that none of the kernel's global constants has changed, at 5 µs each."""
-    kernel.used_global_vals = {}
 
 
 class _InterpretedLibdevice:

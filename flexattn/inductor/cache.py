@@ -45,6 +45,11 @@ def settle_key(function: Any) -> None:
         _ = function.cache_key
 
 
+def trust_constants(kernel: Any) -> None:
+    """At every launch Triton would check that none of the kernel's global constants has changed, at 5 µs each."""
+    kernel.used_global_vals = {}
+
+
 @functools.cache
 def library_digest() -> str:
     """Changes with the library's source, which `torch.compile`'s caches do not look at."""

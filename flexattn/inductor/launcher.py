@@ -80,8 +80,6 @@ def _flatten(value: Any, flat: list[Any]) -> Any:
 
 @functools.cache
 def _entry(template: Template, mods: ModSource | None, layout: tuple[tuple[str, Any], ...]) -> Any:
-    from flexattn.triton_private import trust_constants  # this module is also imported where Triton is missing
-
     body = template.function.fn
     parameters: dict[str, list[str]] = {name: [] for name, _ in layout}
     arguments = [f"{name}={_spell(shape, _namer(name, parameters[name]))}" for name, shape in layout]
@@ -99,7 +97,7 @@ def _entry(template: Template, mods: ModSource | None, layout: tuple[tuple[str, 
     module = cache.load_source("\n\n\n".join(section.rstrip() for section in sections if section) + "\n")
     entry = getattr(module, f"flexattn_{body.__name__}")
     cache.settle_key(entry)
-    trust_constants(entry)
+    cache.trust_constants(entry)
     return entry
 
 

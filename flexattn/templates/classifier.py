@@ -28,6 +28,9 @@ _LONGEST_SUMMARISED = 4096
 
 _OPTIONS = {"num_warps": 4}
 
+#: The rows and the columns of a strip, and how many strips' loads may be under way at once
+_STRIP = (16, 128, 7)
+
 
 def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right: bool) -> None:
     states, size, target = blocks.states, blocks.size, target_of(blocks.states.device)
@@ -64,7 +67,7 @@ def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right:
         _OPTIONS,
         states=(states, rows * columns),
         sizes=(*sizes, row_groups, runs, lanes),
-        STRIP=(min(spans[0], 16), min(spans[1], 128), min(7, max(1, spans[0] // 16 - 1))),
+        STRIP=tuple(map(min, _STRIP, (*spans, max(1, spans[0] // _STRIP[0] - 1)))),
         ANALYSE=analyse,
         **shared,
     )

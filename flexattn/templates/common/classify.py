@@ -121,19 +121,21 @@ def classify_block(row, column, site, operands, BLOCKS, STRIP, MODS):
     q_first, kv_first = row * BLOCKS[0], column * BLOCKS[1]
     height, width = tl.minimum(site[2] - q_first, BLOCKS[0]), tl.minimum(site[3] - kv_first, BLOCKS[1])
     middle, ends = q_first + tl.minimum(height, STRIP[0]), (kv_first, kv_first + width)
-    some_visible, some_hidden = look_at((q_first, middle), ends, site, operands, STRIP, 1, MODS)
+    some_visible, some_hidden = look_at((q_first, middle), ends, site, operands, BLOCKS, STRIP, 1, MODS)
     TOGETHER: tl.constexpr = STRIP[2] if MODS[LOADS_EACH_PAIR] else 1  # loads that are under way at once
     if (some_visible != some_hidden) & (height > STRIP[0]):
-        more_visible, more_hidden = look_at((middle, q_first + height), ends, site, operands, STRIP, TOGETHER, MODS)
+        rest = (middle, q_first + height)
+        more_visible, more_hidden = look_at(rest, ends, site, operands, BLOCKS, STRIP, TOGETHER, MODS)
         some_visible, some_hidden = some_visible | more_visible, some_hidden | more_hidden
     return state_of(some_visible, (some_hidden == 0) & (height == BLOCKS[0]) & (width == BLOCKS[1]))
 
 
 @triton.jit
-def look_at(queries, keys, site, operands, STRIP, TOGETHER: tl.constexpr, MODS):
+def look_at(queries, keys, site, operands, BLOCKS, STRIP, TOGETHER: tl.constexpr, MODS):
     """Whether any of these pairs is visible, and whether any is hidden. Rows past the end repeat the last one."""
     strips = tl.cdiv(queries[1] - queries[0], STRIP[0] * TOGETHER) * TOGETHER
-    visible = tl.full([], 0, tl.int64)
+    COUNT: tl.constexpr = tl.int32 if BLOCKS[0] * BLOCKS[1] < 2**28 else tl.int64
+    visible = tl.full([], 0, COUNT)
     for left in range(keys[0], keys[1], STRIP[1]):
         kv = (left + tl.arange(0, STRIP[1]))[None, :]
         seen = tl.zeros([STRIP[0], STRIP[1]], tl.int32)
@@ -141,8 +143,8 @@ def look_at(queries, keys, site, operands, STRIP, TOGETHER: tl.constexpr, MODS):
             for strip in tl.static_range(TOGETHER):
                 q = tl.minimum(queries[0] + (first + strip) * STRIP[0] + tl.arange(0, STRIP[0]), queries[1] - 1)
                 seen += MODS[MASK_MOD](site[0], site[1], q[:, None] + site[4], kv, operands).to(tl.int32)
-        visible += tl.sum(tl.where(kv < keys[1], seen, 0).to(tl.int64))
-    return visible > 0, visible < (strips * STRIP[0]).to(tl.int64) * (keys[1] - keys[0])
+        visible += tl.sum(tl.where(kv < keys[1], seen, 0).to(COUNT))
+    return visible > 0, visible < (strips * STRIP[0]).to(COUNT) * (keys[1] - keys[0])
 
 
 @triton.jit
