@@ -10,7 +10,7 @@ class ModError(ValueError):
 
 
 class PerformanceWarning(UserWarning):
-    """A call runs on a slower backend than this GPU has."""
+    """A call takes a slower path than this GPU has."""
 
 
 @functools.cache

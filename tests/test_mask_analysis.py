@@ -13,8 +13,10 @@ from flexattn import (
     classification,
     create_block_mask,
     create_varlen_block_mask,
+    errors,
     flex_attention,
     masks,
+    or_masks,
 )
 from flexattn.templates.tiled import masks as tiled_masks
 from tests import expressions
@@ -67,6 +69,14 @@ def test_blocks_too_long_to_summarise(backend):
     ids, size = torch.arange(10100) // 3000, (2, 5000)
     mask = create_block_mask(make_mod(backend.tensor(ids)), 1, 1, 3, 10100, backend.device, size)
     assert torch.equal(mask._states.cpu(), brute_force(make_mod(ids), (1, 1, 3, 10100), size))
+
+
+def test_a_mask_of_too_many_terms_is_exact_and_says_that_it_is_slow(backend, recwarn):
+    errors.warn_once.cache_clear()
+    mask_mod = or_masks(*(lambda b, h, q, kv, n=n: q // n > kv for n in range(2, 35)))
+    mask = create_block_mask(mask_mod, 1, 1, 128, 96, backend.device, 32)
+    assert torch.equal(mask._states.cpu(), brute_force(mask_mod, (1, 1, 128, 96), (32, 32)))
+    assert any("33 terms" in str(warning.message) for warning in recwarn) == (backend.name != "TORCH")
 
 
 def test_a_product_is_rounded_before_it_is_compared(backend):

@@ -134,8 +134,17 @@ def test_every_operation_compiles(card):
         for kind, table in tables:
             operands = test_operators.operands(kind, len(table), "cpu")
             mod = test_operators.one_for_each_head(list(table.values()), operands)
-            create_block_mask(lambda b, h, q, kv, mod=mod: mod(kv.float(), b, h, q, kv) > 0, 1, 2, 64, 64, "cpu", 32)
-    assert len(kernels) == 2 * len(tables)  # one kernel summarises the blocks, and one classifies them
+            create_block_mask(lambda b, h, q, kv, mod=mod: mod(kv.float(), b, h, q, kv) > 0, 1, 2, 64, 64, "cpu", 8)
+    assert len(kernels) == len(tables)
+
+
+@pytest.mark.parametrize("card", ["sm80", "gfx942"])
+def test_the_mask_analysis_compiles(card):
+    place, chosen = torch.zeros(512), torch.ones(4, 4, dtype=torch.bool)
+    mask_mod = lambda b, h, q, kv: chosen[q // 128, kv // 128] & ((place[q] - place[kv]).exp() > (q ^ kv) % 5)
+    with offline.compiling(card, "TRITON") as kernels:
+        create_block_mask(mask_mod, 1, 1, 512, 512, "cpu")
+    assert [kernel.name for kernel in kernels] == ["flexattn_summarise_blocks", "flexattn_classify_blocks"]
 
 
 def test_cache_keys_do_not_depend_on_the_order_of_calls():

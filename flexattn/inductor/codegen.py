@@ -65,7 +65,9 @@ def for_mask(mask: Node, dialect: Dialect) -> ModSource:
         "over_blocks": blocks.function(signature, ", ".join(map(blocks.value, verdict))),
         **summarisers,
     }
-    return _source(scope, functions, any(node.op == "read" and node.axes == BOTH for node in ancestors([mask])))
+    reads = [node for node in ancestors([mask]) if node.op == "read"]
+    # Unrolling lets the loads of pairs overlap. With many loads it would take long to compile.
+    return _source(scope, functions, len(reads) <= 3 and any(read.axes == BOTH for read in reads))
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
+from flexattn.errors import warn_once
 from flexattn.inductor import binding, intervals
+from flexattn.inductor.ir import Node
 from flexattn.inductor.launcher import Literal, Template
 from flexattn.inductor.target import target_of
 from flexattn.sparsity.offsets import Offsets
@@ -25,6 +27,9 @@ _SMALL_BLOCK = 256
 
 #: One program summarises a block. Those with a longer side are too few to need it.
 _LONGEST_SUMMARISED = 4096
+
+#: Each term of one position costs two loads, and Triton's compile time grows with the cube of their number.
+_MOST_TERMS = 32
 
 _OPTIONS = {"num_warps": 4}
 
@@ -53,7 +58,7 @@ def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right:
         room = (packing.most_tiles(offsets, lengths[0], size[0]), packing.most_tiles(offsets, lengths[1], size[1]))
 
     spans, count = tuple(1 << (side - 1).bit_length() for side in size), intervals.summaries_a_block(mask)
-    shared["summaries"], analyse = (), not count or max(size) <= _LONGEST_SUMMARISED
+    shared["summaries"], analyse = (), _is_analysed(mask, size)
     if count and analyse:
         buffer = states.new_empty((batch * heads, sum(room), count), dtype=torch.int64)
         shared["summaries"] = (buffer, Literal(count), room[0], sum(room))
@@ -71,3 +76,14 @@ def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right:
         ANALYSE=analyse,
         **shared,
     )
+
+
+def _is_analysed(mask: Node, size: tuple[int, int]) -> bool:
+    terms = count_blocks(sum(map(len, intervals.summaries(mask).values())), 2)
+    if terms > _MOST_TERMS:
+        warn_once(
+            f"flexattn: building a mask pair by pair, in quadratic time, since it joins {terms} terms of q_idx or of "
+            f"kv_idx alone, and at most {_MOST_TERMS} are analysed"
+        )
+        return False
+    return not terms or max(size) <= _LONGEST_SUMMARISED
