@@ -180,18 +180,18 @@ def test_cuda_graph_reads_lists_afresh(name):
 
 def test_cuda_graph_builds_masks_afresh(name):
     qkv, ids, table = GPU.qkv(1, 2, 512), GPU.tensor([0] * 512), GPU.learnable(2, 1024)
-    score_mod = lambda s, b, h, q, kv: s + table[h, q - kv]
+    score_mod, documents = lambda s, b, h, q, kv: s + table[h, q - kv], masks.documents(ids)
 
-    def step(attention=flex_attention):
-        out = attention(*qkv, score_mod, GPU.mask(masks.documents(ids), 512)) + attention(*qkv, mask_mod=causal)
+    def step(attention, **masking):
+        out = attention(*qkv, score_mod, **masking) + attention(*qkv, mask_mod=causal)
         return out, *torch.autograd.grad(out.square().sum(), [*qkv, table])
 
-    graph, results = captured(step)
+    graph, results = captured(lambda: step(flex_attention, block_mask=GPU.mask(documents, 512)))
     for size in (100, 256):
         ids.copy_(torch.arange(512) // size)
         table.data.normal_()
         graph.replay()
-        for ours, exact in zip(results, step(reference.flex_attention), strict=True):
+        for ours, exact in zip(results, step(reference.flex_attention, mask_mod=documents), strict=True):
             assert_near(ours, exact, 2 * TOLERANCE[GPU.dtype], 0, "result")
 
 
