@@ -48,6 +48,12 @@ def relative(q, k, v):
     return flex_attention(q, k, v, mods.relative_bias(torch.zeros(4, 65, requires_grad=True)), enable_gqa=True)
 
 
+def too_few_heads(q, k, v):
+    """The only check that is left is a scalar."""
+    shared, own = torch.zeros(3, 512, 512, requires_grad=True), torch.zeros(2, 3, 512, 512, requires_grad=True)
+    return flex_attention(q, k, v, lambda s, b, h, q, kv: s + shared[h, q, kv] + own[b, h, q, kv], enable_gqa=True)
+
+
 def packed(q, k, v, sequences=2):
     """With learnable reads of a packed tensor. The batch entries are joined, so one sequence is long."""
     bias, cu = torch.zeros(1024, requires_grad=True), torch.arange(sequences + 1, dtype=torch.int32)
@@ -106,8 +112,9 @@ def test_portable_templates(card, attention, dtype, dim):
         (packed, torch.float16, (64, 64)),
         (mapped, torch.bfloat16, (128, 128)),
         (relative, torch.bfloat16, (64, 64)),
+        (too_few_heads, torch.float16, (64, 64)),
     ],
-    ids=["128", "64", "demanding", "long", "short", "mapped", "relative"],
+    ids=["128", "64", "demanding", "long", "short", "mapped", "relative", "too few heads"],
 )
 def test_hopper_templates(attention, dtype, dims):
     kernels = compile_and_check("sm90", "HOPPER", attention, dtype, *dims)

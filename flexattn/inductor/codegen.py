@@ -243,7 +243,8 @@ def _add_to_gradient(
         offset = writer.assign(f"tl.max(tl.where({check or True}, {offset}, -1), {summed_axis})")
         check = check_inside = f"({offset} >= 0)"
     nonzero = f"({value} != 0.0)"
-    anywhere = " & ".join(filter(None, (nonzero, check)))
-    inside = " & ".join(filter(None, (nonzero * (gradient.kind != simplify.BY_PAIR), check_inside))) or "None"
+    anywhere, inside = (f"{nonzero} & {text}" if text else nonzero for text in (check, check_inside))
+    if gradient.kind == simplify.BY_PAIR and not check_inside:  # a check alone may be a scalar, which Gluon refuses
+        inside = "None"
     arguments = f"{writer.operand('gradient', slot)} + {offset}, {value}, mask={by_tile(anywhere, inside)}"
     writer.lines.append(f"tl.store({arguments})" if owned else f'tl.atomic_add({arguments}, sem="relaxed")')
