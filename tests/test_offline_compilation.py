@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton.language as tl
 from torch._dynamo.backends.common import aot_autograd
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitive_closure_source_code
 from torch._inductor.compile_fx import compile_fx
-from triton.runtime import Autotuner
+from triton.runtime import Autotuner, JITFunction
 
 from flexattn import (
     BlockMask,
@@ -224,16 +225,31 @@ def test_inductor_takes_no_offsets_or_map_to_be_written(kind):
     ]
 
 
+def assert_one_meaning_for_each_name(kernel, meanings):
+    """Inductor pastes a kernel's helpers and constants into one module, where the first of each name wins."""
+    for name in kernel.fn.__code__.co_names:
+        meaning = kernel.fn.__globals__.get(name)
+        if isinstance(meaning, JITFunction | tl.constexpr):
+            assert meanings.setdefault(name, meaning) is meaning, name
+        if isinstance(meaning, JITFunction):
+            assert_one_meaning_for_each_name(meaning, meanings)
+
+
 def test_inductor_is_given_the_portable_templates():
-    """The graphs that reach Inductor hold the kernels, and each kernel's source stands alone."""
-    table = torch.zeros(4, 512, requires_grad=True)
-    score_mod = lambda s, b, h, q, kv: s + table[h, q - kv]
-    nodes = nodes_for_inductor(lambda q, k, v: flex_attention(q, k, v, score_mod, mask_mod=causal, enable_gqa=True))
+    """The graphs that reach Inductor hold the kernels, and each kernel's source stands alone.
+
+    These mods need every kind of generated function.
+    """
+    table, ids = torch.zeros(4, 512, requires_grad=True), torch.arange(512) // 100
+    score_mod = lambda s, b, h, q, kv: s.tanh() * table[h, kv] + table[h, q - kv]
+    mask_mod = lambda b, h, q, kv: ((q - kv).abs() < 90) & (ids[q] == ids[kv])
+    nodes = nodes_for_inductor(lambda q, k, v: flex_attention(q, k, v, score_mod, mask_mod=mask_mod, enable_gqa=True))
     assert not any(str(node.target).startswith("flexattn.") for node in nodes)
     launches = {}
     for node in (node for node in nodes if "kernel_idx" in node.kwargs):
         kernel = kernel_side_table.get_kernel(node.kwargs["kernel_idx"])
         kernel = kernel.fn if isinstance(kernel, Autotuner) else kernel
+        assert_one_meaning_for_each_name(kernel, {})
         launches[kernel.__name__] = user_defined_triton_kernel_transitive_closure_source_code(kernel)
         assert not any(name.startswith(("query", "key", "value")) for name in node.kwargs["tensors_to_clone"])
     for name in PORTABLE:

@@ -119,7 +119,7 @@ def for_attention(mods: Simplified, dialect: Dialect, kernel: Kernel, proofs: Pr
         "mask_mod": stages.function("mask_mod", "", mask.rest),
         "score_gradient": stages.function("score_gradient", "product, grad, ", mods.score_gradient),
         "capture_gradients": stages.capture_gradients(),
-        "add_carried": stages.add_carried(),
+        "carried_gradients": stages.carried_gradients(),
     }
     return _source(stages.scope, functions, len(stages.carried), mods.linear, mods.base_2)
 
@@ -209,12 +209,12 @@ class _Stages:
         named = {index.detail for index in gradient.indices if index.op == "parameter"}
         return alone and len(named) == 4 and not self.mods.premises.bottom_right
 
-    def add_carried(self) -> str:
+    def carried_gradients(self) -> str:
         writer = Writer(self.scope, decisive(index for gradient in self.carried for index in gradient.indices))
         writer.lines.append(_PLACE)
         for number, gradient in enumerate(self.carried):
             _add_tile(writer, gradient, f"sums[{number}]")
-        return writer.function("add_carried(sums, place, operands)") if self.carried else ""
+        return writer.function("carried_gradients(sums, place, operands)") if self.carried else ""
 
 
 def _add_tile(writer: Writer, gradient: Gradient, value: str, owned: bool = False) -> None:
