@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -35,7 +35,7 @@ class Extent(NamedTuple):
     @property
     def reach(self) -> int:
         """A table runs from minus this to this, which covers the tiles that overhang."""
-        return (torch.sym_max(self.q_len, self.kv_len) // TABLE_UNIT + 2) * TABLE_UNIT
+        return cast(int, torch.sym_max(self.q_len, self.kv_len) // TABLE_UNIT + 2) * TABLE_UNIT
 
 
 class BoundMods(NamedTuple):

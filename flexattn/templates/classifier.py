@@ -1,6 +1,6 @@
 """Launches the kernels that build a mask's block states, without waiting for them."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -67,7 +67,7 @@ def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right:
     groups = batch * heads * row_groups * runs
     lanes = torch.sym_min(2 * _GROUP, count_blocks(32 * target.processors, groups)) if target.processors > 1 else 2
     _CLASSIFY.launch(
-        groups * lanes,
+        cast(int, groups * lanes),
         source,
         _OPTIONS,
         states=(states, rows * columns),
