@@ -242,9 +242,9 @@ def _add_to_gradient(
         value = writer.assign(f"tl.sum({value}, {summed_axis})")
         offset = writer.assign(f"tl.max(tl.where({check or True}, {offset}, -1), {summed_axis})")
         check = check_inside = f"({offset} >= 0)"
-    nonzero = f"({value} != 0.0)"
-    anywhere, inside = (f"{nonzero} & {text}" if text else nonzero for text in (check, check_inside))
+    address, nonzero = f"{writer.operand('gradient', slot)} + {offset}", f"({value} != 0.0)"
+    anywhere, inside = (writer.mask(f"{nonzero} & {c}" if c else nonzero, address) for c in (check, check_inside))
     if gradient.kind == simplify.BY_PAIR and not check_inside:  # a check alone may be a scalar, which Gluon refuses
         inside = "None"
-    arguments = f"{writer.operand('gradient', slot)} + {offset}, {value}, mask={by_tile(anywhere, inside)}"
+    arguments = f"{address}, {value}, mask={by_tile(anywhere, inside)}"
     writer.lines.append(f"tl.store({arguments})" if owned else f'tl.atomic_add({arguments}, sem="relaxed")')

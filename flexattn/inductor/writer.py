@@ -210,13 +210,13 @@ class Writer:
             offsets.append((len(index.axes), f"{place} * {stride}"))
             checks[slot, dimension, index] = f"({place}.to(tl.uint{bits}) < tl.cast({size}, tl.uint{bits}))"
         needed = [" & ".join(check for key, check in checks.items() if key not in proved) for proved in self.proofs]
-        names = {text: text and self.truth(text) for text in dict.fromkeys(needed)}
+        names = {text: text and self.assign(text) for text in dict.fromkeys(needed)}
         offsets.sort(key=lambda entry: entry[0])
         return Address([text for _, text in offsets], *(names[t] for t in needed))
 
-    def truth(self, expression: str) -> str:
+    def mask(self, check: str, address: str) -> str:
         """The interpreter spreads a scalar's truth as an int, which Triton 3.9 refuses as a mask."""
-        return self.assign(f"({expression}) != 0" if self.dialect.target == "interpreter" else expression)
+        return f"tl.broadcast({check}, {address})[0] != 0" if self.dialect.target == "interpreter" else check
 
     def _load(self, node: Node) -> str:
         slot, count = node.detail, len(node.args)
@@ -225,7 +225,8 @@ class Writer:
         offsets, *checks = self.locate(slot, node.args, strides, whole=unit > 1 and "q" not in self.scope.stepwise)
         address = " + ".join([self.operand("aligned" if unit > 1 else "data", slot), *offsets])
         zero = "0.0" if node.dtype.is_floating_point else "0"
-        return by_tile(*(f"tl.load({address}{f', mask={check}, other={zero}' if check else ''})" for check in checks))
+        guards = (check and f", mask={self.mask(check, address)}, other={zero}" for check in checks)
+        return by_tile(*(f"tl.load({address}{guard})" for guard in guards))
 
 
 def by_tile(anywhere: str, inside: str) -> str:
