@@ -43,6 +43,16 @@ def _remainder(x: Node, y: Node) -> Node:
     return _rounded_the_wrong_way(rest, y).where(rest + y, rest)
 
 
+def _equality(op: str) -> Callable[[Node, Node], Node]:
+    def compare(x: Node, y: Node) -> Node:
+        if y.op == "constant" and y.detail == 0 and x.op == "where" and x.args[2].op == "residue":
+            if x is _remainder(*x.args[2].args):  # the sign is moot, and a test of divisibility needs no division
+                x = x.args[2]
+        return x.apply(op, y)
+
+    return compare
+
+
 def _floor_divide(x: Node, y: Node) -> Node:
     if (bits := _power_of_two(y)) is not None:
         return x.apply("shift_right", bits)
@@ -149,8 +159,8 @@ RULES: dict[str, Callable[..., Node]] = {
 
 #: These give a bool, so the operands' dtype is not the result's.
 PREDICATES: dict[str, Callable[..., Node]] = {
-    "eq": Node.eq,
-    "ne": Node.ne,
+    "eq": _equality("eq"),
+    "ne": _equality("ne"),
     "lt": operator.lt,
     "le": operator.le,
     "gt": operator.gt,

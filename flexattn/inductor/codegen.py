@@ -65,9 +65,7 @@ def for_mask(mask: Node, dialect: Dialect) -> ModSource:
         "over_blocks": blocks.function(signature, ", ".join(map(blocks.value, verdict))),
         **summarisers,
     }
-    reads = [node for node in ancestors([mask]) if node.op == "read"]
-    # Unrolling lets the loads of pairs overlap. With many loads it would take long to compile.
-    return _source(scope, functions, len(reads) <= 3 and any(read.axes == BOTH for read in reads))
+    return _source(scope, functions)
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,6 +1,6 @@
 """Launches the kernels that build a mask's block states, without waiting for them."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -31,10 +31,11 @@ _LONGEST_SUMMARISED = 4096
 #: Each term of one position costs two loads, and Triton's compile time grows with the cube of their number.
 _MOST_TERMS = 32
 
-_OPTIONS = {"num_warps": 4}
+#: The rows and the columns of a strip
+_STRIP = (16, 128)
 
-#: The rows and the columns of a strip, and how many strips' loads may be under way at once
-_STRIP = (16, 128, 7)
+#: Enough programs for each processor to even out the undecided blocks
+_PROGRAMS = 64
 
 
 def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right: bool) -> None:
@@ -44,38 +45,29 @@ def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right:
     batch, heads, rows, columns = states.shape
     sizes = (heads, *lengths, int(bottom_right))
     shared: dict[str, Any] = {"operands": operands, "BLOCKS": size}
-    row_groups, runs = count_blocks(rows, _GROUP), count_blocks(columns, _GROUP)
     if size[0] * size[1] < _SMALL_BLOCK and not blocks.built_for:
-        _CLASSIFY_SMALL.launch(
-            batch * heads * row_groups * runs, source, _OPTIONS, states=states, sizes=sizes, **shared
-        )
+        programs = batch * heads * count_blocks(rows, _GROUP) * count_blocks(columns, _GROUP)
+        _CLASSIFY_SMALL.launch(programs, source, {"num_warps": 4}, states=states, sizes=sizes, **shared)
         return
-    shared["table"], room = (), (rows, columns)
+    shared["table"], head_size = (), rows * columns
     if blocks.built_for:
-        offsets, tiles = Offsets(*blocks.built_for), (_GROUP * size[0], _GROUP * size[1])
-        shared["table"] = packing.lay_out(offsets, lengths, blocks, tiles, key_rows=False)
-        row_groups, runs = packing.most_tiles(offsets, lengths[0], tiles[0]), 1  # the host knows no row's length
-        room = (packing.most_tiles(offsets, lengths[0], size[0]), packing.most_tiles(offsets, lengths[1], size[1]))
+        offsets = Offsets(*blocks.built_for)
+        shared["table"] = packing.lay_out(offsets, lengths, blocks, size, key_rows=False)
+        rows, columns = (packing.most_tiles(offsets, *side) for side in zip(lengths, size, strict=True))
+
+    def launch(template: Template, lanes: Any, **own: Any) -> None:
+        programs = batch * heads * rows * lanes
+        template.launch(programs, source, {"num_warps": 1}, sizes=(*sizes, rows, lanes), **own, **shared)
 
     spans, count = tuple(1 << (side - 1).bit_length() for side in size), intervals.summaries_a_block(mask)
     shared["summaries"], analyse = (), _is_analysed(mask, size)
     if count and analyse:
-        buffer = states.new_empty((batch * heads, sum(room), count), dtype=torch.int64)
-        shared["summaries"] = (buffer, Literal(count), room[0], sum(room))
-        programs = batch * heads * row_groups * _GROUP
-        _SUMMARISE.launch(programs, source, {"num_warps": 1}, sizes=(*sizes, row_groups), SPANS=spans, **shared)
-    groups = batch * heads * row_groups * runs
-    lanes = torch.sym_min(2 * _GROUP, count_blocks(32 * target.processors, groups)) if target.processors > 1 else 2
-    _CLASSIFY.launch(
-        cast(int, groups * lanes),
-        source,
-        _OPTIONS,
-        states=(states, rows * columns),
-        sizes=(*sizes, row_groups, runs, lanes),
-        STRIP=tuple(map(min, _STRIP, (*spans, max(1, spans[0] // _STRIP[0] - 1)))),
-        ANALYSE=analyse,
-        **shared,
-    )
+        buffer = states.new_empty((batch * heads, rows + columns, count), dtype=torch.int64)
+        shared["summaries"] = (buffer, Literal(count), rows, rows + columns)
+        launch(_SUMMARISE, count_blocks(columns, rows), SPANS=spans)
+    lanes = torch.sym_min(columns, count_blocks(_PROGRAMS * target.processors, batch * heads * rows))
+    strip = tuple(map(min, _STRIP, spans))
+    launch(_CLASSIFY, lanes if target.processors > 1 else 2, states=(states, head_size), STRIP=strip, ANALYSE=analyse)
 
 
 def _is_analysed(mask: Node, size: tuple[int, int]) -> bool:

@@ -1,6 +1,8 @@
-"""Kernels that find each block's state, as `inductor.intervals` describes it. They take blocks in square groups.
+"""Kernels that find each block's state, as `inductor.intervals` describes it.
 
-sizes      (heads, q_len, kv_len, whether the alignment is bottom-right, rows of groups, ...)
+A program is one warp, which needs no barrier. `lanes` programs share a row of blocks, and take its columns in turn.
+
+sizes      (heads, q_len, kv_len, whether the alignment is bottom-right, rows of blocks, lanes)
 summaries  (pointer, how many a block has, a head's room for row blocks, and for those and its column blocks);
            absent if the mask has none
 """
@@ -26,23 +28,22 @@ MASK_MOD = tl.constexpr(0)
 OVER_BLOCKS = tl.constexpr(1)
 SUMMARISE_QUERIES = tl.constexpr(2)
 SUMMARISE_KEYS = tl.constexpr(3)
-LOADS_EACH_PAIR = tl.constexpr(4)
 
 
 @triton.jit
-def row_of_groups(number, table, sizes, BLOCKS):
-    """Its head among all, its first row of blocks, its site, its sequence's first state, and first summaries."""
-    heads, q_len, kv_len, bottom_right, row_groups = sizes[:5]
-    which, top = number // row_groups, number % row_groups
+def locate_row(table, sizes, BLOCKS):
+    """This program's head among all, its row of blocks, its site, its sequence's first state, and first summaries."""
+    heads, q_len, kv_len, bottom_right, rows, lanes = sizes
+    which, row = tl.program_id(0) // lanes // rows, tl.program_id(0) // lanes % rows
     b, first_state, firsts = which // heads, 0, (0, 0)
     if len(table) > 1:
-        b = sequence_at(table, FIRST_TILE, top)
-        top -= field(table, FIRST_TILE, b).to(tl.int32)
+        b = sequence_at(table, FIRST_TILE, row)
+        row -= field(table, FIRST_TILE, b).to(tl.int32)
         q_len, kv_len = lengths_of(table, b)
         first_state = field(table, FIRST_STATE, b)
         firsts = (field(table, Q_START, b) // BLOCKS[0] + b, field(table, KV_START, b) // BLOCKS[1] + b)
     site = (b, which % heads, q_len, kv_len, bottom_right * (kv_len - q_len))
-    return which.to(tl.int64), top * GROUP, site, first_state, firsts
+    return which.to(tl.int64), row, site, first_state, firsts
 
 
 @triton.jit
@@ -52,18 +53,18 @@ def block_ends(block, length, BLOCK: tl.constexpr):
 
 @triton.jit
 def summarise_blocks(summaries, table, sizes, operands, BLOCKS, SPANS, MODS):
-    """A program for each row of blocks, and they share the columns. `SPANS` are the sizes as powers of two."""
-    which, top, site, _, firsts = row_of_groups(tl.program_id(0) // GROUP, table, sizes, BLOCKS)
+    """A sequence's programs share its columns. `SPANS` are the sizes as powers of two."""
+    which, row, site, _, firsts = locate_row(table, sizes, BLOCKS)
     b, h, q_len, kv_len, shift = site
-    row, rows = top + tl.program_id(0) % GROUP, tl.cdiv(q_len, BLOCKS[0])
+    lane, rows = tl.program_id(0) % sizes[5], tl.cdiv(q_len, BLOCKS[0])
     if MODS[SUMMARISE_QUERIES] is not None:
-        if row < rows:
+        if (row < rows) & (lane == 0):
             low, high = block_ends(row, q_len, BLOCKS[0])
             place = summaries[0] + (which * summaries[3] + firsts[0] + row) * summaries[1]
             MODS[SUMMARISE_QUERIES](b, h, tl.minimum(low + tl.arange(0, SPANS[0]), high) + shift, place, operands)
     if MODS[SUMMARISE_KEYS] is not None:
-        columns = tl.where(rows > 0, tl.cdiv(kv_len, BLOCKS[1]), 0)
-        for column in range(row, columns, tl.cdiv(tl.maximum(rows, 1), GROUP) * GROUP):
+        columns = tl.where(row < rows, tl.cdiv(kv_len, BLOCKS[1]), 0)
+        for column in range(row * sizes[5] + lane, columns, tl.maximum(rows, 1) * sizes[5]):
             low, high = block_ends(column, kv_len, BLOCKS[1])
             place = summaries[0] + (which * summaries[3] + summaries[2] + firsts[1] + column) * summaries[1]
             MODS[SUMMARISE_KEYS](b, h, tl.minimum(low + tl.arange(0, SPANS[1]), high), place, operands)
@@ -71,32 +72,25 @@ def summarise_blocks(summaries, table, sizes, operands, BLOCKS, SPANS, MODS):
 
 @triton.jit
 def classify_blocks(states, summaries, table, sizes, operands, BLOCKS, STRIP, ANALYSE: tl.constexpr, MODS):
-    """`states` is (pointer, the size of one head's).
-
-    `runs` programs share a row of groups. Each has `lanes` copies, which share its blocks, since the undecided ones are
-    slow. Those are evaluated in strips: `STRIP` is their height, their width, and how many may be unrolled.
-    """
-    runs, lanes = sizes[5:]
-    lane, run = tl.program_id(0) % lanes, tl.program_id(0) // lanes % runs
-    which, top, site, first_state, firsts = row_of_groups(tl.program_id(0) // (lanes * runs), table, sizes, BLOCKS)
-    rows = tl.cdiv(site[2], BLOCKS[0])
-    columns = tl.where((first_state < 0) | (rows == 0), 0, tl.cdiv(site[3], BLOCKS[1]))
-    down, across = tl.arange(0, GROUP)[:, None], tl.arange(0, GROUP)[None, :]
-    for left in range(run * GROUP, columns, runs * GROUP):
-        row, column = tl.minimum(top + down, rows - 1), tl.minimum(left + across, columns - 1)
-        own = (top + down < rows) & (left + across < columns) & ((2 * down + across) % lanes == lane)
-        found, pending = tl.zeros([GROUP, GROUP], tl.uint8), tl.where(own, down * GROUP + across, -1)
+    """`states` is (pointer, the size of one head's). Undecided blocks are evaluated in strips of shape `STRIP`."""
+    which, row, site, first_state, firsts = locate_row(table, sizes, BLOCKS)
+    lanes = sizes[5]
+    columns = tl.where((first_state < 0) | (row * BLOCKS[0] >= site[2]), 0, tl.cdiv(site[3], BLOCKS[1]))
+    for left in range(tl.program_id(0) % lanes, columns, lanes * GROUP):
+        column = left + tl.arange(0, GROUP) * lanes
+        found, pending = tl.zeros([GROUP], tl.uint8), tl.where(column < columns, column, -1)
         if ANALYSE:
-            found, decided = judge_blocks(row, column, which, firsts, site, summaries, operands, BLOCKS, MODS)
+            down, across = tl.full([GROUP], row, tl.int32), tl.minimum(column, columns - 1)
+            found, decided = judge_blocks(down, across, which, firsts, site, summaries, operands, BLOCKS, MODS)
             pending = tl.where(decided, -1, pending)
         chosen = tl.max(pending)
         while chosen >= 0:
-            state = classify_block(top + chosen // GROUP, left + chosen % GROUP, site, operands, BLOCKS, STRIP, MODS)
+            state = classify_block(row, chosen, site, operands, BLOCKS, STRIP, MODS)
             # Not stored here: Inductor would take the captures to be written, as they have a say in the address.
             found = tl.where(pending == chosen, state, found)
             chosen = tl.max(tl.where(pending < chosen, pending, -1))
-        corner = states[0] + (which * states[1] + first_state + top.to(tl.int64) * columns + left)
-        tl.store(corner + down.to(tl.int64) * columns + across, found, mask=own != 0)
+        first = states[0] + (which * states[1] + first_state + row.to(tl.int64) * columns)
+        tl.store(first + column, found, mask=column < columns)
 
 
 @triton.jit
@@ -117,39 +111,28 @@ def judge_blocks(row, column, which, firsts, site, summaries, operands, BLOCKS, 
 
 @triton.jit
 def classify_block(row, column, site, operands, BLOCKS, STRIP, MODS):
-    """Pair by pair. A partial block mostly shows itself in its first strip of rows, and then the rest is spared."""
-    q_first, kv_first = row * BLOCKS[0], column * BLOCKS[1]
-    height, width = tl.minimum(site[2] - q_first, BLOCKS[0]), tl.minimum(site[3] - kv_first, BLOCKS[1])
-    middle, ends = q_first + tl.minimum(height, STRIP[0]), (kv_first, kv_first + width)
-    some_visible, some_hidden = look_at((q_first, middle), ends, site, operands, BLOCKS, STRIP, 1, MODS)
-    TOGETHER: tl.constexpr = STRIP[2] if MODS[LOADS_EACH_PAIR] else 1  # loads that are under way at once
-    if (some_visible != some_hidden) & (height > STRIP[0]):
-        rest = (middle, q_first + height)
-        more_visible, more_hidden = look_at(rest, ends, site, operands, BLOCKS, STRIP, TOGETHER, MODS)
-        some_visible, some_hidden = some_visible | more_visible, some_hidden | more_hidden
-    return state_of(some_visible, (some_hidden == 0) & (height == BLOCKS[0]) & (width == BLOCKS[1]))
-
-
-@triton.jit
-def look_at(queries, keys, site, operands, BLOCKS, STRIP, TOGETHER: tl.constexpr, MODS):
-    """Whether any of these pairs is visible, and whether any is hidden. Rows past the end repeat the last one."""
-    strips = tl.cdiv(queries[1] - queries[0], STRIP[0] * TOGETHER) * TOGETHER
-    COUNT: tl.constexpr = tl.int32 if BLOCKS[0] * BLOCKS[1] < 2**28 else tl.int64
-    visible = tl.full([], 0, COUNT)
-    for left in range(keys[0], keys[1], STRIP[1]):
-        kv = (left + tl.arange(0, STRIP[1]))[None, :]
-        seen = tl.zeros([STRIP[0], STRIP[1]], tl.int32)
-        for first in range(0, strips, TOGETHER):
-            for strip in tl.static_range(TOGETHER):
-                q = tl.minimum(queries[0] + (first + strip) * STRIP[0] + tl.arange(0, STRIP[0]), queries[1] - 1)
-                seen += MODS[MASK_MOD](site[0], site[1], q[:, None] + site[4], kv, operands).to(tl.int32)
-        visible += tl.sum(tl.where(kv < keys[1], seen, 0).to(COUNT))
-    return visible > 0, visible < (strips * STRIP[0]).to(COUNT) * (keys[1] - keys[0])
+    """Pair by pair, until it has shown itself partial. Rows past the end repeat the last one."""
+    top, kv_first = row * BLOCKS[0], column * BLOCKS[1]
+    height, width = tl.minimum(site[2] - top, BLOCKS[0]), tl.minimum(site[3] - kv_first, BLOCKS[1])
+    q_end, kv_end = top + height, kv_first + width
+    some_visible, some_hidden = top < 0, (height < BLOCKS[0]) | (width < BLOCKS[1])
+    while (top < q_end) & ((some_visible & some_hidden) == 0):
+        q = tl.minimum(top + tl.arange(0, STRIP[0]), q_end - 1)[:, None] + site[4]
+        for step in range(0, BLOCKS[1], STRIP[1]):
+            kv = (kv_first + step + tl.arange(0, STRIP[1]))[None, :]
+            visible = tl.broadcast(MODS[MASK_MOD](site[0], site[1], q, kv, operands), q)[0]
+            # Any positive worth would do. Given ones, LLVM packs the pairs into bits, at three instructions each.
+            worth = tl.maximum(tl.minimum(kv_end - kv, STRIP[1]), 0)
+            seen = tl.sum(tl.where(visible, worth, 0))
+            some_visible |= seen > 0
+            some_hidden |= seen < STRIP[0] * tl.sum(worth)
+        top += STRIP[0]
+    return state_of(some_visible, some_hidden == 0)
 
 
 @triton.jit
 def classify_small_blocks(states, sizes, operands, BLOCKS, MODS):
-    """A group a program, one pair of each block at a time."""
+    """A square of blocks a program, one pair of each at a time. `sizes` has its first four entries."""
     BLOCK_Q: tl.constexpr = BLOCKS[0]
     BLOCK_KV: tl.constexpr = BLOCKS[1]
     heads, q_len, kv_len, bottom_right = sizes
