@@ -1,13 +1,15 @@
 """Programmable attention: mods in plain PyTorch, compiled into fused forward and backward kernels."""
 
 from flexattn import masks, mods, reference
-from flexattn.attention import AuxOutput, AuxRequest, flex_attention, flex_attention_varlen
+from flexattn.attention import AuxOutput, AuxRequest, flex_attention, flex_attention_paged, flex_attention_varlen
 from flexattn.errors import ModError, PerformanceWarning
 from flexattn.explanation import Explanation, explain
 from flexattn.mask_building import and_masks, create_block_mask, create_mask, create_varlen_block_mask, or_masks
+from flexattn.merging import merge_attention
 from flexattn.options import FlexKernelOptions
 from flexattn.sparsity.block_mask import BlockMask, noop_mask
 from flexattn.sparsity.varlen_mask import VarlenBlockMask
+from flexattn.weights import attention_weights
 
 __all__ = [
     "AuxOutput",
@@ -19,13 +21,16 @@ __all__ = [
     "PerformanceWarning",
     "VarlenBlockMask",
     "and_masks",
+    "attention_weights",
     "create_block_mask",
     "create_mask",
     "create_varlen_block_mask",
     "explain",
     "flex_attention",
+    "flex_attention_paged",
     "flex_attention_varlen",
     "masks",
+    "merge_attention",
     "mods",
     "noop_mask",
     "or_masks",

@@ -1,4 +1,4 @@
-"""`flex_attention` and `flex_attention_varlen`."""
+"""`flex_attention`, and its forms for a packed batch and a paged cache."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ import torch
 from flexattn import jagged
 from flexattn.higher_order_op import run_mods
 from flexattn.options import FlexKernelOptions
-from flexattn.preparation import AnyMask, ScoreMod, prepare, prepare_varlen
+from flexattn.preparation import AnyMask, ScoreMod, prepare, prepare_paged, prepare_varlen
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.storage import MaskMod
 from flexattn.sparsity.varlen_mask import VarlenBlockMask
@@ -44,6 +44,8 @@ def flex_attention(
     return_aux: AuxRequest | None = None,
     mask_mod: MaskMod | None = None,
     align: str | None = None,
+    sink: Tensor | None = None,
+    dropout_p: float = 0.0,
     deterministic: bool | None = None,
 ) -> Any:
     """Attention with `softmax(score_mod(scale * q·k, b, h, q_idx, kv_idx))` over the visible pairs.
@@ -61,15 +63,17 @@ def flex_attention(
         return_aux: Return `(output, AuxOutput)`.
         mask_mod: In place of `block_mask`: builds the mask for this call.
         align: With "bottom_right" the mods see `q_idx + Lk - Lq`. By default the mask's, or else "top_left".
+        sink: (H,). Adds `exp(sink[h])` to the softmax's denominator, and gets a gradient.
+        dropout_p: The chance that a weight is dropped, after the softmax. It follows PyTorch's generator.
         deterministic: Bitwise repeatable gradients. By default as `torch.use_deterministic_algorithms` says.
 
     Returns:
-        The output, (B, H, Lq, Dv). A row that sees no key is 0, and its lse is -inf.
+        The output, (B, H, Lq, Dv). A row that sees no key is 0, and its lse is -inf, or the sink.
     """
     _check_requests(return_lse, return_aux)
     masking = {"block_mask": block_mask, "mask_mod": mask_mod, "align": align}
-    scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa}
-    running = {"kernel_options": kernel_options, "deterministic": deterministic}
+    scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa, "sink": sink}
+    running = {"kernel_options": kernel_options, "dropout_p": dropout_p, "deterministic": deterministic}
     body, tensors = prepare(query, key, value, **masking, **scoring, **running)
     results = run_mods(body, *tensors)
     if query.is_nested:
@@ -97,6 +101,8 @@ def flex_attention_varlen(
     return_aux: AuxRequest | None = None,
     mask_mod: MaskMod | None = None,
     align: str | None = None,
+    sink: Tensor | None = None,
+    dropout_p: float = 0.0,
     deterministic: bool | None = None,
 ) -> Any:
     """`flex_attention` for each sequence of a packed batch. `b` is the sequence, and positions start at 0 in it.
@@ -121,11 +127,61 @@ def flex_attention_varlen(
     _check_requests(return_lse, return_aux)
     offsets = Offsets(cu_seqlens_q, cu_seqlens_k, cu_seqlens_q_padded, cu_seqlens_k_padded)
     masking = {"block_mask": block_mask, "mask_mod": mask_mod, "align": align}
-    scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa}
-    running = {"kernel_options": kernel_options, "deterministic": deterministic}
+    scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa, "sink": sink}
+    running = {"kernel_options": kernel_options, "dropout_p": dropout_p, "deterministic": deterministic}
     body, tensors = prepare_varlen(query, key, value, offsets, **masking, **scoring, **running)
-    out, lse, max_scores = run_mods(body, *tensors)
-    return _requested((out.transpose(1, 2).squeeze(0), lse.squeeze(0), max_scores.squeeze(0)), return_lse, return_aux)
+    return _requested(_tokens_first(*run_mods(body, *tensors)), return_lse, return_aux)
+
+
+def flex_attention_paged(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    align: str = "bottom_right",
+    sink: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    return_lse: bool = False,
+    kernel_options: FlexKernelOptions | None = None,
+) -> Any:
+    """`flex_attention` over a paged cache, for inference. `b` is the sequence, and the mods see positions in it.
+
+    Args:
+        query: (B, H, Lq, D), or with `cu_seqlens_q` (total_q, H, D).
+        key_cache: (pages, page size, Hkv, D), with any strides. The page size is a power of two from 16.
+        value_cache: (pages, page size, Hkv, Dv). Either cache may be `torch.float8_e4m3fn`.
+        page_table: (B, most pages): each sequence's pages in order. Entries beyond its length are not read.
+        kv_lens: (B,): each sequence's keys, those of the queries included.
+        cu_seqlens_q: (B + 1,). Its differences are the numbers of queries.
+        align: By default the queries are their sequence's last tokens.
+        k_scale: Multiplies the keys. A number, or a tensor of one element or of shape (Hkv,).
+        v_scale: Likewise, the values.
+
+    The other keywords are `flex_attention`'s.
+
+    Returns:
+        The output, shaped as `flex_attention`'s, or with `cu_seqlens_q` as `flex_attention_varlen`'s.
+    """
+    caches, scales = (key_cache, value_cache), (k_scale, v_scale)
+    masking = {"mask_mod": mask_mod, "align": align}
+    scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa, "sink": sink}
+    body, tensors = prepare_paged(
+        query, caches, page_table, kv_lens, cu_seqlens_q, scales, **masking, **scoring, kernel_options=kernel_options
+    )
+    results = run_mods(body, *tensors)
+    return _requested(results if cu_seqlens_q is None else _tokens_first(*results), return_lse, None)
+
+
+def _tokens_first(out: Tensor, lse: Tensor, max_scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return out.transpose(1, 2).squeeze(0), lse.squeeze(0), max_scores.squeeze(0)
 
 
 def _check_requests(return_lse: bool, return_aux: AuxRequest | None) -> None:

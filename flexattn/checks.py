@@ -17,20 +17,65 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dimensions: tuple[str, ...]) -> None:
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} must be a tensor, not a {type(tensor).__name__}")
-        if tensor.is_nested or tensor.layout != torch.strided:
-            raise ValueError(f"{name} must be an ordinary dense tensor, not a nested or sparse one")
-        if tensor.ndim != len(dimensions):
-            raise ValueError(f"{name} must be ({', '.join(dimensions)}), but its shape is {tuple(tensor.shape)}")
-        if tensor.device != query.device:
-            raise ValueError(f"query is on {query.device} and {name} on {tensor.device}; move them to one device")
+    _check_tensor("query", query, dimensions, query)
+    _check_pair(("key", "value"), key, value, dimensions, query)
+
+
+def check_paged_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packed: bool) -> None:
+    dimensions = ("tokens", "heads", "head dim") if packed else ("batch", "heads", "length", "head dim")
+    _check_tensor(f"query, {'with' if packed else 'without'} cu_seqlens_q,", query, dimensions, query)
+    _check_pair(("key_cache", "value_cache"), key, value, ("pages", "page size", "heads", "head dim"), query)
+    for name, cache in (("key_cache", key), ("value_cache", value)):
+        if cache.dtype in FLOAT8[1:]:
+            raise ValueError(f"{name} is {cache.dtype}, but the float8 that is read in place is {FLOAT8[0]}")
+
+
+def _check_tensor(name: str, tensor: torch.Tensor, dimensions: tuple[str, ...], query: torch.Tensor) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not a {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise ValueError(f"{name} must be an ordinary dense tensor, not a nested or sparse one")
+    if tensor.ndim != len(dimensions):
+        shape = f"({', '.join(dimensions)}{',' * (len(dimensions) == 1)})"
+        raise ValueError(f"{name} must be {shape}, but its shape is {tuple(tensor.shape)}")
+    if tensor.device != query.device:
+        raise ValueError(f"query is on {query.device} and {name} on {tensor.device}; move them to one device")
+
+
+def _check_pair(
+    names: tuple[str, str], key: torch.Tensor, value: torch.Tensor, dimensions: tuple[str, ...], query: torch.Tensor
+) -> None:
+    _check_tensor(names[0], key, dimensions, query)
+    _check_tensor(names[1], value, dimensions, query)
     if key.shape[:-1] != value.shape[:-1]:
         raise ValueError(
-            f"key is {tuple(key.shape)} and value is {tuple(value.shape)}; "
+            f"{names[0]} is {tuple(key.shape)} and {names[1]} is {tuple(value.shape)}; "
             f"their {', '.join(dimensions[:-2])} and {dimensions[-2]} must agree"
         )
+
+
+def check_sink(sink: torch.Tensor, query: torch.Tensor) -> None:
+    _check_tensor("sink", sink, ("query heads",), query)
+    if sink.shape[0] != query.shape[1]:
+        raise ValueError(f"sink must be ({query.shape[1]},), one for each query head, but is {tuple(sink.shape)}")
+    if sink.dtype not in _DTYPES:
+        raise ValueError(f"sink is {sink.dtype}, but must be bfloat16, float16, float32 or float64")
+
+
+def check_dropout(dropout_p: float) -> None:
+    if dropout_p is None or isinstance(dropout_p, (str, torch.Tensor)):
+        raise TypeError(f"dropout_p must be a number, not a {type(dropout_p).__name__}")
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p is {dropout_p}, but must be in [0, 1)")
+
+
+def check_cache_scale(name: str, scale: torch.Tensor | float, query: torch.Tensor, heads: int) -> None:
+    if isinstance(scale, torch.Tensor):
+        _check_tensor(name, scale, ("key heads",)[: scale.ndim], query)
+        if scale.ndim and scale.shape[0] != 1 and scale.shape[0] != heads:
+            raise ValueError(f"{name} must be one number, or ({heads},) for the key heads, but is {tuple(scale.shape)}")
+    elif not isinstance(scale, (int, float)):
+        raise TypeError(f"{name} must be a number or a tensor, not a {type(scale).__name__}")
 
 
 def check_dtypes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
@@ -44,14 +89,14 @@ def check_dtypes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) ->
             raise ValueError(f"query is {query.dtype} and {name} is {tensor.dtype}; cast them to one dtype")
 
 
-def check_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> None:
+def check_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool, paged: bool) -> None:
     (batch, heads, q_len, dim), (kv_batch, kv_heads, kv_len, key_dim) = query.shape, key.shape
     if key_dim != dim:
         raise ValueError(f"query has head dim {dim} and key has {key_dim}; they must agree")
     for name, size in (("query", dim), ("value", value.shape[3])):
         if not 1 <= operator.index(size) <= MAX_HEAD_DIM:  # `index` also has Dynamo compile for this size
             raise ValueError(f"{name} has head dim {size}, but head dims run from 1 to {MAX_HEAD_DIM}")
-    if kv_batch != batch and kv_batch != 1:
+    if not paged and kv_batch != batch and kv_batch != 1:
         raise ValueError(f"query has batch size {batch} and key has {kv_batch}; key's must be the same or 1")
     if kv_heads != heads and not enable_gqa:
         raise ValueError(f"query has {heads} heads and key has {kv_heads}; for grouped queries pass enable_gqa=True")

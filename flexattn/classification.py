@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +48,7 @@ def classify(mods: Mods, grid: Grid, device: torch.device) -> torch.Tensor:
         return states
     if grid.offsets:
         states.zero_()  # the sequences do not use it all, and a mask can be saved
-    builder = masks.classify
+    builder: Callable[..., None] = masks.classify
     if selection.builds_masks_with_triton(device):
         from flexattn.templates.classifier import classify as builder
     with on_device(device):

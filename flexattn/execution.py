@@ -10,11 +10,12 @@ from flexattn import options, selection
 from flexattn.errors import debugging
 from flexattn.inductor import lowering
 from flexattn.inductor.target import on_device
-from flexattn.sparsity import offsets, states
+from flexattn.sparsity import offsets, pages, states
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.states import count_blocks
-from flexattn.templates.problem import Blocks, Gradients, Problem, Results
+from flexattn.templates.problem import Blocks, Extras, Gradients, Problem, Results
 from flexattn.templates.tiled import backend as tiled
+from flexattn.templates.tiled.weights import fill_weights
 from flexattn.tracing.program import Mods
 
 
@@ -33,18 +34,26 @@ class Call:
     options: str
     key_counts: torch.Tensor | None = None
     offsets: Offsets | None = None
+    extras: Extras = dataclasses.field(default_factory=Extras)
     plans: dict[Any, Any] | None = None
 
-    def choose_backend(self, learnable: Sequence[bool] | None = None) -> selection.Choice:
-        """For the forward, or with `learnable`, which marks the captures that need a gradient, for the backward."""
-        backward = learnable is not None
-        head_dims = (self.key.shape[3], self.value.shape[3])
-        job = selection.Job(self.query.device, self.query.dtype, head_dims, backward, any(learnable or ()))
-        return selection.choose(job, options.decode(self.options, backward))
+    def choose_backend(self, backward: bool = False) -> selection.Choice:
+        chosen, head_dims = options.decode(self.options, backward), (self.key.shape[3], self.value.shape[3])
+        decodes = self.extras.page_table is not None or (chosen.may_decode and not backward and self._has_few_queries())
+        return selection.choose(selection.Job(self.query.device, self.query.dtype, head_dims, decodes), chosen)
+
+    def _has_few_queries(self) -> bool:
+        """Too few to fill a tile, or else to give every processor one. Only the ordinary kernels have dropout."""
+        (batch, heads, q_len, _), kv_len = self.query.shape, self.key.shape[2]
+        if self.extras.seeds is not None or kv_len < 8 * q_len:
+            return False
+        packed = 1 if self.offsets is None else self.offsets.sequences
+        idle = batch * packed * heads <= 64 and kv_len >= 2048 * packed
+        return bool(q_len <= (128 if idle else 16) * packed)
 
     @property
     def is_empty(self) -> bool:
-        return any(size == 0 for size in (*self.query.shape, *self.key.shape))
+        return any(size == 0 for size in (*self.query.shape, *self.key.shape, self.extras.key_room(self.key)))
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -77,7 +86,8 @@ def forward(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     if choice.name == "TORCH" or debugging():
         _check_values(call)
     if call.is_empty:
-        return results.out.zero_(), results.lse.fill_(-torch.inf), results.max_scores.fill_(-torch.inf)
+        results.clear(call.extras.sink, call.offsets)
+        return results.out, results.lse, results.max_scores
     with on_device(call.query.device):
         problem = problem_of(call, backward=False)
         if debugging() and choice.name != "TORCH":
@@ -94,25 +104,46 @@ def backward(
     grad_lse: torch.Tensor | None,
     learnable: Sequence[bool],
 ) -> list[torch.Tensor]:
-    """The gradients of query, key, value and the learnable captures."""
-    choice, (dq, dk, dv) = call.choose_backend(learnable), empty_input_gradients(call)
-    captures = call.mods.captures
+    """The gradients of query, key, value, the learnable captures, and the sink if there is one."""
+    choice, (dq, dk, dv) = call.choose_backend(backward=True), empty_input_gradients(call)
+    captures, sink = call.mods.captures, call.extras.sink
+    overlap = None if sink is None else lse.new_zeros(lse.shape)
     sums = {slot: lse.new_zeros(captures[slot].shape) for slot, wanted in enumerate(learnable) if wanted}
     if call.is_empty:
         dq, dk, dv = dq.zero_(), dk.zero_(), dv.zero_()
     else:
         grad_lse = None if grad_lse is None else grad_lse.contiguous()
-        gradients = Gradients(out, lse.contiguous(), grad_out, grad_lse, dq, dk, dv, sums)
+        gradients = Gradients(out, lse.contiguous(), grad_out, grad_lse, dq, dk, dv, sums, overlap)
         with on_device(call.query.device):
             choice.load().backward(problem_of(call, backward=True), gradients)
-    return [dq, dk, dv, *(total.to(captures[slot].dtype) for slot, total in sums.items())]
+    results = [dq, dk, dv, *(total.to(captures[slot].dtype) for slot, total in sums.items())]
+    if sink is not None and overlap is not None:
+        # A sink is a key whose value is 0.
+        by_row = (sink[:, None] - lse).exp() * (-overlap if grad_lse is None else grad_lse - overlap)
+        results.append(by_row.where(lse != -torch.inf, 0).sum((0, 2)))
+    return results
+
+
+def empty_weights(query: torch.Tensor, key: torch.Tensor, heads: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    shape = (query.shape[0], heads.shape[0], rows.shape[0], key.shape[2])
+    return query.new_empty(shape, dtype=accumulation_dtype(query.dtype))
+
+
+def weights(call: Call, heads: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    _check_values(call)
+    result = empty_weights(call.query, call.key, heads, rows).zero_()
+    if result.numel():
+        with on_device(call.query.device):
+            fill_weights(problem_of(call, backward=False), heads, rows, result)
+    return result
 
 
 def problem_of(call: Call, backward: bool) -> Problem:
     call.mods.check_operands()
     inputs, chosen = (call.query, call.key, call.value), options.decode(call.options, backward)
+    masking = (_blocks(call), call.bottom_right)
     return Problem(
-        *inputs, call.mods, call.scale, _blocks(call), call.bottom_right, chosen.tuning, chosen.repeatable, call.offsets
+        *inputs, call.mods, call.scale, *masking, chosen.tuning, chosen.repeatable, call.offsets, call.extras
     )
 
 
@@ -131,8 +162,12 @@ def _blocks(call: Call) -> Blocks | None:
 
 
 def _check_values(call: Call) -> None:
-    """Of the offsets and the mask. This waits for the device."""
-    if call.offsets is not None:
+    """Of the offsets, the pages and the mask. This waits for the device."""
+    if call.extras.page_table is not None and call.extras.kv_lens is not None:
+        pages.check_values(call.extras.page_table, call.extras.kv_lens, len(call.key), call.key.shape[2])
+        if call.offsets is not None:
+            offsets.read_queries(call.offsets, call.query.shape[2])
+    elif call.offsets is not None:
         spans = offsets.read_spans(call.offsets, call.query.shape[2], call.key.shape[2])
         if call.mask:
             offsets.check_built_for(call.mask[1:], spans)

@@ -57,12 +57,13 @@ class Explanation:
 
 def explain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any) -> Explanation:
     """Takes the arguments of `flex_attention` or `flex_attention_varlen`, and computes nothing. Print the result."""
-    body, tensors = _prepare(query, key, value, *args, **kwargs)
+    with torch.random.fork_rng([query.device] if getattr(query, "is_cuda", False) else []):  # dropout draws seeds
+        body, tensors = _prepare(query, key, value, *args, **kwargs)
     with Recording(tensors[0]) as stage:
         call = stage.call(*body.arguments(stage, *tensors))
     mods = call.mods
     learnable = tuple(capture.requires_grad for capture in mods.captures)
-    forward, backward = call.choose_backend(), call.choose_backend(learnable)
+    forward, backward = call.choose_backend(), call.choose_backend(backward=True)
     ints = binding.runtime_ints(mods.ints)
     target = target_of(query.device) if query.is_cuda else _EXAMPLE_TARGET
     gradients = {slot: capture for slot, capture in enumerate(mods.captures) if learnable[slot]}

@@ -76,8 +76,8 @@ def _play_back(module: torch.fx.GraphModule, inputs: Sequence[Any], stack: conte
         elif node.target is stages.PARAMETER:
             stage = stage or stack.enter_context(Recording(args[0][0]))
             values[node] = stage.parameter(args[1]) if args[1] else _Product(stage)
-        elif stage is not None and node.target in (stages.ATTEND, stages.CLASSIFY):
-            values[node] = (stage.attend if node.target is stages.ATTEND else stage.classify)(*args)
+        elif stage is not None and node.target in stages.ENDINGS:
+            values[node] = stages.ENDINGS[node.target](stage, *args)
         else:
             values[node] = node.target(*args, **kwargs)
     return args[0]

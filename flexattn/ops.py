@@ -16,6 +16,7 @@ from flexattn.execution import Call
 from flexattn.inductor import lowering
 from flexattn.inductor.target import interpreting
 from flexattn.sparsity.offsets import Offsets
+from flexattn.templates.problem import Extras
 from flexattn.tracing.program import Mods
 
 Tensor = torch.Tensor
@@ -23,12 +24,15 @@ Tensor = torch.Tensor
 _MODS = "Tensor[] captures, SymInt[] ints, float[] floats, str program"
 CU_SEQLENS = "Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None"
 LAYOUT = (
-    f"Tensor? kv_block_sizes=None, {CU_SEQLENS}, Tensor? cu_seqlens_q_padded=None, Tensor? cu_seqlens_k_padded=None"
+    f"Tensor? kv_block_sizes=None, {CU_SEQLENS}, Tensor? cu_seqlens_q_padded=None, Tensor? cu_seqlens_k_padded=None, "
+    "Tensor? sink=None, Tensor? seeds=None, Tensor? page_table=None, Tensor? kv_lens=None, "
+    "Tensor? k_scale=None, Tensor? v_scale=None, float dropout_p=0."
 )
 _CALL = (
     f"Tensor query, Tensor key, Tensor value, Tensor[] mask, {_MODS}, "
     f"float? scale, int[] block_size, bool bottom_right, str options, {LAYOUT}"
 )
+_SINK = 17  # its place among those
 
 
 def _pack(query: Tensor, key: Tensor, value: Tensor, mask: list[Tensor], *rest: Any) -> Call:
@@ -39,9 +43,9 @@ def _pack_mods(captures: list[Tensor], ints: list[int], floats: list[float], pro
     return Mods(program, captures, ints, floats)
 
 
-def pack_layout(key_counts: Tensor | None = None, *offsets: Any) -> tuple[Tensor | None, Offsets | None]:
-    """The dispatcher leaves out the last arguments where they are None."""
-    return key_counts, Offsets(*offsets) if offsets and offsets[0] is not None else None
+def pack_layout(key_counts: Tensor | None = None, *rest: Any) -> tuple[Tensor | None, Offsets | None, Extras]:
+    """The dispatcher leaves out the last arguments where they have their defaults."""
+    return key_counts, Offsets(*rest[:4]) if rest and rest[0] is not None else None, Extras(*rest[4:])
 
 
 def pack_grid(shape: Sequence[int], block_size: Sequence[int], bottom_right: bool, *offsets: Tensor | None) -> Grid:
@@ -53,8 +57,8 @@ def _unpack(call: Call) -> tuple[Any, ...]:
     return call.query, call.key, call.value, list(call.mask), *_unpack_mods(call.mods), *settings, *_unpack_layout(call)
 
 
-def _unpack_layout(call: Call) -> tuple[Tensor | None, ...]:
-    return call.key_counts, *(call.offsets or [None] * 4)
+def _unpack_layout(call: Call) -> tuple[Any, ...]:
+    return call.key_counts, *(call.offsets or [None] * 4), *call.extras
 
 
 def _unpack_mods(mods: Mods) -> tuple[Any, ...]:
@@ -86,13 +90,19 @@ def _fake_attention(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _fake_backward(out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Any, learnable: list[bool], *args: Any) -> Any:
     call = _pack(*args)
     captures = [capture for capture, wanted in zip(call.mods.captures, learnable, strict=True) if wanted]
+    captures += [] if call.extras.sink is None else [call.extras.sink]
     return execution.empty_input_gradients(call) + [capture.new_empty(capture.shape) for capture in captures]
+
+
+def _inlines_forward(call: Call) -> bool:
+    choice = call.choose_backend()
+    return choice.name == "TRITON" and not choice.decodes
 
 
 def _inlines_backward(call: Call, learnable: list[bool]) -> bool:
     # Where the score picks the place of a gradient, Inductor would take the query and key to be written as well.
     misread = any(learnable) and lowering.outline(call.mods).reads_by_score
-    return call.choose_backend(learnable).name == "TRITON" and not misread
+    return call.choose_backend(backward=True).name == "TRITON" and not misread
 
 
 _attention = _define(
@@ -100,7 +110,7 @@ _attention = _define(
     f"({_CALL}) -> (Tensor, Tensor, Tensor)",
     run=lambda *args: execution.forward(_pack(*args)),
     fake=_fake_attention,
-    inline=lambda *args: _pack(*args).choose_backend().name == "TRITON",
+    inline=lambda *args: _inlines_forward(_pack(*args)),
 )
 _attention_backward = _define(
     "attention_backward",
@@ -116,6 +126,13 @@ _classify_blocks = _define(
     fake=lambda anchor, *args: pack_grid(*args[4:]).empty_states(anchor.device),
     inline=lambda anchor, *args: selection.builds_masks_with_triton(anchor.device),
 )
+_attention_weights = _define(
+    "attention_weights",
+    f"(Tensor heads, Tensor rows, {_CALL}) -> Tensor",
+    run=lambda heads, rows, *args: execution.weights(_pack(*args), heads, rows),
+    fake=lambda heads, rows, *args: execution.empty_weights(*args[:2], heads, rows),
+    inline=lambda *args: False,
+)
 
 
 def _save(ctx: Any, call: Call, outputs: Sequence[Tensor]) -> None:
@@ -124,17 +141,19 @@ def _save(ctx: Any, call: Call, outputs: Sequence[Tensor]) -> None:
     ctx.set_materialize_grads(False)
     # A built mask never changes, and may have been made under `inference_mode`, where autograd cannot save it.
     unchanging = call.mask if call.plans is not None else ()
-    inputs = (call.query, call.key, call.value, *_unpack_layout(call), *call.mask[len(unchanging) :])
+    *layout, ctx.dropout_p = _unpack_layout(call)
+    inputs = (call.query, call.key, call.value, *layout, *call.mask[len(unchanging) :])
+    ctx.layout_length = len(layout)
     ctx.save_for_backward(out, lse, *inputs, *call.mods.captures)
     ctx.learnable = [capture.requires_grad for capture in call.mods.captures]
     ctx.unchanging, ctx.mods = unchanging, dataclasses.replace(call.mods, captures=())
     ctx.settings, ctx.plans = (call.scale, call.block_size, call.bottom_right, call.options), call.plans
 
 
-def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Call, list[Any], list[Any]]:
-    """The call, the gradients of query, key and value, and those of the captures."""
+def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Call, list[Any], list[Any], Any]:
+    """The call, the gradients of query, key and value, those of the captures, and the sink's."""
     out, lse, query, key, value, *rest = ctx.saved_tensors
-    layout, rest = pack_layout(*rest[:5]), rest[5:]
+    layout, rest = pack_layout(*rest[: ctx.layout_length], ctx.dropout_p), rest[ctx.layout_length :]
     split = len(rest) - len(ctx.learnable)
     mods = dataclasses.replace(ctx.mods, captures=rest[split:])
     mask = [*ctx.unchanging, *rest[:split]]
@@ -144,16 +163,17 @@ def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tu
         gradients = execution.backward(call, *given)
     else:
         gradients = _attention_backward(*given, *_unpack(call))
-    of_captures = iter(gradients[3:])
-    return call, gradients[:3], [next(of_captures) if wanted else None for wanted in ctx.learnable]
+    others = iter(gradients[3:])
+    return call, gradients[:3], [next(others) if wanted else None for wanted in ctx.learnable], next(others, None)
 
 
 def _operator_gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Any, ...]:
-    call, of_inputs, of_captures = _gradients(ctx, grad_out, grad_lse)
+    call, of_inputs, of_captures, of_sink = _gradients(ctx, grad_out, grad_lse)
     # PyTorch takes any empty list for a list of tensors, whose gradient must be a list too.
     of_numbers: list[Any] = [None if numbers else [] for numbers in (call.mods.ints, call.mods.floats)]
     gradients = (*of_inputs, [None] * len(call.mask), of_captures, *of_numbers)
-    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+    others = range(len(gradients), len(ctx.needs_input_grad))
+    return *gradients, *(of_sink if place == _SINK else None for place in others)
 
 
 def _refuse_double_backward(ctx: Any, *_: Any) -> NoReturn:
@@ -170,15 +190,15 @@ class _DirectAttention(torch.autograd.Function):
     """The same as the operator, without the dispatcher's handling of lists, which takes a quarter of a millisecond."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(ctx: Any, call: Call, *_: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         outputs = execution.forward(call)
         _save(ctx, call, outputs)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Any, ...]:
-        _, of_inputs, of_captures = _gradients(ctx, grad_out, grad_lse)
-        return None, *of_inputs, *of_captures
+        _, of_inputs, of_captures, of_sink = _gradients(ctx, grad_out, grad_lse)
+        return None, of_sink, *of_inputs, *of_captures
 
 
 def _is_plain(tensors: Sequence[Tensor]) -> bool:
@@ -193,8 +213,13 @@ def _runs_directly(call: Call) -> bool:
 def attention(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """The output, lse and maximum scores."""
     if _runs_directly(call):
-        return _DirectAttention.apply(call, call.query, call.key, call.value, *call.mods.captures)
+        return _DirectAttention.apply(call, call.extras.sink, call.query, call.key, call.value, *call.mods.captures)
     return _attention(*_unpack(call))
+
+
+def attention_weights(call: Call, heads: Tensor, rows: Tensor) -> Tensor:
+    mods = dataclasses.replace(call.mods, captures=[capture.detach() for capture in call.mods.captures])
+    return _attention_weights(heads, rows, *_unpack(dataclasses.replace(call, mods=mods)))
 
 
 def classify_blocks(mods: Mods, grid: Grid, device: torch.device) -> Tensor:

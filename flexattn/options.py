@@ -10,6 +10,7 @@ import torch
 
 BACKENDS = ("AUTO", "HOPPER", "TRITON", "TORCH")
 PRESCALED = "prescaled=1"
+MOST_SPLITS = 256
 _MEANS_AUTO = ("FLASH", "TRITON_DECODE", "FLYDSL")
 
 
@@ -18,7 +19,10 @@ class FlexKernelOptions(TypedDict, total=False):
 
     BACKEND: str
     PRESCALE_QK: bool
-    # These steer the TRITON backend.
+    # These steer the decoding kernel.
+    FORCE_USE_FLEX_ATTENTION: bool
+    SPLIT_KV: int
+    # These steer that and the TRITON backend.
     num_warps: int
     num_stages: int
     BLOCK_M: int
@@ -31,7 +35,6 @@ class FlexKernelOptions(TypedDict, total=False):
     ROWS_GUARANTEED_SAFE: bool
     BLOCKS_ARE_CONTIGUOUS: bool
     WRITE_DQ: bool
-    FORCE_USE_FLEX_ATTENTION: bool
     USE_TMA: bool
     FLYDSL_DQ_ACCUM_FP32: bool
     NUM_XCCS: int
@@ -40,7 +43,7 @@ class FlexKernelOptions(TypedDict, total=False):
     waves_per_eu: int
 
 
-_KEYS = (*FlexKernelOptions.__annotations__, "SPLIT_KV", "IS_DIVISIBLE", "FLOAT32_PRECISION")
+_KEYS = (*FlexKernelOptions.__annotations__, "IS_DIVISIBLE", "FLOAT32_PRECISION")
 _POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _TUNING_VALUES = {
     "num_warps": _POWERS[:5],
@@ -53,6 +56,7 @@ class Options(NamedTuple):
     backend: str | None
     deterministic: bool | None
     tuning: dict[str, int]
+    may_decode: bool
 
     @property
     def repeatable(self) -> bool:
@@ -82,6 +86,10 @@ def encode(kernel_options: Mapping[str, Any] | None, deterministic: bool | None)
             words.append(f"{key}={backend_name(value, 'the BACKEND in kernel_options')}")
         elif name == "PRESCALE_QK":
             prescale = prescale or bool(value)  # the backward must see the scores that the forward saw
+        elif name == "FORCE_USE_FLEX_ATTENTION":
+            words.append(f"{key}={int(bool(value))}")
+        elif name == "SPLIT_KV":
+            words.append(f"{key}={max(1, min(operator.index(value), MOST_SPLITS))}")
         elif name in _TUNING_VALUES:
             if not isinstance(value, int) or operator.index(value) not in _TUNING_VALUES[name]:
                 raise ValueError(f"kernel_options[{key!r}] is {value!r}, but must be one of {_TUNING_VALUES[name]}")
@@ -96,6 +104,5 @@ def decode(text: str, backward: bool) -> Options:
     prefix = "bwd_" if backward else "fwd_"
     given |= {key.removeprefix(prefix): value for key, value in given.items() if key.startswith(prefix)}
     deterministic = given["deterministic"] == "1" if "deterministic" in given else None
-    return Options(
-        given.get("BACKEND"), deterministic, {key: int(given[key]) for key in _TUNING_VALUES if key in given}
-    )
+    tuning = {key: int(given[key]) for key in (*_TUNING_VALUES, "SPLIT_KV") if key in given}
+    return Options(given.get("BACKEND"), deterministic, tuning, given.get("FORCE_USE_FLEX_ATTENTION") != "1")

@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 
-from flexattn import checks, jagged, options
+from flexattn import checks, dropout, jagged, options
+from flexattn.execution import accumulation_dtype
 from flexattn.higher_order_op import Body
 from flexattn.sparsity import offsets as packed
+from flexattn.sparsity import pages
 from flexattn.sparsity.block_mask import BlockMask, TorchBlockMask, adopt
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.storage import MaskMod
 from flexattn.sparsity.varlen_mask import VarlenBlockMask
 from flexattn.stages import Stage
+from flexattn.templates.problem import Extras
 from flexattn.tracing.user_mods import run_mask_mod, run_score_mod
 
 Tensor = torch.Tensor
@@ -31,6 +34,7 @@ class AttentionBody(Body):
         align: str | None,
         encoded_options: str,
         offsets: Offsets | None,
+        extras: Extras,
     ) -> None:
         self.score_mod, self.mask_mod, self.scale, self.options = score_mod, mask_mod, scale, encoded_options
         self.blocks: list[Tensor] = []
@@ -42,7 +46,7 @@ class AttentionBody(Body):
             if not torch.compiler.is_compiling():
                 self.plans = mask._kept_plans()
         self.bottom_right = align == "bottom_right"
-        self.layout = [key_counts, *([None] * 4 if offsets is None else offsets)]
+        self.layout = [key_counts, *([None] * 4 if offsets is None else offsets), *extras]
 
     def arguments(self, stage: Stage, *tensors: Tensor) -> tuple[Any, ...]:
         score = stage.scaled_score(self.scale)
@@ -75,11 +79,46 @@ def prepare_varlen(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, 
     return _prepare(query, key, value, offsets, **keywords)
 
 
+def prepare_paged(
+    query: Tensor,
+    caches: tuple[Tensor, Tensor],
+    page_table: Tensor,
+    kv_lens: Tensor,
+    cu_seqlens_q: Tensor | None,
+    scales: tuple[Tensor | float | None, Tensor | float | None],
+    **keywords: Any,
+) -> Prepared:
+    """Each page becomes a batch entry of the keys and values."""
+    checks.check_paged_tensors(query, *caches, packed=cu_seqlens_q is not None)
+    query, offsets = _autocast(query), None
+    if cu_seqlens_q is not None:
+        offsets = Offsets(cu_seqlens_q, cu_seqlens_q)
+        packed.check_shapes(offsets, query.device)
+        query = query.unsqueeze(0).transpose(1, 2)
+    pages.check_shapes(caches[0], page_table, kv_lens, query.shape[0] if offsets is None else offsets.sequences)
+    key, value = (cache.transpose(1, 2) for cache in caches)
+    k_scale = _for_each_head("k_scale", scales[0], query, key.shape[1])
+    v_scale = _for_each_head("v_scale", scales[1], query, key.shape[1])
+    extras = Extras(None, None, page_table, kv_lens, k_scale, v_scale)
+    return _prepare(query, key, value, offsets, extras, **keywords)
+
+
+def _for_each_head(name: str, scale: Tensor | float | None, query: Tensor, heads: int) -> Tensor | None:
+    if scale is None:
+        return None
+    checks.check_cache_scale(name, scale, query, heads)
+    dtype = accumulation_dtype(query.dtype)
+    if not isinstance(scale, Tensor):
+        return query.new_ones(heads, dtype=dtype) * scale
+    return scale.to(dtype).expand(heads)
+
+
 def _prepare(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     offsets: Offsets | None,
+    paging: Extras | None = None,
     score_mod: ScoreMod | None = None,
     block_mask: AnyMask | None = None,
     scale: float | None = None,
@@ -87,11 +126,16 @@ def _prepare(
     kernel_options: Mapping[str, Any] | None = None,
     mask_mod: MaskMod | None = None,
     align: str | None = None,
+    sink: Tensor | None = None,
+    dropout_p: float = 0.0,
     deterministic: bool | None = None,
 ) -> Prepared:
-    query, key, value = _autocast(query), _autocast(key), _autocast(value)
-    checks.check_dtypes(query, key, value)
-    checks.check_shapes(query, key, value, enable_gqa)
+    if paging is None:
+        query, key, value = _autocast(query), _autocast(key), _autocast(value)
+        checks.check_dtypes(query, key, value)
+    else:  # a cache is never copied: the kernel converts what it reads
+        checks.check_dtypes(query, _autocast(key[:0]), _autocast(value[:0]))
+    checks.check_shapes(query, key, value, enable_gqa, paged=paging is not None)
     checks.check_align(align)
     if block_mask is not None and mask_mod is not None:
         raise ValueError("block_mask and mask_mod were both given; pass one, or combine the mods with and_masks")
@@ -106,9 +150,23 @@ def _prepare(
     encoded_options, prescale = options.encode(kernel_options, deterministic)
     if prescale:
         query, scale = query * scale, 1.0
-    if key.dtype != query.dtype or value.dtype != query.dtype:  # float8
+    if paging is None and (key.dtype != query.dtype or value.dtype != query.dtype):  # float8
         key, value = key.to(query.dtype), value.to(query.dtype)
-    return AttentionBody(score_mod, mask, mask_mod, scale, align, encoded_options, offsets), (query, key, value)
+    extras = _extras(query, offsets, paging or Extras(), sink, dropout_p)
+    return AttentionBody(score_mod, mask, mask_mod, scale, align, encoded_options, offsets, extras), (query, key, value)
+
+
+def _extras(query: Tensor, offsets: Offsets | None, paging: Extras, sink: Tensor | None, dropout_p: float) -> Extras:
+    checks.check_dropout(dropout_p)
+    seeds = None
+    if sink is not None:
+        checks.check_sink(sink, query)
+        sink = sink.to(accumulation_dtype(query.dtype))
+    if dropout_p > 0:
+        sequences = query.shape[0] if offsets is None else offsets.sequences
+        seeds = dropout.draw_seeds(sequences, query.shape[1], query.device)
+    cache = (paging.page_table, paging.kv_lens, paging.k_scale, paging.v_scale)
+    return Extras(sink, seeds, *cache, float(dropout_p))
 
 
 def _autocast(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-__all__ = ["flex_attention", "flex_attention_varlen", "visible_pairs"]
+__all__ = ["flex_attention", "flex_attention_paged", "flex_attention_varlen", "visible_pairs"]
 
 Tensor = torch.Tensor
 
@@ -26,9 +26,15 @@ def flex_attention(
     *,
     mask_mod: Callable[..., Tensor] | None = None,
     align: str | None = None,
+    sink: Tensor | None = None,
+    dropout_p: float = 0.0,
+    kept: Tensor | None = None,
     dtype: torch.dtype = torch.float64,
 ) -> Any:
-    """What `flexattn.flex_attention` should return, computed and returned in `dtype`."""
+    """What `flexattn.flex_attention` should return, computed and returned in `dtype`.
+
+    `kept`, a bool for each pair, is dropout's draw. Without it the reference makes one of its own.
+    """
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if (real := _real_keys(block_mask, key.shape[2])) is not None:
         key, value = key.where(real[:, None], 0), value.where(real[:, None], 0)
@@ -42,10 +48,16 @@ def flex_attention(
         where = visible.nonzero(as_tuple=True)
         modified = _on_pairs(score_mod, [scores[where], *_indices(where, scores.shape, align)])
         scores = torch.zeros_like(scores).index_put(where, modified.to(dtype)) + 0 * scores.sum()
+    if sink is not None:  # one more key, whose value is 0
+        scores = torch.cat([scores, sink.to(dtype)[:, None, None].expand(*scores.shape[:3], 1)], -1)
+        visible = torch.nn.functional.pad(visible, (0, 1), value=True)
     visible = visible & (scores != -torch.inf)
     empty = ~visible.any(-1, keepdim=True)
     scores = scores.masked_fill(~visible, -torch.inf).masked_fill(empty, 0)
-    out = scores.softmax(-1).masked_fill(empty, 0) @ value
+    weights = scores.softmax(-1).masked_fill(empty, 0)[..., : key.shape[2]]
+    if dropout_p:
+        weights = weights * (torch.rand_like(weights) >= dropout_p if kept is None else kept) / (1 - dropout_p)
+    out = weights @ value
     return (out, scores.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)) if return_lse else out
 
 
@@ -64,10 +76,11 @@ def flex_attention_varlen(
     block_mask: Any = None,
     mask_mod: Callable[..., Tensor] | None = None,
     return_lse: bool = False,
+    kept: Tensor | None = None,
     dtype: torch.dtype = torch.float64,
     **keywords: Any,
 ) -> Any:
-    """What `flexattn.flex_attention_varlen` should return: each sequence is run alone."""
+    """What `flexattn.flex_attention_varlen` should return, a sequence at a time. `kept` is (H, total_q, total_k)."""
     out = query.new_zeros((*query.shape[:2], value.shape[2]), dtype=dtype)
     lse = query.new_full((query.shape[1], query.shape[0]), -torch.inf, dtype=dtype)
     sides = (_rows(cu_seqlens_q, cu_seqlens_q_padded), _rows(cu_seqlens_k, cu_seqlens_k_padded))
@@ -75,9 +88,45 @@ def flex_attention_varlen(
         q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query[queries], key[keys], value[keys]))
         mods = {"score_mod": _in_sequence(score_mod, b), "mask_mod": _in_sequence(mask_mod, b)}
         keywords |= {**mods, "block_mask": None if block_mask is None else block_mask[b]}
+        keywords["kept"] = None if kept is None else kept[:, queries, keys]
         own_out, own_lse = flex_attention(q, k, v, return_lse=True, dtype=dtype, **keywords)
         out[queries], lse[:, queries] = own_out[0].transpose(0, 1), own_lse[0]
     return (out, lse) if return_lse else out
+
+
+def flex_attention_paged(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    align: str = "bottom_right",
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    return_lse: bool = False,
+    **keywords: Any,
+) -> Any:
+    """What `flexattn.flex_attention_paged` should return: the pages are copied into a packed batch."""
+    owners = torch.repeat_interleave(kv_lens)
+    cu_seqlens_k, page_size = torch.nn.functional.pad(kv_lens.cumsum(0), (1, 0)), key_cache.shape[1]
+    positions = torch.arange(len(owners), device=owners.device) - cu_seqlens_k[owners]
+    slots = (page_table[owners, positions // page_size], positions % page_size)
+    key, value = _scaled(key_cache[slots], k_scale), _scaled(value_cache[slots], v_scale)
+    keywords |= {"cu_seqlens_k": cu_seqlens_k, "align": align, "return_lse": True}
+    if cu_seqlens_q is not None:
+        out, lse = flex_attention_varlen(query, key, value, cu_seqlens_q, **keywords)
+    else:
+        rows = (len(query), query.shape[2])
+        tokens = query.transpose(1, 2).flatten(0, 1)
+        out, lse = flex_attention_varlen(tokens, key, value, torch.arange(rows[0] + 1) * rows[1], **keywords)
+        out, lse = out.unflatten(0, rows).transpose(1, 2), lse.unflatten(1, rows).transpose(0, 1)
+    return (out, lse) if return_lse else out
+
+
+def _scaled(rows: Tensor, scale: Tensor | float | None) -> Tensor:
+    return rows.double() * (scale.view(-1, 1) if isinstance(scale, Tensor) else 1 if scale is None else scale)
 
 
 def _rows(cumulative: Tensor, padded: Tensor | None) -> list[slice]:

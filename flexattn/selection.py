@@ -18,29 +18,32 @@ class Job(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     head_dims: tuple[int, int]
-    backward: bool = False
-    learnable: bool = False  # a captured tensor needs a gradient
+    decodes: bool = False  # HOPPER and TRITON would both run it with the decoding kernel
 
 
 class Choice(NamedTuple):
     name: str
     reason: str
     warning: str | None = None
+    decodes: bool = False
 
     def load(self) -> Backend:
         """Imported late, since Triton may be missing."""
         if self.warning:
             warn_once(self.warning)
-        return importlib.import_module(f"flexattn.templates.{_MODULES[self.name]}.backend")
+        folder = "decoding" if self.decodes else _MODULES[self.name]
+        return importlib.import_module(f"flexattn.templates.{folder}.backend")
 
 
 def choose(job: Job, options: Options) -> Choice:
-    repeatable = options.repeatable
-    obstacles = {
-        "HOPPER": _hopper_obstacle(job, repeatable),
-        "TRITON": _triton_obstacle(job, repeatable),
-        "TORCH": None,
-    }
+    choice = _choose_backend(job, options)
+    if job.decodes and choice.name != "TORCH":
+        return Choice(choice.name, f"{choice.reason}; it takes the decoding kernel", decodes=True)
+    return choice
+
+
+def _choose_backend(job: Job, options: Options) -> Choice:
+    obstacles = {"HOPPER": _hopper_obstacle(job), "TRITON": _triton_obstacle(job), "TORCH": None}
     origin = "kernel_options" if options.backend else "FLEXATTN_BACKEND"
     name = options.backend or backend_name(os.environ.get("FLEXATTN_BACKEND") or "AUTO", origin)
     if name != "AUTO":
@@ -63,14 +66,14 @@ def choose(job: Job, options: Options) -> Choice:
 def builds_masks_with_triton(device: torch.device) -> bool:
     asked = backend_name(os.environ.get("FLEXATTN_BACKEND") or "AUTO", "FLEXATTN_BACKEND")
     wanted = asked == "TRITON" or (asked != "TORCH" and device.type == "cuda")
-    return wanted and not debugging() and _triton_obstacle(Job(device, torch.float32, (1, 1)), False) is None
+    return wanted and not debugging() and _triton_obstacle(Job(device, torch.float32, (1, 1))) is None
 
 
 def _is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and target_of(device).nvidia and target_of(device).capability == (9, 0)
 
 
-def _triton_obstacle(job: Job, repeatable: bool) -> str | None:
+def _triton_obstacle(job: Job) -> str | None:
     if not has_triton():
         return "needs the triton package"
     if job.device.type != "cuda" and not interpreting():
@@ -81,12 +84,10 @@ def _triton_obstacle(job: Job, repeatable: bool) -> str | None:
         return "does not take float64"
     if job.dtype == torch.bfloat16 and interpreting():
         return "computes bfloat16 wrongly in Triton's interpreter"
-    if job.backward and job.learnable and repeatable:
-        return "cannot sum a captured tensor's gradient in a deterministic order"
     return None
 
 
-def _hopper_obstacle(job: Job, repeatable: bool) -> str | None:
+def _hopper_obstacle(job: Job) -> str | None:
     if not has_triton():
         return "needs the triton package"
     if not _is_hopper(job.device):
@@ -95,4 +96,4 @@ def _hopper_obstacle(job: Job, repeatable: bool) -> str | None:
         return f"takes bfloat16 and float16, not {job.dtype}"
     if any(dim > 128 or dim % 8 for dim in job.head_dims):
         return f"takes head dims that are multiples of 8 up to 128, not {job.head_dims}"
-    return _triton_obstacle(job, repeatable)
+    return _triton_obstacle(job)

@@ -1,4 +1,4 @@
-"""What a body of the higher-order op may do: ask for a mod's parameters, then attend or build a mask.
+"""What a body of the higher-order op may do: ask for a mod's parameters, then attend, weigh or build a mask.
 
 A body runs on one of two stages. `Recording` does the work. `Marking` is what Dynamo traces: it leaves marker
 operators in a subgraph, which `higher_order_op` later plays back on a `Recording`.
@@ -7,7 +7,7 @@ operators in a subgraph, which `higher_order_op` later plays back on a `Recordin
 import contextlib
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +15,7 @@ import torch
 from flexattn import ops, torch_private
 from flexattn.classification import Grid
 from flexattn.errors import ModError
-from flexattn.execution import Call, accumulation_dtype, empty_in_order_of
+from flexattn.execution import Call, accumulation_dtype, empty_in_order_of, empty_weights
 from flexattn.inductor import lowering
 from flexattn.inductor.cache import library_digest
 from flexattn.options import PRESCALED
@@ -58,7 +58,13 @@ class Recording:
         return self.parameter(0) * scale
 
     def attend(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-        return ops.attention(self.call(*arguments))
+        call = self.call(*arguments)
+        if call.extras.page_table is not None:
+            _refuse_gradients(call)
+        return ops.attention(call)
+
+    def weigh(self, heads: Tensor, rows: Tensor, *arguments: Any) -> Tensor:
+        return ops.attention_weights(self.call(*arguments, needs_blocks=False), heads, rows)
 
     def call(
         self,
@@ -72,11 +78,13 @@ class Recording:
         bottom_right: bool,
         open_dimensions: Sequence[bool],
         options: str,
-        *layout: Tensor | None,
+        *layout: Any,
+        needs_blocks: bool = True,
     ) -> Call:
         """With `visible` and no `mask`, the blocks are built here. `layout` is as in `ops.LAYOUT`."""
-        mods, plans, (key_counts, offsets) = self._finish(score, visible), self.plans, ops.pack_layout(*layout)
-        if visible is not None:
+        mods, plans = self._finish(score, visible), self.plans
+        key_counts, offsets, extras = ops.pack_layout(*layout)
+        if visible is not None and extras.page_table is None and (mask or needs_blocks):
             reads = _indices_read(mods) if any(open_dimensions) else [False, False]
             varies = [is_open and read for is_open, read in zip(open_dimensions, reads, strict=True)]
             if not mask or any(varies):
@@ -87,7 +95,8 @@ class Recording:
                 states, plans = ops.blocks_for_call(mods, grid, query)
                 mask = [states, *built_for]
         scale = None if PRESCALED in options.split() else self.scale
-        return Call(query, key, value, mask, mods, scale, block_size, bottom_right, options, key_counts, offsets, plans)
+        settings = (scale, block_size, bottom_right, options)
+        return Call(query, key, value, mask, mods, *settings, key_counts, offsets, extras, plans)
 
     def classify(
         self,
@@ -114,6 +123,17 @@ class Recording:
         if all(capture.device == device for capture in mods.captures):
             return mods
         return dataclasses.replace(mods, captures=[_brought_to(device, capture) for capture in mods.captures])
+
+
+def _refuse_gradients(call: Call) -> None:
+    inputs = {"query": call.query, "key_cache": call.key, "value_cache": call.value, **call.extras._asdict()}
+    named = [*inputs.items(), *(("a tensor that a mod reads", capture) for capture in call.mods.captures)]
+    for name, tensor in named if torch.is_grad_enabled() else ():
+        if isinstance(tensor, Tensor) and tensor.requires_grad:
+            raise ValueError(
+                f"flex_attention_paged is for inference, but {name} requires a gradient; "
+                "call it under torch.no_grad() or torch.inference_mode()"
+            )
 
 
 def _set_aside(tensor: Tensor) -> Tensor:
@@ -160,11 +180,15 @@ def _fake_attend(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Te
 
 _MASK_SETTINGS = "int[] block_size, bool bottom_right, bool[] open_dimensions"
 PARAMETER = _marker("parameter", "(Tensor[] anchors, int position, str environment) -> Tensor", _fake_parameter)
-ATTEND = _marker(
-    "attend",
-    "(Tensor query, Tensor key, Tensor value, Tensor[] mask, Tensor score, Tensor? visible, "
-    f"{_MASK_SETTINGS}, str options, {ops.LAYOUT}) -> (Tensor, Tensor, Tensor)",
-    _fake_attend,
+_CALL = (
+    "Tensor query, Tensor key, Tensor value, Tensor[] mask, Tensor score, Tensor? visible, "
+    f"{_MASK_SETTINGS}, str options, {ops.LAYOUT}"
+)
+ATTEND = _marker("attend", f"({_CALL}) -> (Tensor, Tensor, Tensor)", _fake_attend)
+WEIGH = _marker(
+    "weigh",
+    f"(Tensor heads, Tensor rows, {_CALL}) -> Tensor",
+    lambda heads, rows, query, key, *_: empty_weights(query, key, heads, rows),
 )
 CLASSIFY = _marker(
     "classify",
@@ -195,8 +219,18 @@ class Marking:
         out, lse, max_scores = ATTEND(*arguments)
         return out, lse, max_scores.detach()
 
+    def weigh(self, *arguments: Any) -> Tensor:
+        return WEIGH(*arguments).detach()
+
     def classify(self, *arguments: Any) -> Tensor:
         return CLASSIFY(*arguments)
 
+
+#: What each marker that ends a body stands for
+ENDINGS: dict[Any, Callable[..., Any]] = {
+    ATTEND: Recording.attend,
+    WEIGH: Recording.weigh,
+    CLASSIFY: Recording.classify,
+}
 
 Stage = Recording | Marking

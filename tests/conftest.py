@@ -69,6 +69,13 @@ def backend(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture(params=["TRITON", pytest.param("HOPPER", marks=pytest.mark.hopper)])
+def name(request, monkeypatch):
+    """Of a backend for the GPU, which it makes the default."""
+    monkeypatch.setenv("FLEXATTN_BACKEND", request.param)
+    return request.param
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

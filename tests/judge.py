@@ -3,6 +3,7 @@
 import dataclasses
 
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import flexattn
 
@@ -45,6 +46,20 @@ class Backend:
 
     def mask(self, mask_mod, q_len, kv_len=None, batch=None, heads=None, **options):
         return flexattn.create_block_mask(mask_mod, batch, heads, q_len, kv_len or q_len, self.device, **options)
+
+
+def seeded(attention, seed=7):
+    def call(*args, **kwargs):
+        torch.manual_seed(seed)
+        return attention(*args, **kwargs)
+
+    return call
+
+
+def counted(function, target, **options):
+    """Inductor's C++ for the CPU is slow to build, and has no part in these tests."""
+    counter = CompileCounterWithBackend("aot_eager" if target.device == "cpu" else "inductor")
+    return torch.compile(function, fullgraph=True, backend=counter, **options), counter
 
 
 def on(device, dtype=None):

@@ -6,18 +6,11 @@ import os
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from flexattn import BlockMask, create_block_mask, execution, flex_attention, reference
-from tests.judge import TOLERANCE, assert_near, causal, check, on
-
-
-def counted(function, target, **options):
-    """Inductor's C++ for the CPU is slow to build, and has no part in these tests."""
-    counter = CompileCounterWithBackend("aot_eager" if target.device == "cpu" else "inductor")
-    return torch.compile(function, fullgraph=True, backend=counter, **options), counter
+from tests.judge import TOLERANCE, assert_near, causal, check, counted, on
 
 
 def relative(table):

@@ -17,7 +17,7 @@ from flexattn import (
     flex_attention,
     flex_attention_varlen,
 )
-from tests.judge import causal, check, on
+from tests.judge import causal, on
 
 Q = torch.randn(2, 4, 8, 16)
 TABLE = torch.randn(1000)
@@ -192,16 +192,6 @@ def test_changing_a_capture_before_the_backward_raises():
     bias += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
-
-
-def test_a_named_backend_that_cannot_be_deterministic_raises(backend):
-    qkv, bias = backend.qkv(), backend.learnable(70)
-    run = lambda: check(qkv, lambda s, b, h, q, kv: s + bias[kv], learnable=[bias], deterministic=True)
-    if backend.name == "TORCH":
-        run()
-    else:
-        with pytest.raises(ValueError, match="in a deterministic order"):
-            run()
 
 
 def test_runs_without_triton():

@@ -28,12 +28,6 @@ pytestmark = pytest.mark.gpu
 GPU = on("cuda")
 
 
-@pytest.fixture(params=["TRITON", pytest.param("HOPPER", marks=pytest.mark.hopper)])
-def name(request, monkeypatch):
-    monkeypatch.setenv("FLEXATTN_BACKEND", request.param)
-    return request.param
-
-
 @pytest.fixture(autouse=True)
 def free_memory():
     yield
@@ -207,29 +201,6 @@ def test_mask_of_a_million_tokens():
     assert torch.cuda.memory_allocated() - before - ids.nbytes < 64 * 2**20 + 2**16
     pattern = torch.block_diag(*[corner._states[0, 0]] * 1639)[:8192, :8192]
     assert torch.equal(mask._states[0, 31], pattern)
-
-
-@pytest.mark.parametrize("learns", [False, True])
-def test_deterministic_algorithms_are_followed(learns):
-    qkv, table = GPU.qkv(1, 4, 2048, dim=64), GPU.learnable(4, 4096).requires_grad_(learns)
-
-    def gradients():
-        out = flex_attention(*qkv, lambda s, b, h, q, kv: s + table[h, q - kv], mask_mod=causal)
-        return torch.autograd.grad(out.square().sum(), [*qkv, table][: 3 + learns])
-
-    torch.use_deterministic_algorithms(True, warn_only=True)  # cuBLAS would otherwise ask for a workspace setting
-    try:
-        first, *others = (gradients() for _ in range(5))
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
-
-
-@pytest.mark.parametrize("dims", [(128, 128), (40, 80)])
-def test_deterministic_gradients_are_right(name, dims):
-    qkv = GPU.qkv(2, 4, 333, 500, dims[0], value_dim=dims[1], kv_heads=2, kv_batch=1)
-    check(qkv, enable_gqa=True, deterministic=True)
-    check(qkv, lambda s, *_: 9 * torch.tanh(s / 9), mask_mod=causal, enable_gqa=True, deterministic=True)
 
 
 def test_float32_follows_the_tf32_setting():

@@ -5,9 +5,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from flexattn import BlockMask, create_varlen_block_mask, flex_attention, flex_attention_varlen, reference
-from tests.judge import TOLERANCE, assert_near, captured, causal, check, on
+from tests.judge import TOLERANCE, assert_near, captured, causal, check, counted, on
 from tests.packed import check_packed, judge_packed, make_batch
-from tests.test_compile import counted, reloaded
+from tests.test_compile import reloaded
 
 STEPS = [([70, 130, 100], [0, 20, 0]), ([1, 0, 290], [9, 9, 11]), ([129, 128, 3], [0, 0, 60])]  # lengths and padding
 

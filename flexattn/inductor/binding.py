@@ -31,6 +31,7 @@ class Extent(NamedTuple):
     kv_len: int
     bottom_right: bool
     packed: bool
+    paged: bool = False
 
     @property
     def reach(self) -> int:
@@ -105,14 +106,19 @@ def for_mask(mask: Node, mods: Mods, target: Target) -> BoundMods:
 def for_call(
     mods: Mods, target: Target, dtype: torch.dtype, extent: Extent, gradients: Mapping[int, torch.Tensor] | None = None
 ) -> CallMods:
-    """With `gradients`, a float32 buffer for each learnable capture, the backward is included. No table is made yet."""
+    """With `gradients`, a buffer for each learnable capture, the backward is included. No table is made yet.
+
+    The buffers are float32, or all int64 for sums in fixed point.
+    """
     learnable = None if gradients is None else tuple(slot in gradients for slot in range(len(mods.captures)))
     lowered = lowering.lower(mods.program, specialised_ints(mods), learnable)
     short = bool(extent.q_len <= affine.LONGEST) and bool(extent.kv_len <= affine.LONGEST)
     positive = tuple(map(folding.is_ordinary_and_positive, mods.floats))
-    premises = simplify.Premises(dtype.itemsize == 2, extent.bottom_right, extent.packed, short, positive)
+    premises = simplify.Premises(dtype.itemsize == 2, extent.bottom_right, extent.packed, short, positive, extent.paged)
     simplified = simplify.simplify(lowered, premises)
     dialect = _dialect(mods, (lowered.score, lowered.mask), target, premises.fast_math)
+    if any(buffer.dtype == torch.int64 for buffer in (gradients or {}).values()):
+        dialect = dataclasses.replace(dialect, fixed_point=True)
     return CallMods(mods, simplified, dialect, extent, {"gradient": gradients or {}})
 
 

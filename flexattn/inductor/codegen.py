@@ -17,6 +17,8 @@ _MOST_CARRIED = 4
 
 _PLACE = "b, h, q, q_base, q_step, kv, kv_base, kv_step = place"
 _TILE = "terms, place, scale, operands, INSIDE: tl.constexpr"
+_CAPTURE_GRADIENTS = f"capture_gradients(sums, product, grad, live, {_TILE}, ADD_DIAGONALS: tl.constexpr)"
+_CARRIED_GRADIENTS = "carried_gradients(sums, place, operands)"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -89,7 +91,7 @@ def for_diagonals(mods: Simplified, dialect: Dialect) -> ModSource:
         if gradient.kind == simplify.BY_DIAGONAL:
             total = f"tl.load({writer.origin('sums', number, gradient.indices)} + position)"
             shared = [name for name in "bh" if not any(name in index.inputs for index in gradient.indices)]
-            once = f"tl.where({' + '.join(['position * 0', *shared])} == 0, {total}, 0.0)"
+            once = f"tl.where({' + '.join(['position * 0', *shared])} == 0, {total}, 0)"
             _add_to_gradient(writer, gradient, writer.assign(once))
     return _source(writer.scope, {"add_diagonals": writer.function("add_diagonals(b, h, position, operands)")})
 
@@ -116,10 +118,10 @@ def for_attention(mods: Simplified, dialect: Dialect, kernel: Kernel, proofs: Pr
         "last_visible": stages.function("last_visible", "", mask.last),
         "mask_mod": stages.function("mask_mod", "", mask.rest),
         "score_gradient": stages.function("score_gradient", "product, grad, ", mods.score_gradient),
-        "capture_gradients": stages.capture_gradients(),
-        "carried_gradients": stages.carried_gradients(),
+        "capture_gradients": stages.measure_gradients() or stages.capture_gradients(),
+        "carried_gradients": stages.report_sizes() or stages.carried_gradients(),
     }
-    return _source(stages.scope, functions, len(stages.carried), mods.linear, mods.base_2)
+    return _source(stages.scope, functions, len(stages.measured or stages.carried), mods.linear, mods.base_2)
 
 
 @functools.lru_cache(maxsize=256)
@@ -145,6 +147,8 @@ class _Stages:
         self.gradients = list(enumerate(mods.gradients)) if kernel.key_rows else []
         steady = (gradient for _, gradient in self.gradients if gradient.kind in (simplify.CONSTANT, simplify.BY_KEY))
         self.carried = list(dict.fromkeys(steady))[:_MOST_CARRIED]
+        measures = dialect.fixed_point and not kernel.key_rows
+        self.measured = sorted({gradient.slot for gradient in mods.gradients}) if measures else []  # by slot
         self.terms: list[Node] = []
         # The backward recomputes the score, and must round it exactly as the forward did.
         sure = decisive([mods.score, *mods.masks[kernel.streamed]])
@@ -189,6 +193,8 @@ class _Stages:
         placer.lines = writer.lines
         for number, gradient in self.gradients:
             value = writer.assign(f"{writer.value(gradient.value)}.to(tl.float32)")
+            if self.scope.dialect.fixed_point:
+                value = writer.assign(f"{value} * tl.load({writer.operand('unit', gradient.slot)})")
             finite = gradient.value.op == "parameter" or self.mods.base_2  # where a weight is 0 in an unmasked tile
             selected = f"tl.where(live, {value}, 0.0)"
             value = writer.assign(by_tile(selected, value if finite and "grad" in gradient.value.inputs else selected))
@@ -198,8 +204,24 @@ class _Stages:
                 writer.lines.append(f"ADD_DIAGONALS({placer.origin('sums', number, gradient.indices)}, {value}, place)")
             else:
                 _add_tile(placer, gradient, value, owned=self.owns_its_elements(gradient))
-        signature = f"capture_gradients(sums, product, grad, live, {_TILE}, ADD_DIAGONALS: tl.constexpr)"
-        return writer.function(signature, f"({', '.join(sums)},)") if self.gradients else ""
+        return writer.function(_CAPTURE_GRADIENTS, f"({', '.join(sums)},)") if self.gradients else ""
+
+    def measure_gradients(self) -> str:
+        """In the pass for dq: sums the magnitudes of what each query will add to each capture's gradient."""
+        writer, sums = self.writer(self.proofs), {slot: f"sums[{n}]" for n, slot in enumerate(self.measured)}
+        for gradient in self.mods.gradients if sums else ():
+            size = f"tl.where(live, tl.abs({writer.value(gradient.value)}.to(tl.float32)), 0.0)"
+            sums[gradient.slot] += f" + tl.sum({size}, 1)[:, None]"
+        return writer.function(_CAPTURE_GRADIENTS, f"({', '.join(sums.values())},)") if sums else ""
+
+    def report_sizes(self) -> str:
+        """NaN counts as infinite."""
+        writer = Writer(self.scope, set())
+        for number, slot in enumerate(self.measured):
+            sizes = writer.assign(f'tl.where(sums[{number}] < float("inf"), sums[{number}], float("inf"))')
+            largest = f"tl.max(tl.max({sizes}, 1), 0).to(tl.int32, bitcast=True)"
+            writer.lines.append(f'tl.atomic_max({writer.operand("largest", slot)}, {largest}, sem="relaxed")')
+        return writer.function(_CARRIED_GRADIENTS) if self.measured else ""
 
     def owns_its_elements(self, gradient: Gradient) -> bool:
         """Whether no two pairs of the whole call add to one element."""
@@ -212,7 +234,7 @@ class _Stages:
         writer.lines.append(_PLACE)
         for number, gradient in enumerate(self.carried):
             _add_tile(writer, gradient, f"sums[{number}]")
-        return writer.function("carried_gradients(sums, place, operands)") if self.carried else ""
+        return writer.function(_CARRIED_GRADIENTS) if self.carried else ""
 
 
 def _add_tile(writer: Writer, gradient: Gradient, value: str, owned: bool = False) -> None:
@@ -226,7 +248,7 @@ def _add_tile(writer: Writer, gradient: Gradient, value: str, owned: bool = Fals
 def _add_to_gradient(
     writer: Writer, gradient: Gradient, value: str, summed_axis: int | None = None, owned: bool = False
 ) -> None:
-    """The gradient's buffer is contiguous float32."""
+    """The gradient's buffer is contiguous."""
     slot, count = gradient.slot, len(gradient.indices)
     sizes = [
         f"tl.cast({writer.size(slot, d, count)}, tl.int{32 << writer.dialect.wide_captures[slot]})"
@@ -244,5 +266,6 @@ def _add_to_gradient(
     anywhere, inside = (writer.mask(f"{nonzero} & {c}" if c else nonzero, address) for c in (check, check_inside))
     if gradient.kind == simplify.BY_PAIR and not check_inside:  # a check alone may be a scalar, which Gluon refuses
         inside = "None"
+    value += ".to(tl.int64)" * writer.dialect.fixed_point
     arguments = f"{address}, {value}, mask={by_tile(anywhere, inside)}"
     writer.lines.append(f"tl.store({arguments})" if owned else f'tl.atomic_add({arguments}, sem="relaxed")')

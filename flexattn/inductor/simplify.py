@@ -29,6 +29,7 @@ class Premises(NamedTuple):
     packed: bool  # `b` counts sequences, for each of which a table would need the room of the longest possible
     short: bool  # no length is above `affine.LONGEST`
     positive_floats: tuple[bool, ...]
+    paged: bool  # a table would span the page table's room, which may be far more than the keys in use
 
     def positions(self) -> dict[str | int, Range]:
         reach = REACH if self.short else 2**31 - 1
@@ -152,7 +153,7 @@ class _Simplifier:
         return BY_PAIR if {node.detail for node in varying if node.op == "parameter"} == BOTH else GENERAL
 
     def has_room(self, nodes: tuple[Node, ...]) -> bool:
-        return not (self.premises.packed and any("b" in node.inputs for node in nodes))
+        return not self.premises.paged and not (self.premises.packed and any("b" in node.inputs for node in nodes))
 
     def deserves_table(self, node: Node) -> bool:
         if node.inputs & COMPUTED or not node.axes or not self.algebra or not self.has_room((node,)):

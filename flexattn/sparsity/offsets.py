@@ -53,9 +53,21 @@ def check_shapes(offsets: Offsets, device: torch.device | None) -> None:
 
 def read_spans(offsets: Offsets, total_q: int, total_k: int) -> list[Span]:
     """Checks the values, and so waits for the device."""
-    queries = _read_side("cu_seqlens_q", offsets.cu_seqlens_q, offsets.cu_seqlens_q_padded, total_q)
+    queries = read_queries(offsets, total_q)
     keys = _read_side("cu_seqlens_k", offsets.cu_seqlens_k, offsets.cu_seqlens_k_padded, total_k)
     return list(map(Span, queries, keys))
+
+
+def read_queries(offsets: Offsets, total_q: int) -> list[slice]:
+    return _read_side("cu_seqlens_q", offsets.cu_seqlens_q, offsets.cu_seqlens_q_padded, total_q)
+
+
+def real_queries(offsets: Offsets, total_q: int) -> torch.Tensor:
+    """A bool for each row: whether a sequence owns it."""
+    starts = (offsets.cu_seqlens_q if offsets.cu_seqlens_q_padded is None else offsets.cu_seqlens_q_padded).contiguous()
+    rows = torch.arange(total_q, device=starts.device)
+    ends = torch.nn.functional.pad(starts[:-1] + offsets.cu_seqlens_q.diff(), (1, 1))  # 0 before and after them
+    return rows < ends[torch.searchsorted(starts, rows, right=True)]
 
 
 def _read_side(name: str, cumulative: torch.Tensor, padded: torch.Tensor | None, total: int) -> list[slice]:

@@ -21,18 +21,26 @@ def lay_out(
     offsets: Offsets, totals: tuple[int, int], blocks: Blocks | None, tiles: tuple[int, int], key_rows: bool
 ) -> Table:
     """`totals` are the queries and the keys, and `tiles` the rows and the columns."""
-    count = offsets.sequences
-    table = (offsets.cu_seqlens_q.new_empty((sequences.TABLE_FIELDS, count + 1), dtype=torch.int64), count)
-    queries = _side(offsets.cu_seqlens_q, offsets.cu_seqlens_q_padded, totals[0])
-    keys = _side(offsets.cu_seqlens_k, offsets.cu_seqlens_k_padded, totals[1])
+    given = table_arguments(offsets.cu_seqlens_q, offsets.sequences, blocks)
+    given["queries"], given["keys"] = sides_of(offsets, totals)
+    _LAY_OUT.launch(1, None, {"num_warps": 16}, **given, TILES=tiles, KEY_ROWS=key_rows)
+    return given["table"]
+
+
+def table_arguments(anchor: torch.Tensor, count: int, blocks: Blocks | None) -> dict[str, Any]:
+    """A new table for `count` sequences, and what else any kernel that fills one takes."""
     built: tuple[Any, ...] = ()
     if blocks is not None:
         built = (*(tensor.contiguous() for tensor in blocks.built_for), blocks.states.shape[3])
         built += tuple(map(Literal, blocks.size))
-    given = {"table": table, "queries": queries, "keys": keys, "built": built}
+    table = (anchor.new_empty((sequences.TABLE_FIELDS, count + 1), dtype=torch.int64), count)
     chunk = 32 if interpreting() else 512  # the interpreter scans one element at a time
-    _LAY_OUT.launch(1, None, {"num_warps": 16}, **given, TILES=tiles, KEY_ROWS=key_rows, CHUNK=chunk)
-    return table
+    return {"table": table, "built": built, "CHUNK": chunk}
+
+
+def sides_of(offsets: Offsets, totals: tuple[int, int]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    queries = _side(offsets.cu_seqlens_q, offsets.cu_seqlens_q_padded, totals[0])
+    return queries, _side(offsets.cu_seqlens_k, offsets.cu_seqlens_k_padded, totals[1])
 
 
 def _side(cumulative: torch.Tensor, padded: torch.Tensor | None, total: int) -> tuple[Any, ...]:

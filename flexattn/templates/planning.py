@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from flexattn import dropout
 from flexattn.inductor import codegen
 from flexattn.inductor.binding import CallMods
 from flexattn.inductor.codegen import Kernel, ModSource
@@ -72,13 +73,24 @@ def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel
     loads = codegen.loads_in_loop(mods.simplified, kernel)
     if not table and any(reads_a_tile(load) and "b" not in load.inputs for load in loads):
         arguments["walk"] += ((problem.key if key_rows else problem.query).shape[0],)  # they share those tiles in L2
-    lookup: tuple[Any, ...] = ()
-    if blocks is not None and (blocks.size[0] % tile_q or blocks.size[1] % tile_kv):
-        lookup = (blocks.states, *_broadcast_strides(blocks.states), *map(Literal, blocks.size))
-    arguments |= {"sizes": sizes_of(problem), "context": (scale_of(problem), bound.operands, lookup, _counts(blocks))}
+    lookup = blocks is not None and bool(blocks.size[0] % tile_q or blocks.size[1] % tile_kv)
+    arguments |= {"sizes": sizes_of(problem), "context": context_of(problem, bound.operands, lookup)}
     # A tile's loads can stop at one bound, and not at one for each block.
     key, value = problem.real_keys_and_values() if lookup else (problem.key, problem.value)
     return Work(arguments["walk"][0] * arguments["walk"][2], bound.source, arguments, table, key, value)
+
+
+def context_of(problem: Problem, operands: tuple[Any, ...], looks_up_states: bool) -> tuple[Any, ...]:
+    """As `common.scores` describes it."""
+    blocks, extras = problem.blocks, problem.extras
+    lookup: tuple[Any, ...] = ()
+    if blocks is not None and looks_up_states:
+        lookup = (blocks.states, *_broadcast_strides(blocks.states), *map(Literal, blocks.size))
+    draws: tuple[Any, ...] = ()
+    if extras.seeds is not None:
+        gain = Float32(1 / (1 - extras.dropout_p))
+        draws = (extras.seeds.contiguous(), problem.query.shape[1], dropout.threshold(extras.dropout_p), gain)
+    return scale_of(problem), operands, lookup, _counts(blocks), draws
 
 
 def _counts(blocks: Blocks | None) -> tuple[Any, ...]:

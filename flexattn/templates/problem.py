@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from flexattn.inductor.binding import Extent
-from flexattn.sparsity.offsets import Offsets
+from flexattn.sparsity.offsets import Offsets, real_queries
 from flexattn.sparsity.states import real_keys
 from flexattn.tracing.program import Mods
 
@@ -21,9 +21,29 @@ class Blocks:
     built_for: Sequence[torch.Tensor] = ()  # a packed mask's own offsets; `sparsity.offsets` gives its states' layout
 
 
+class Extras(NamedTuple):
+    """A sink, dropout and a paged cache, in the order of the operators' arguments."""
+
+    sink: torch.Tensor | None = None  # (H,), of lse's dtype
+    seeds: torch.Tensor | None = None  # as `dropout` describes them
+    page_table: torch.Tensor | None = None  # (sequences, most pages)
+    kv_lens: torch.Tensor | None = None  # (sequences,)
+    k_scale: torch.Tensor | None = None  # (Hkv,), of lse's dtype
+    v_scale: torch.Tensor | None = None
+    dropout_p: float = 0.0
+
+    def key_room(self, key: torch.Tensor) -> int:
+        """The keys of a batch entry, or the most that a paged sequence can have."""
+        return key.shape[2] * (1 if self.page_table is None else self.page_table.shape[1])
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """No dimension is 0. A packed batch has `offsets`, and is one batch entry that holds all its tokens."""
+    """No dimension is 0. A packed batch has `offsets`, and is one batch entry that holds all its tokens.
+
+    In a paged cache each page is a batch entry of `key` and `value`, and `offsets` places only the queries. It has no
+    `blocks`: its mask is the mod alone.
+    """
 
     query: torch.Tensor  # (B, H, Lq, D)
     key: torch.Tensor  # (B or 1, Hkv, Lk, D)
@@ -35,7 +55,12 @@ class Problem:
     tuning: Mapping[str, Any]  # the user's tile sizes and compiler options
     repeatable: bool  # the gradients must be, bit for bit
     offsets: Offsets | None = None
+    extras: Extras = dataclasses.field(default_factory=Extras)
     sequence: int = 0  # the mods' `b`, for a sequence that was cut out of a packed batch
+
+    @property
+    def is_paged(self) -> bool:
+        return self.extras.page_table is not None
 
     @property
     def is_packed(self) -> bool:
@@ -54,7 +79,8 @@ class Problem:
     def extent(self) -> Extent:
         batch, heads, q_len, _ = self.query.shape
         batch = batch if self.offsets is None else self.offsets.sequences
-        return Extent(batch, heads, q_len, self.key.shape[2], self.bottom_right, self.is_packed)
+        ragged = self.is_packed or self.is_paged
+        return Extent(batch, heads, q_len, self.extras.key_room(self.key), self.bottom_right, ragged, self.is_paged)
 
     def real_keys_and_values(self) -> tuple[torch.Tensor, torch.Tensor]:
         """With zeros for the padding in short blocks, which takes a copy."""
@@ -70,6 +96,16 @@ class Results:
     lse: torch.Tensor  # (B, H, Lq), contiguous
     max_scores: torch.Tensor  # likewise
 
+    def clear(self, sink: torch.Tensor | None, offsets: Offsets | None) -> None:
+        """As if no key were visible."""
+        self.out.zero_()
+        self.lse.fill_(-torch.inf)
+        self.max_scores.fill_(-torch.inf)
+        if sink is not None:
+            self.lse.copy_(sink[:, None])
+            if offsets is not None:
+                self.lse.masked_fill_(~real_queries(offsets, self.lse.shape[2]), -torch.inf)
+
 
 @dataclasses.dataclass(frozen=True)
 class Gradients:
@@ -83,9 +119,12 @@ class Gradients:
     dk: torch.Tensor
     dv: torch.Tensor
     captures: Mapping[int, torch.Tensor]  # by slot: contiguous, zeroed, of lse's dtype
+    overlap: torch.Tensor | None = None  # like lse, zeroed: each row's out · grad_out, which a sink's gradient needs
 
 
 class Backend(Protocol):
+    """`decoding` has only the first."""
+
     def forward(self, problem: Problem, results: Results) -> None: ...
 
     def backward(self, problem: Problem, gradients: Gradients) -> None: ...

@@ -13,7 +13,7 @@ from flexattn.templates import packing, planning
 from flexattn.templates.common import rows
 from flexattn.templates.common.sequences import ROW_PADDING
 from flexattn.templates.packing import Table
-from flexattn.templates.problem import Gradients, Problem
+from flexattn.templates.problem import Gradients, Problem, Results
 
 _PREPARE = Template(rows.prepare_backward, aligned=("out", "grad_out", "row_terms"))
 _FINISH = Template(rows.finish_dq, aligned=("dq_sum", "dq"))
@@ -40,6 +40,12 @@ def _padded_rows(problem: Problem, packed: bool) -> int:
     return batch * heads * tiles * ROW_PADDING.value
 
 
+def stats_of(problem: Problem, results: Results) -> tuple[torch.Tensor, ...]:
+    """As `scores.finish_rows` takes them."""
+    sink = problem.extras.sink
+    return results.lse, results.max_scores, *(() if sink is None else (sink.contiguous(),))
+
+
 def prepare(problem: Problem, gradients: Gradients, mods: CallMods, table: Table) -> tuple[torch.Tensor, torch.Tensor]:
     """Each padded row's lse and delta."""
     count = _padded_rows(problem, problem.is_packed)
@@ -52,6 +58,7 @@ def prepare(problem: Problem, gradients: Gradients, mods: CallMods, table: Table
         grad_out=strided(gradients.grad_out, problem.is_packed),
         lse=(gradients.lse,) if gradients.grad_lse is None else (gradients.lse, gradients.grad_lse),
         row_terms=row_terms,
+        overlap=() if gradients.overlap is None else (gradients.overlap, Literal(True)),
         table=table,
         sizes=planning.sizes_of(problem),
         ROWS=_ROWS,

@@ -11,6 +11,7 @@ from flexattn.inductor.ir import Node
 from flexattn.inductor.launcher import Template
 from flexattn.inductor.target import target_of
 from flexattn.inductor.writer import TABLE_UNIT
+from flexattn.templates import fixed_point
 from flexattn.templates.common.rows import each_position
 from flexattn.templates.problem import Problem
 
@@ -19,11 +20,14 @@ _EACH_POSITION = Template(each_position, aligned=())
 
 def prepare(problem: Problem, gradients: Mapping[int, torch.Tensor] | None = None) -> CallMods:
     query = problem.query
-    mods = binding.for_call(problem.mods, target_of(query.device), query.dtype, problem.extent, gradients)
+    exact = fixed_point.new_buffers(gradients) if gradients and problem.repeatable else {}
+    sums = exact.get("gradient", gradients)
+    mods = binding.for_call(problem.mods, target_of(query.device), query.dtype, problem.extent, sums)
+    mods.buffers.update(exact)
     terms = [table.term for table in mods.simplified.tables]
     mods.buffers["table"] = {n: query.new_empty(_shape(mods, [t]), dtype=t.dtype) for n, t in enumerate(terms)}
     mods.buffers["sums"] = {
-        number: query.new_zeros(_shape(mods, gradient.indices), dtype=torch.float32)
+        number: query.new_zeros(_shape(mods, gradient.indices), dtype=torch.int64 if exact else torch.float32)
         for number, gradient in enumerate(mods.simplified.gradients)
         if gradient.kind == simplify.BY_DIAGONAL
     }
@@ -32,9 +36,10 @@ def prepare(problem: Problem, gradients: Mapping[int, torch.Tensor] | None = Non
     return mods
 
 
-def finish(mods: CallMods) -> None:
+def finish(mods: CallMods, gradients: Mapping[int, torch.Tensor]) -> None:
     if mods.buffers["sums"]:
         _launch(mods, "sums", codegen.for_diagonals(mods.simplified, mods.dialect))
+    fixed_point.convert(mods, gradients)
 
 
 def _shape(mods: CallMods, terms: Sequence[Node]) -> tuple[int, int, int]:

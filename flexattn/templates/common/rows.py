@@ -65,8 +65,8 @@ def padded_tile(sizes, table, ROWS: tl.constexpr):
 
 
 @triton.jit
-def prepare_backward(out, grad_out, lse, row_terms, table, sizes, ROWS: tl.constexpr, BASE_2: tl.constexpr):
-    """Write each row's lse and delta. `lse` may be followed by its gradient.
+def prepare_backward(out, grad_out, lse, row_terms, overlap, table, sizes, ROWS: tl.constexpr, BASE_2: tl.constexpr):
+    """Write each row's lse and delta. `lse` may be followed by its gradient, and `overlap` may be absent.
 
     A row that is padding or sees no key gets an lse of +inf, so that all its weights come out as 0.
     """
@@ -76,6 +76,8 @@ def prepare_backward(out, grad_out, lse, row_terms, table, sizes, ROWS: tl.const
     delta = tl.sum(output * load_rows(grad_out, rows, first, ROWS, True).to(tl.float32), 1)
     offsets = first_statistic(sizes, rows, len(table) > 1) + q
     base = tl.load(lse[0] + offsets, mask=q < rows[2], other=float("-inf"))
+    if len(overlap) > 1:
+        tl.store(overlap[0] + offsets, delta, mask=q < rows[2])
     if len(lse) > 1:
         delta -= tl.load(lse[1] + offsets, mask=q < rows[2], other=0.0)
     empty = base == float("-inf")

@@ -3,7 +3,7 @@
     q, kv    positions as `down` and `across` give them: the ones that a kernel keeps, and those it streams through
     site     (b, h, q_len, kv_len, what the alignment adds to q), and in a packed batch a pointer to the sequence's
              first place in the states
-    context  (scale, the mods' operands, blocks, key counts)
+    context  (scale, the mods' operands, blocks, key counts, dropout)
     blocks   (states, four strides, block height, block width); absent where a tile never straddles mask blocks
     key counts  (how many keys of each block are real, block width); absent where all are
     place    the mods' parameters: b, h, and the three parts of q and of kv
@@ -160,14 +160,22 @@ def softmax_step(scores, peak, total, tile, MODS):
 
 
 @triton.jit
-def finish_rows(stats, first, q, peak, total, site, MODS):
-    """Store lse and the maximum score, in base e. Returns the factor that normalises the output."""
-    if MODS[BASE_2]:
-        peak = peak * LN2
-    offsets = first + q
-    tl.store(stats[0] + offsets, peak + tl.log2(total) * LN2, mask=q < site[2])
-    tl.store(stats[1] + offsets, peak, mask=q < site[2])
-    return tl.where(total == 0.0, 0.0, 1.0 / total)
+def finish_rows(stats, first, q, peak, total, site, IN_BASE_2: tl.constexpr):
+    """Store lse and the maximum score, in base e. Returns the factor that normalises the output.
+
+    `stats` are those two, and then the sinks if there are any.
+    """
+    UNIT: tl.constexpr = LN2 if IN_BASE_2 else 1.0  # of the peak, in base e
+    offsets, share = first + q, 1.0
+    tl.store(stats[1] + offsets, peak * UNIT, mask=q < site[2])
+    if len(stats) > 2:
+        sink = tl.load(stats[2] + site[1]) * (1 / UNIT)
+        top = tl.maximum(peak, sink)
+        top = tl.where(top == float("-inf"), 0.0, top)
+        share = tl.exp2((peak - top) * (UNIT / LN2))
+        peak, total = top, total * share + tl.exp2((sink - top) * (UNIT / LN2))
+    tl.store(stats[0] + offsets, peak * UNIT + tl.log2(total) * LN2, mask=q < site[2])
+    return tl.where(total == 0.0, 0.0, share / total)
 
 
 @triton.jit
@@ -199,7 +207,10 @@ def product_gradient(factor, spread, product, tile, context, MODS, MASKED: tl.co
 
 @triton.jit
 def new_sums(kv, MODS):
-    """For each key, the gradients whose index no tile of queries changes. There is always one, if only a spare."""
+    """For each key, the gradients whose index no tile of queries changes. There is always one, if only a spare.
+
+    The pass for dq has sums only for `fixed_point`, and they are for each query.
+    """
     sums = ((kv[0] * 0).to(tl.float32),)
     for _ in tl.static_range(1, MODS[CARRIED]):
         sums += (sums[0],)
@@ -208,7 +219,7 @@ def new_sums(kv, MODS):
 
 @triton.jit
 def add_capture_gradients(sums, weights, spread, product, tile, context, MODS, MASKED: tl.constexpr, ADD_DIAGONALS):
-    """The tile must have keys down its rows. `ADD_DIAGONALS(origin, values, place)` adds each at origin + q - kv."""
+    """`ADD_DIAGONALS(origin, values, place)` adds each at origin + q - kv, in a tile with keys down its rows."""
     if MODS[CAPTURE_GRADIENTS] is None:
         return sums
     else:

@@ -71,6 +71,17 @@ def safe_span(side, b, count, floor):
 
 
 @triton.jit
+def span_of(side, b, count, floor):
+    if len(side) == 1:  # (the length of each): a dense batch, whose slabs are its entries
+        return b.to(tl.int64), tl.where(b < count, side[0], 0).to(tl.int64)
+    elif len(side) == 2:  # (lengths, the longest allowed): a paged cache
+        lengths = tl.load(side[0] + b, mask=b < count, other=0).to(tl.int64)
+        return b.to(tl.int64), tl.minimum(tl.maximum(lengths, 0), side[1])
+    else:
+        return safe_span(side, b, count, floor)
+
+
+@triton.jit
 def running_sum(amounts, carried):
     """What comes before each amount, and what to carry into the next chunk."""
     return carried + tl.cumsum(amounts, 0) - amounts, carried + tl.sum(amounts, 0)
@@ -78,7 +89,8 @@ def running_sum(amounts, carried):
 
 @triton.jit
 def lay_out(table, queries, keys, built, TILES, KEY_ROWS: tl.constexpr, CHUNK: tl.constexpr):
-    """One program fills the table. `queries` and `keys` are (offsets that give lengths, that give starts, tokens).
+    """One program fills the table. `queries` and `keys` are (offsets that give lengths, that give starts, tokens),
+    or else as `span_of` says.
 
     `built` is the mask's (query offsets, key offsets, number of states, block height, block width).
     """
@@ -87,8 +99,8 @@ def lay_out(table, queries, keys, built, TILES, KEY_ROWS: tl.constexpr, CHUNK: t
     q_floor, kv_floor, states, tiles, entries = zero, zero, zero, zero, zero
     for first in range(0, count + 1, CHUNK):
         b = first + tl.arange(0, CHUNK)
-        q_start, q_len = safe_span(queries, b, count, q_floor)
-        kv_start, kv_len = safe_span(keys, b, count, kv_floor)
+        q_start, q_len = span_of(queries, b, count, q_floor)
+        kv_start, kv_len = span_of(keys, b, count, kv_floor)
         q_floor, kv_floor = tl.max(q_start, 0), tl.max(kv_start, 0)
         first_state = tl.zeros_like(q_start)
         if len(built) > 1:

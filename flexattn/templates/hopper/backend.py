@@ -11,7 +11,7 @@ from flexattn.inductor.ir import BOTH, ancestors
 from flexattn.inductor.launcher import Template
 from flexattn.inductor.simplify import BY_PAIR, GENERAL, Simplified
 from flexattn.inductor.target import target_of
-from flexattn.templates import planning, row_passes, tabulation
+from flexattn.templates import fixed_point, planning, row_passes, tabulation
 from flexattn.templates.hopper.backward import hopper_backward
 from flexattn.templates.hopper.descriptors import describe, describe_row_terms, tile_width
 from flexattn.templates.hopper.dq import hopper_dq
@@ -36,7 +36,7 @@ _SHORT_SEQUENCE = 768
 
 def forward(problem: Problem, results: Results) -> None:
     mods = tabulation.prepare(problem)
-    tile, stats = min(_widest_tiles(problem)), (results.lse, results.max_scores)
+    tile, stats = min(_widest_tiles(problem)), row_passes.stats_of(problem, results)
     out = describe(results.out, _NARROW, problem.is_packed)
     table = _launch_resident(_FORWARD, problem, mods, tile, out=out, stats=stats, GROUPS=tile // _NARROW)
     row_passes.clear_padding(table, [results.out], stats=stats)
@@ -53,6 +53,11 @@ def backward(problem: Problem, gradients: Gradients) -> None:
     dq_sum = gradients.lse.new_zeros(problem.query.shape) if tile_kv == _WIDE else None
     row_terms = row_passes.prepare(problem, gradients, mods, work.table)
     grad_out = describe(gradients.grad_out, tile_q, packed)  # for both passes, since it may take a copy
+    if dq_sum is None:
+        dq = describe(gradients.dq, _NARROW, packed)
+        table = _launch_resident(_DQ, problem, mods, _NARROW, grad_out=grad_out, row_terms=row_terms, dq=dq)
+        row_passes.clear_padding(table, [gradients.dq])
+        fixed_point.choose_units(mods, gradients.lse.numel())
     _BACKWARD.launch(
         work.items,
         work.source,
@@ -67,14 +72,10 @@ def backward(problem: Problem, gradients: Gradients) -> None:
         dq_sum=() if dq_sum is None else describe(dq_sum, _NARROW, packed, width=tile_q * width // _WIDE),
         **work.arguments,
     )
-    tabulation.finish(mods)
+    tabulation.finish(mods, gradients.captures)
     row_passes.clear_padding(work.table, [gradients.dk, gradients.dv], keys=True)
     if dq_sum is not None:
         row_passes.finish_dq(problem, dq_sum, gradients.dq)
-        return
-    dq = describe(gradients.dq, _NARROW, packed)
-    table = _launch_resident(_DQ, problem, mods, _NARROW, grad_out=grad_out, row_terms=row_terms, dq=dq)
-    row_passes.clear_padding(table, [gradients.dq])
 
 
 def _launch_resident(template: Template, problem: Problem, mods: CallMods, tile: int, **arguments: Any) -> Table:

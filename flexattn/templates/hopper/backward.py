@@ -9,6 +9,7 @@ last bits. A group that is alone would add twice as much for its work, more than
 
 from typing import Any, NamedTuple
 
+from flexattn.templates.common.dropout import kept_pairs, only_kept, spread_of, with_gain
 from flexattn.templates.common.schedule import (
     entry_at,
     first_row_term,
@@ -226,14 +227,16 @@ def visit(
         q = across((entry >> 1) * TILE_Q, gl.arange(0, TILE_Q, COLUMN_LAYOUT))
         place = place_of(q, kv, site, True)
         tile = (tile_terms(terms, place, context, MODS, MASKED), place, q[0])
+        kept = kept_pairs(place, site, context)
         product = warpgroup_mma_wait(1, deps=[product])
 
         scores = tile_scores(product, tile, entry, site, context, MODS, MASKED, True)
         weights = exponential(scores, shared.lse.index(slot).load(COLUMN_LAYOUT)[None, :], tile, MODS)
-        rounded_weights = gl.convert_layout(weights.to(keys.dtype), left_layout(d_values.shape[1]))
+        rounded_weights = only_kept(weights, kept, context).to(keys.dtype)
+        rounded_weights = gl.convert_layout(rounded_weights, left_layout(d_values.shape[1]))
         factor = gradient_factor(product, weights, tile, context, MODS, MASKED)
         d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-        spread = d_weights - shared.delta.index(slot).load(COLUMN_LAYOUT)[None, :]
+        spread = spread_of(d_weights, shared.delta.index(slot).load(COLUMN_LAYOUT)[None, :], kept, context)
         sums = add_capture_gradients(sums, weights, spread, product, tile, context, MODS, MASKED, add_diagonals)
         d_product = product_gradient(factor, spread, product, tile, context, MODS, MASKED).to(keys.dtype)
 
@@ -288,7 +291,7 @@ def compute(shared, exchange, results, sizes, walk, plan, items, context, MODS, 
     meet(shared.finished, 0)  # the other group has no more use for these keys
     own_keys = matrix(shared.k, 0).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
     own_keys.store((state[1] * context[0]).to(own_keys.dtype))
-    matrix(shared.v, 0).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(state[2].to(own_keys.dtype))
+    matrix(shared.v, 0).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(with_gain(state[2], context).to(own_keys.dtype))
     fence_async_shared()
     meet(shared.finished, 1)
     for number in gl.static_range(len(results)):

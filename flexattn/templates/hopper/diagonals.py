@@ -80,4 +80,4 @@ def add_diagonals(origin, values, place):
     corner = registers_of(place[3] - place[6])[0] - slant
     pointers = origin + (corner + 8 * (g >> 1) + (slant & 7) - 16)
     for m in gl.static_range(len(entries)):
-        gl.atomic_add(pointers + 32 * m, entries[m], sem="relaxed")
+        gl.atomic_add(pointers + 32 * m, entries[m].to(origin.dtype.element_ty), sem="relaxed")

@@ -1,5 +1,6 @@
 """The Hopper pass for dq alone, in narrow tiles. Each block stays resident, as in the forward, and has one group."""
 
+from flexattn.templates.common.dropout import kept_pairs, spread_of
 from flexattn.templates.common.schedule import (
     entry_at,
     first_row_term,
@@ -11,9 +12,12 @@ from flexattn.templates.common.schedule import (
 )
 from flexattn.templates.common.scores import (
     SCORE,
+    add_capture_gradients,
+    add_carried,
     down,
     exponential,
     gradient_factor,
+    new_sums,
     product_gradient,
     steady_terms,
     tile_scores,
@@ -56,7 +60,7 @@ def start_product(left, right):
 
 @gluon.jit
 def visit(state, begin, end, visits, held, shared, own, site, context, MODS, MASKED: gl.constexpr):
-    step, result = state
+    step, result, sums = state
     queries, grads, lse, delta = held
     for position in range(begin, end):
         entry = entry_at(visits, position)
@@ -65,20 +69,22 @@ def visit(state, begin, end, visits, held, shared, own, site, context, MODS, MAS
         d_weights = start_product(grads, take(shared.v, step))
         tile_site = real_site(site, (entry >> 1) * TILE, context)
         tile = open_tile(entry, own, site, context, MODS, TILE, MASKED)
+        kept = kept_pairs(tile[1], site, context)
         product = warpgroup_mma_wait(1, deps=[product])
 
         scores = tile_scores(product, tile, entry, tile_site, context, MODS, MASKED, False)
         weights = exponential(scores, lse[:, None], tile, MODS)
         factor = gradient_factor(product, weights, tile, context, MODS, MASKED)
-        spread = warpgroup_mma_wait(0, deps=[d_weights]) - delta[:, None]
+        spread = spread_of(warpgroup_mma_wait(0, deps=[d_weights]), delta[:, None], kept, context)
         release(shared.v, step)
+        sums = add_capture_gradients(sums, weights, spread, product, tile, context, MODS, MASKED, None)
         d_product = product_gradient(factor, spread, product, tile, context, MODS, MASKED).to(keys.dtype)
         d_product = gl.convert_layout(d_product, left_layout(result.shape[1]))
         result = warpgroup_mma(d_product, keys, result, is_async=True)
         result, d_product = warpgroup_mma_wait(0, deps=[result, d_product])
         release(shared.k, step)
         step += 1
-    return step, result
+    return step, result, sums
 
 
 @gluon.jit
@@ -103,11 +109,12 @@ def compute(shared, row_terms, dq, sizes, walk, plan, items, context, MODS):
             queries, grads = queries.load(left_layout(TILE)), grads.load(left_layout(TILE))
             release(shared.q, turn)
 
-        held, state = (queries, grads, lse, delta), (step, new_accumulator(width_of(dq.block_shape)))
+        held, state = (queries, grads, lse, delta), (step, new_accumulator(width_of(dq.block_shape)), new_sums(q, MODS))
         state = visit(state, 0, masked_count, visits, held, shared, own, site, context, MODS, True)
-        step, result = visit(state, masked_count, count, visits, held, shared, own, site, context, MODS, False)
+        step, result, sums = visit(state, masked_count, count, visits, held, shared, own, site, context, MODS, False)
         if not HELD:
             release(shared.q, turn)
+        add_carried(sums, q, site, context, MODS)
         # An empty row has visited a tile too, and its output gradient may be NaN.
         empty = gl.convert_layout(lse, gl.SliceLayout(1, result.type.layout))[:, None] == float("inf")
         result = gl.where(empty, 0.0, result * context[0])

@@ -1,5 +1,6 @@
 """The Hopper forward. Each block stays resident: its loader warp draws work items and feeds the compute groups."""
 
+from flexattn.templates.common.dropout import kept_pairs, only_kept, with_gain
 from flexattn.templates.common.schedule import (
     entry_at,
     first_statistic,
@@ -10,6 +11,7 @@ from flexattn.templates.common.schedule import (
     visits_of,
 )
 from flexattn.templates.common.scores import (
+    BASE_2,
     across,
     down,
     finish_rows,
@@ -77,7 +79,8 @@ def open_tile(entry, own, site, context, MODS, TILE_KV: gl.constexpr, MASKED: gl
 @gluon.jit
 def weigh(product, tile, entry, peak, total, site, context, MODS, MASKED: gl.constexpr):
     scores = tile_scores(product, tile, entry, site, context, MODS, MASKED, False)
-    return softmax_step(scores, peak, total, tile, MODS)
+    weights, decay, peak, total = softmax_step(scores, peak, total, tile, MODS)
+    return only_kept(weights, kept_pairs(tile[1], site, context), context), decay, peak, total
 
 
 @gluon.jit
@@ -165,7 +168,7 @@ def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, GROUP: 
 
         pending = warpgroup_mma(weights, take(shared.v, step), result, is_async=True)
         first = first_statistic(sizes, q_rows, len(items) > 1)
-        factor = finish_rows(stats, first, first_row + rows, peak, total, site, MODS)
+        factor = with_gain(finish_rows(stats, first, first_row + rows, peak, total, site, MODS[BASE_2]), context)
         result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
         release(shared.v, step)
         send_result(shared, out, scale_rows(result, factor), q_rows, first_row, GROUP)

@@ -9,7 +9,7 @@ from flexattn.inductor.binding import CallMods
 from flexattn.inductor.ir import BOTH, COMPUTED
 from flexattn.inductor.launcher import Template
 from flexattn.inductor.target import target_of
-from flexattn.templates import planning, row_passes, tabulation
+from flexattn.templates import fixed_point, planning, row_passes, tabulation
 from flexattn.templates.planning import Work
 from flexattn.templates.portable.backward import attention_backward_dkdv, attention_backward_dq
 from flexattn.templates.portable.forward import attention_forward
@@ -27,42 +27,45 @@ _TEMPLATES = {
 def forward(problem: Problem, results: Results) -> None:
     mods = tabulation.prepare(problem)
     tiling, work = _plan(tiles.FORWARD, problem, mods)
-    stats = (results.lse, results.max_scores)
+    stats = row_passes.stats_of(problem, results)
     _launch(tiles.FORWARD, problem, tiling, work, out=results.out, stats=stats)
     row_passes.clear_padding(work.table, [results.out], stats=stats)
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
-    tiling, work = _plan(tiles.DKDV, problem, mods)
-    given = {"grad_out": gradients.grad_out, "row_terms": row_passes.prepare(problem, gradients, mods, work.table)}
-    _launch(tiles.DKDV, problem, tiling, work, **given, dk=gradients.dk, dv=gradients.dv)
-    tabulation.finish(mods)
-    row_passes.clear_padding(work.table, [gradients.dk, gradients.dv], keys=True)
     tiling, work = _plan(tiles.DQ, problem, mods)
+    given = {"grad_out": gradients.grad_out, "row_terms": row_passes.prepare(problem, gradients, mods, work.table)}
     _launch(tiles.DQ, problem, tiling, work, **given, dq=gradients.dq)
     row_passes.clear_padding(work.table, [gradients.dq])
+    fixed_point.choose_units(mods, gradients.lse.numel())
+    tiling, work = _plan(tiles.DKDV, problem, mods)
+    _launch(tiles.DKDV, problem, tiling, work, **given, dk=gradients.dk, dv=gradients.dv)
+    tabulation.finish(mods, gradients.captures)
+    row_passes.clear_padding(work.table, [gradients.dk, gradients.dv], keys=True)
 
 
 def _plan(kernel: str, problem: Problem, mods: CallMods) -> tuple[tiles.Tiling, Work]:
     role = codegen.Kernel(key_rows=kernel == tiles.DKDV)
+    tiling = tiles.choose(kernel, target_of(problem.query.device), demand_of(problem, mods, role), problem.tuning)
+    return tiling, planning.schedule(problem, mods, tiling.q, tiling.kv, role)
+
+
+def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel) -> tiles.Demand:
     loads = codegen.loads_in_loop(mods.simplified, role)
-    demand = tiles.Demand(
-        itemsize=problem.query.element_size(),
+    return tiles.Demand(
+        itemsize=max(tensor.element_size() for tensor in (problem.query, problem.key, problem.value)),
         key_width=padded_width(problem.key),
         value_width=padded_width(problem.value),
         pair_reads=sum(load.dtype.itemsize for load in loads if load.axes == BOTH),
         reads_by_score=any(load.inputs & COMPUTED for load in loads),
         block_size=problem.blocks.size if problem.blocks else None,
     )
-    tiling = tiles.choose(kernel, target_of(problem.query.device), demand, problem.tuning)
-    return tiling, planning.schedule(problem, mods, tiling.q, tiling.kv, role)
 
 
 def _launch(kernel: str, problem: Problem, tiling: tiles.Tiling, work: Work, **given: Any) -> None:
     """A tensor among the `given` arguments is passed with its strides."""
     given = {"query": problem.query, "key": work.key, "value": work.value, **given}
-    uses_tf32 = target_of(problem.query.device).nvidia and problem.query.dtype == torch.float32 and _allows_tf32()
     _TEMPLATES[kernel].launch(
         work.items,
         work.source,
@@ -71,10 +74,11 @@ def _launch(kernel: str, problem: Problem, tiling: tiles.Tiling, work: Work, **g
         **work.arguments,
         TILE_Q=tiling.q,
         TILE_KV=tiling.kv,
-        PRECISION="tf32" if uses_tf32 else "ieee",
+        PRECISION=precision_of(problem),
     )
 
 
-def _allows_tf32() -> bool:
+def precision_of(problem: Problem) -> str:
+    possible = target_of(problem.query.device).nvidia and problem.query.dtype == torch.float32
     # The older getters raise once `fp32_precision` has been set, while the older setters write to it too.
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    return "tf32" if possible and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from flexattn.templates.common.dropout import kept_pairs, only_kept, spread_of, with_gain
 from flexattn.templates.common.rows import load_rows, store_rows
 from flexattn.templates.common.schedule import (
     are_adjacent,
@@ -55,7 +56,8 @@ def add_diagonals(origin, values, place):
     corner = origin + (tl.min(tl.min(place[2], 1), 0) - tl.min(tl.min(place[5], 1), 0))
     for turns in tl.static_range((HEIGHT + WIDTH - 2) // WIDTH + 1):
         total = tl.sum(tl.where(sources // WIDTH == turns, turned, 0.0), 0)
-        tl.atomic_add(corner + (columns - turns * WIDTH), total, mask=total != 0.0, sem="relaxed")
+        total = total.to(origin.dtype.element_ty)
+        tl.atomic_add(corner + (columns - turns * WIDTH), total, mask=total != 0, sem="relaxed")
 
 
 @triton.jit
@@ -75,8 +77,10 @@ def attention_backward_dq(
     start = first_row_term(sizes, item, b, h)
     lse = load_row_term(row_terms[0] + start, row_tile * TILE_Q, site[2], TILE_Q)
     delta = load_row_term(row_terms[1] + start, row_tile * TILE_Q, site[2], TILE_Q)
+    if TILE_Q > ROW_PADDING:
+        lse = tl.where(row_tile * TILE_Q + tl.arange(0, TILE_Q) < site[2], lse, float("inf"))
 
-    result = tl.zeros([TILE_Q, query[6]], tl.float32)
+    result, sums = tl.zeros([TILE_Q, query[6]], tl.float32), new_sums(q, MODS)
     entry = entry_at(visits, 0)
     adjacent = are_adjacent(visits, masked_count, count)
     for plain in tl.static_range(2):
@@ -90,10 +94,13 @@ def attention_backward_dq(
             scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, False)
             weights = exponential(scores, lse[:, None], tile, MODS)
             factor = gradient_factor(product, weights, tile, context, MODS, not plain)
-            spread = tl.dot(grads, tl.trans(values), input_precision=PRECISION) - delta[:, None]
+            d_weights = tl.dot(grads, tl.trans(values), input_precision=PRECISION)
+            spread = spread_of(d_weights, delta[:, None], kept_pairs(tile[1], site, context), context)
+            sums = add_capture_gradients(sums, weights, spread, product, tile, context, MODS, not plain, None)
             d_product = product_gradient(factor, spread, product, tile, context, MODS, not plain)
             result = tl.dot(d_product.to(keys.dtype), keys, result, input_precision=PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
+    add_carried(sums, q, site, context, MODS)
     empty = lse[:, None] == float("inf")  # such a row has visited a tile, and its output gradient may be NaN
     store_rows(dq, tl.where(empty, 0.0, result * context[0]), q_rows, row_tile * TILE_Q)
 
@@ -134,9 +141,12 @@ def attention_backward_dkdv(
                 weights = exponential(scores, lse[None, :], tile, MODS)
                 factor = gradient_factor(product, weights, tile, context, MODS, not plain)
                 grads = load_rows(grad_out, q_rows, first, TILE_Q, not plain)
-                d_values = tl.dot(weights.to(grads.dtype), grads, d_values, input_precision=PRECISION)
-                spread = tl.dot(values, tl.trans(grads), input_precision=PRECISION)
-                spread -= load_row_term(row_terms[1] + start, first, site[2], TILE_Q)[None, :]
+                kept = kept_pairs(tile[1], site, context)
+                rounded_weights = only_kept(weights, kept, context).to(grads.dtype)
+                d_values = tl.dot(rounded_weights, grads, d_values, input_precision=PRECISION)
+                d_weights = tl.dot(values, tl.trans(grads), input_precision=PRECISION)
+                delta = load_row_term(row_terms[1] + start, first, site[2], TILE_Q)
+                spread = spread_of(d_weights, delta[None, :], kept, context)
                 sums = add_capture_gradients(
                     sums, weights, spread, product, tile, context, MODS, not plain, add_diagonals
                 )
@@ -145,4 +155,4 @@ def attention_backward_dkdv(
                 entry = entry_after(visits, position, entry, adjacent, plain == 1)
         add_carried(sums, kv, site, context, MODS)
     store_rows(dk, d_keys * context[0], kv_rows, first_key)
-    store_rows(dv, d_values, kv_rows, first_key)
+    store_rows(dv, with_gain(d_values, context), kv_rows, first_key)

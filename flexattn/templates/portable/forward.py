@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from flexattn.templates.common.dropout import kept_pairs, only_kept, with_gain
 from flexattn.templates.common.rows import load_rows, store_rows
 from flexattn.templates.common.schedule import (
     are_adjacent,
@@ -18,6 +19,7 @@ from flexattn.templates.common.schedule import (
     visits_of,
 )
 from flexattn.templates.common.scores import (
+    BASE_2,
     across,
     down,
     finish_rows,
@@ -60,9 +62,11 @@ def attention_forward(
             tile = (terms, place_of(q, across(first, tl.arange(0, TILE_KV)), site, False), q[0])
             scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, False)
             weights, decay, peak, total = softmax_step(scores, peak, total, tile, MODS)
+            weights = only_kept(weights, kept_pairs(tile[1], site, context), context)
             result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision=PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
 
     positions = row_tile * TILE_Q + tl.arange(0, TILE_Q)
-    factor = finish_rows(stats, first_statistic(sizes, q_rows, len(items) > 1), positions, peak, total, site, MODS)
+    start = first_statistic(sizes, q_rows, len(items) > 1)
+    factor = with_gain(finish_rows(stats, start, positions, peak, total, site, MODS[BASE_2]), context)
     store_rows(out, result * factor[:, None], q_rows, row_tile * TILE_Q)

@@ -1,14 +1,17 @@
 """Attention in PyTorch operations, one tile of scores at a time. Half-precision inputs are computed in float32."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from flexattn import dropout
 from flexattn.inductor import binding, lowering
 from flexattn.inductor.ir import LoweredMods
-from flexattn.sparsity.states import FULL, HIDDEN, PARTIAL, count_blocks, real_keys
+from flexattn.sparsity.states import count_blocks, real_keys
 from flexattn.templates.problem import Gradients, Problem, Results
-from flexattn.templates.tiled.evaluate import Evaluator, accumulate
+from flexattn.templates.tiled.evaluate import Evaluator, Scorer, accumulate
+from flexattn.templates.tiled.gathering import paged_sequences
 from flexattn.templates.tiled.walk import Band, bands, positions, sequences
 from flexattn.tracing.program import Mods
 
@@ -19,8 +22,7 @@ class _Tiles:
     def __init__(self, problem: Problem, lowered: LoweredMods, dtype: torch.dtype) -> None:
         self.problem, self.dtype, self.device = problem, dtype, problem.query.device
         self.scale = 1.0 if problem.scale is None else problem.scale
-        self.score_mod = lowered.score and Evaluator([lowered.score], problem.mods, self.device)
-        self.mask_mod = lowered.mask and Evaluator([lowered.mask], problem.mods, self.device)
+        self.scorer = Scorer(lowered, problem.mods, self.device)
         self.key, self.value = problem.real_keys_and_values()
 
     def rows(self, tensor: torch.Tensor, band: Band) -> torch.Tensor:
@@ -39,23 +41,22 @@ class _Tiles:
         place = positions(band.batch, band.heads, band.rows, keys, self.device)
         shifted = {"b": place["b"] + self.problem.sequence, "q": place["q"] + self.problem.shift}
         parameters = {**place, **shifted, "score": product.mul_(self.scale)}
-        visible = None
+        states = None
         if masked:
             assert band.states is not None and self.problem.blocks is not None
             height, width = self.problem.blocks.size
             states = band.states[place["q"].flatten() // height][:, place["kv"].flatten() // width]
             if self.problem.blocks.key_counts is not None:
                 states = states * real_keys(self.problem.blocks.key_counts, width, keys.stop)[keys]
-            visible = states != HIDDEN
-            if self.mask_mod:
-                partial = (states == PARTIAL) & self.mask_mod(parameters)[0]
-                self.mask_mod.check_reads(partial)
-                visible = partial | (states == FULL)
-        scores = parameters["score"]
-        if self.score_mod:
-            scores = self.score_mod(parameters)[0].expand_as(scores)
-            self.score_mod.check_reads(visible)
-        return scores if visible is None else torch.where(visible, scores, -torch.inf), parameters
+        return self.scorer(parameters, states), parameters
+
+    def dropper(self, band: Band, keys: slice) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Applies this tile's dropout."""
+        seeds, chance = self.problem.extras.seeds, self.problem.extras.dropout_p
+        if seeds is None:
+            return lambda tile: tile
+        kept = dropout.kept_pairs(seeds[self.problem.sequence :][band.batch, band.heads], band.rows, keys, chance)
+        return lambda tile: tile.where(kept, 0).div_(1 - chance)
 
 
 def _times(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
@@ -77,11 +78,13 @@ def _finite_or_zero(base: torch.Tensor) -> torch.Tensor:
 
 
 def forward(problem: Problem, results: Results) -> None:
-    if not problem.is_packed:
+    if not problem.is_packed and not problem.is_paged:
         return _dense_forward(problem, results)
-    buffers = (results.out.zero_(), results.lse.fill_(-torch.inf), results.max_scores.fill_(-torch.inf))
-    for sequence, span in sequences(problem):
-        _dense_forward(sequence, Results(*(buffer[:, :, span.queries] for buffer in buffers)))
+    results.clear(problem.extras.sink, problem.offsets)
+    buffers = (results.out, results.lse, results.max_scores)
+    for sequence, span in paged_sequences(problem) if problem.is_paged else sequences(problem):
+        b = 0 if problem.is_packed else sequence.sequence
+        _dense_forward(sequence, Results(*(buffer[b : b + 1, :, span.queries] for buffer in buffers)))
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
@@ -92,6 +95,7 @@ def backward(problem: Problem, gradients: Gradients) -> None:
     for sequence, span in sequences(problem):
         parts: list[Any] = [None if tensor is None else tensor[:, :, span.queries] for tensor in given]
         parts += [*(tensor[:, :, span.keys] for tensor in of_keys), gradients.captures]
+        parts += [] if gradients.overlap is None else [gradients.overlap[:, :, span.queries]]
         _dense_backward(sequence, Gradients(*parts))
 
 
@@ -109,11 +113,17 @@ def _dense_forward(problem: Problem, results: Results) -> None:
             base = _finite_or_zero(new_peak)
             weights, decay, peak = (scores - base).exp_(), (peak - base).exp_(), new_peak
             total = total * decay + weights.sum(-1, keepdim=True)
-            result = result * decay + _times(weights, tiles.keys(tiles.value, band, keys).to(dtype))
+            kept = tiles.dropper(band, keys)(weights)
+            result = result * decay + _times(kept, tiles.keys(tiles.value, band, keys).to(dtype))
         place = (band.batch, band.heads, band.rows)
+        results.max_scores[place] = peak.squeeze(-1)
+        if problem.extras.sink is not None:
+            sink = problem.extras.sink[band.heads, None, None]
+            base = _finite_or_zero(torch.maximum(peak, sink))
+            decay, peak = (peak - base).exp(), base
+            result, total = result * decay, total * decay + (sink - base).exp()
         results.out[place] = torch.where(total == 0, 0, result / total)
         results.lse[place] = (peak + total.log()).squeeze(-1)
-        results.max_scores[place] = peak.squeeze(-1)
 
 
 def _dense_backward(problem: Problem, gradients: Gradients) -> None:
@@ -127,15 +137,17 @@ def _dense_backward(problem: Problem, gradients: Gradients) -> None:
         queries, grads = tiles.rows(problem.query, band), tiles.rows(gradients.grad_out, band)
         lse = tiles.rows(gradients.lse, band)[..., None]
         delta = (grads * tiles.rows(gradients.out, band)).sum(-1, keepdim=True)
+        if gradients.overlap is not None:
+            gradients.overlap[band.batch, band.heads, band.rows] = delta.squeeze(-1)
         if gradients.grad_lse is not None:
             delta = torch.where(lse == -torch.inf, 0, delta - tiles.rows(gradients.grad_lse, band)[..., None])
         dq = torch.zeros_like(queries)
         for keys, masked in band.runs:
             key_tile, value_tile = (tiles.keys(tensor, band, keys).to(dtype) for tensor in (tiles.key, tiles.value))
             scores, parameters = tiles.scores(_times(queries, key_tile.mT), band, keys, masked)
-            weights = (scores - _finite_or_zero(lse)).exp_()
-            _add_product(tiles.keys(dv, band, keys), weights, grads)
-            d_product = through_mod(_times(grads, value_tile.mT).sub_(delta).mul_(weights), weights, parameters)
+            weights, drop = (scores - _finite_or_zero(lse)).exp_(), tiles.dropper(band, keys)
+            _add_product(tiles.keys(dv, band, keys), drop(weights), grads)
+            d_product = through_mod(drop(_times(grads, value_tile.mT)).sub_(delta).mul_(weights), weights, parameters)
             dq += _times(d_product, key_tile)
             _add_product(tiles.keys(dk, band, keys), d_product, queries)
         gradients.dq[band.batch, band.heads, band.rows] = dq * tiles.scale

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from flexattn.inductor.ir import Node, ancestors
+from flexattn.inductor.ir import LoweredMods, Node, ancestors
 from flexattn.inductor.op_table import OPS
+from flexattn.sparsity.states import FULL, HIDDEN, PARTIAL
 from flexattn.tracing.program import Mods
 
 
@@ -72,6 +73,27 @@ class Evaluator:
             return zero
         value = capture[tuple(indices)]
         return value if inside is None else torch.where(inside, value, zero)
+
+
+class Scorer:
+    """Applies both mods to a tile."""
+
+    def __init__(self, lowered: LoweredMods, mods: Mods, device: torch.device) -> None:
+        self.score_mod = lowered.score and Evaluator([lowered.score], mods, device)
+        self.mask_mod = lowered.mask and Evaluator([lowered.mask], mods, device)
+
+    def __call__(self, parameters: Mapping[str, torch.Tensor], states: torch.Tensor | None) -> torch.Tensor:
+        """The scores, with hidden pairs at -inf. `states` are those of each pair's block, unless all are full."""
+        visible = None if states is None else states != HIDDEN
+        if states is not None and self.mask_mod:
+            partial = (states == PARTIAL) & self.mask_mod(parameters)[0]
+            self.mask_mod.check_reads(partial)
+            visible = partial | (states == FULL)
+        scores = parameters["score"]
+        if self.score_mod:
+            scores = self.score_mod(parameters)[0].expand_as(scores)
+            self.score_mod.check_reads(visible)
+        return scores if visible is None else torch.where(visible, scores, -torch.inf)
 
 
 def accumulate(gradient: torch.Tensor, indices: Sequence[torch.Tensor], values: torch.Tensor) -> None:

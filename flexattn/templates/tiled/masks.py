@@ -11,7 +11,7 @@ from flexattn.templates.tiled.walk import TILE_ELEMENTS
 from flexattn.tracing.program import Mods
 
 
-def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right: bool) -> None:
+def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right: bool, first_b: int = 0) -> None:
     mask = binding.lowered_mask(mods)
     device, parts = blocks.states.device, [(blocks.states, lengths)]
     judge = Evaluator(intervals.over_blocks(mask, sure_of_reads=True), mods, device)
@@ -19,7 +19,7 @@ def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right:
     if blocks.built_for:
         spans = read_spans(Offsets(*blocks.built_for), *lengths)
         parts = list(zip(split_states(blocks.states, spans, blocks.size), [s.lengths for s in spans], strict=True))
-    for b, (states, (q_len, kv_len)) in enumerate(parts):
+    for b, (states, (q_len, kv_len)) in enumerate(parts, first_b):
         if states.numel():
             queries, keys = _positions(q_len, blocks.size[0], device), _positions(kv_len, blocks.size[1], device)
             _fill(states, judge, evaluate, b, queries + (kv_len - q_len) * bottom_right, keys)

@@ -1,0 +1,57 @@
+"""Dropout within a tile, with the draws that `flexattn.dropout` describes.
+
+`context[4]` is (seeds, heads, the least 16 bits that are kept, the gain of what is kept), and absent without dropout.
+"""
+
+import triton
+import triton.language as tl
+
+from flexattn import dropout
+
+ROUNDS = tl.constexpr(dropout.ROUNDS)
+MULTIPLIER = tl.constexpr(dropout.MULTIPLIER)
+KEY_STEP = tl.constexpr(dropout.KEY_STEP)
+
+
+@triton.jit
+def counter_and_choice(base, step, seed):
+    """From base and step, so that the compiler sees which of a thread's registers have one counter."""
+    return ((base & ~8) + seed + (step & ~8)).to(tl.uint32, bitcast=True), ((base | step) & 8) != 0
+
+
+@triton.jit
+def kept_pairs(place, site, context):
+    if len(context[4]) == 1:
+        return 0
+    else:
+        seeds = context[4][0] + 2 * (site[0] * context[4][1] + site[1])
+        left, takes_right = counter_and_choice(place[3] - site[4], place[4], tl.load(seeds).to(tl.int32))
+        right, takes_low = counter_and_choice(place[6], place[7], tl.load(seeds + 1).to(tl.int32))
+        for turn in tl.static_range(ROUNDS):
+            product = left.to(tl.uint64) * MULTIPLIER
+            left, right = (product >> 32).to(tl.uint32) ^ right ^ (turn * KEY_STEP % 2**32), product.to(tl.uint32)
+        word = tl.where(takes_right, right, left)
+        return tl.where(takes_low, word << 16, word) >= tl.cast(context[4][2], tl.uint32) << 16
+
+
+@triton.jit
+def only_kept(values, kept, context):
+    if len(context[4]) > 1:
+        values = tl.where(kept, values, 0.0)
+    return values
+
+
+@triton.jit
+def with_gain(values, context):
+    if len(context[4]) > 1:
+        values = values * context[4][3]
+    return values
+
+
+@triton.jit
+def spread_of(d_weights, delta, kept, context):
+    """dP - delta, where dP has come back through the dropout."""
+    if len(context[4]) > 1:
+        return tl.where(kept, d_weights * context[4][3] - delta, -delta)
+    else:
+        return d_weights - delta

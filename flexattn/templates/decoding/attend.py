@@ -1,0 +1,189 @@
+"""The decoding kernel. It needs no work list: each program finds which of its own key tiles are visible.
+
+`splits` describes most arguments. `context` always has the states, if there are any. Without them the mod decides.
+
+    pages   (page table, its two strides, the pages in the cache, their size); absent if the keys are contiguous
+    scales  (of the keys, of the values), each (pointer, stride) or absent
+    source  (key, value, pages, slab, key head)
+    own     (terms, the queries' positions as `scores.down` gives them)
+"""
+
+import triton
+import triton.language as tl
+
+from flexattn.templates.common.rows import row_pointers, whole_rows
+from flexattn.templates.common.scores import (
+    BASE_2,
+    FIRST_VISIBLE,
+    LAST_VISIBLE,
+    MASK,
+    PARTIAL,
+    across,
+    pair_states,
+    place_of,
+    softmax_step,
+    steady_terms,
+    tile_scores,
+    visible_pairs,
+)
+from flexattn.templates.decoding.splits import (
+    FIRST_PROGRAM,
+    finish_heads,
+    head_pointers,
+    locate_share,
+    part_rows,
+    rows_at,
+    with_heads,
+)
+
+#: The tiles that are searched at once: a bit each
+ROUND = tl.constexpr(64)
+
+
+@triton.jit
+def attention_decode(
+    query, key, value, out, stats, parts, pages, scales, sizes, walk, table, context,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PACKED: tl.constexpr, PRECISION: tl.constexpr, MODS,
+):  # fmt: skip
+    share, site, slabs = locate_share(tl.program_id(0), sizes, walk, table, FIRST_PROGRAM, ROWS)
+    if site[2] == 0:
+        return
+    kv_h, split, splits = share[1], share[3], share[4]
+    rows = rows_at(tl.arange(0, ROWS), share, site, sizes, ROWS)
+    site = with_heads(site, rows[1][:, None], table)
+    q = (rows[0][:, None], rows[0][:, None], tl.zeros([ROWS, 1], tl.int32))
+    own, source = (steady_terms(q, site, context, MODS, False), q), (key, value, pages, slabs[1], kv_h)
+    queries = tl.load(head_pointers(query, slabs[0], rows[0], rows[1]), mask=whole_rows(query, rows[2]), other=0.0)
+    held = (queries, head_scale(scales[0], kv_h))
+
+    peak = tl.full([ROWS], float("-inf"), tl.float32)
+    state = (tl.zeros([ROWS, value[6]], tl.float32), peak, tl.zeros_like(peak))
+    low, high = tiles_in_range(own, site, context, MODS, TILE)
+    if len(context[2]) > 1 or MODS[MASK] is not None:
+        for start in range(low + split, high, splits * ROUND):
+            bits, count = visible_tiles(start, splits, high, own, site, context, MODS, TILE)
+            state = take_tiles(
+                state, (start, splits, count, bits), held, source, own, site, context, MODS, TILE, PRECISION
+            )
+    else:
+        turns = (low + split, splits, tl.cdiv(tl.maximum(high - low - split, 0), splits))
+        state = take_tiles(state, turns, held, source, own, site, context, MODS, TILE, PRECISION)
+
+    state = (state[0] * head_scale(scales[1], kv_h), state[1], state[2])
+    if splits == 1:
+        finish_heads(out, stats, state, rows, slabs[0], site, sizes, PACKED, MODS[BASE_2])
+    else:
+        places = part_rows(share, walk, split, tl.arange(0, ROWS), ROWS)
+        tl.store(parts[0] + places[:, None] * value[6] + tl.arange(0, value[6]), state[0], mask=rows[2][:, None])
+        tl.store(parts[1] + 2 * places, state[1], mask=rows[2])
+        tl.store(parts[1] + 2 * places + 1, state[2], mask=rows[2])
+
+
+@triton.jit
+def head_scale(scale, kv_h):
+    if len(scale) > 1:
+        return tl.load(scale[0] + kv_h * scale[1])
+    else:
+        return 1.0
+
+
+@triton.jit
+def tiles_in_range(own, site, context, MODS, TILE: tl.constexpr):
+    """The first tile that a row may see, and the end of them. A block listed as full would overrule the mod."""
+    low, end = site[3] * 0, site[3]
+    if len(context[2]) == 1:
+        place, spread = place_of(own[1], own[1], site, False), own[1][2]
+        if MODS[FIRST_VISIBLE] is not None:
+            low = tl.maximum(low, tl.min(spread + MODS[FIRST_VISIBLE](own[0], place, context[0], context[1], False)))
+        if MODS[LAST_VISIBLE] is not None:
+            last = tl.max(spread + MODS[LAST_VISIBLE](own[0], place, context[0], context[1], False))
+            end = tl.maximum(tl.minimum(last, end - 1), -1) + 1
+    return low // TILE, tl.cdiv(end, TILE)
+
+
+@triton.jit
+def without_states(context):
+    return context[0], context[1], (0,), (0,)
+
+
+@triton.jit
+def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.constexpr):
+    """A bit for each of this program's next tiles, set if a row may see any of its keys, and how many are set."""
+    turns = tl.arange(0, ROUND)
+    seen = tl.zeros([ROUND], tl.int32)
+    if len(context[2]) > 1:
+        WIDTH: tl.constexpr = context[2][6]
+        first = ((start + turns * splits) * TILE)[None, :]
+        for block in range(1 if WIDTH % TILE == 0 else (TILE - 1) // WIDTH + 2):
+            kv = tl.maximum((first // WIDTH + block) * WIDTH, first)
+            states = pair_states(own[1][0], tl.where(kv < first + TILE, kv, site[3]), site, context)
+            seen |= tl.max(states.to(tl.int32), 0)
+    else:
+        for turn in range(tl.minimum(tl.cdiv(high - start, splits), ROUND)):
+            kv = across((start + turn * splits) * TILE, tl.arange(0, TILE))
+            tile = (own[0], place_of(own[1], kv, site, False), own[1][0])
+            visible = visible_pairs(tile, start * 0 + PARTIAL, site, context, MODS, False)
+            seen = tl.where(turns == turn, tl.max(visible.to(tl.int32)), seen)
+    seen = tl.minimum(seen, 1)
+    return tl.sum(seen.to(tl.int64) << turns.to(tl.int64), 0), tl.sum(seen, 0)
+
+
+@triton.jit
+def take_tiles(state, turns, held, source, own, site, context, MODS, TILE: tl.constexpr, PRECISION: tl.constexpr):
+    """`turns` is (the first tile, the distance between tiles, how many to take), and then perhaps which, as bits."""
+    result, peak, total = state
+    queries, k_scale = held
+    bits = turns[-1]
+    for number in range(turns[2]):
+        turn = number
+        if len(turns) > 3:
+            rest = bits & (bits - 1)
+            turn = ((bits ^ rest).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127  # the lowest bit's place
+            bits = rest
+        first = (turns[0] + turn * turns[1]) * TILE
+        keys, values, present = load_tile(source, first, site, context, queries.dtype, TILE)
+        product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * k_scale
+        kv = across(first, tl.arange(0, TILE))
+        tile, visible, states = (
+            (own[0], place_of(own[1], kv, site, False), own[1][0]),
+            present[None, :],
+            first * 0 + PARTIAL,
+        )
+        if len(context[2]) > 1:  # a state serves as an entry: it is odd where the mod applies
+            probes = kv[0] if context[2][6] % TILE else tl.full([1, 1], first, tl.int32)
+            states = pair_states(own[1][0], probes, site, context).to(tl.int32)
+            visible = visible & (states != 0)
+        scores = tile_scores(product, tile, states, site, without_states(context), MODS, True, False)
+        weights, decay, peak, total = softmax_step(tl.where(visible, scores, float("-inf")), peak, total, tile, MODS)
+        result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision=PRECISION)
+    return result, peak, total
+
+
+@triton.jit
+def load_tile(source, first, site, context, DTYPE: tl.constexpr, TILE: tl.constexpr):
+    """Keys and values, and which are there. The others are 0: padding, and the keys of a page that does not exist."""
+    key, value, pages, slab, kv_h = source
+    kv = first + tl.arange(0, TILE)
+    present = kv < site[3]
+    if len(context[3]) > 1:
+        present &= kv % context[3][1] < tl.load(context[3][0] + kv // context[3][1], mask=present, other=0)
+    if len(pages) > 1:
+        entries = pages[0] + (site[0].to(tl.int64) * pages[1] + (kv // pages[4]).to(tl.int64) * pages[2])
+        page = tl.load(entries, mask=present, other=0)
+        present &= (page >= 0) & (page < pages[3])
+        keys, values = head_pointers(key, page, kv % pages[4], kv_h), head_pointers(value, page, kv % pages[4], kv_h)
+    else:
+        keys, values = row_pointers(key, (slab, kv_h), first, TILE), row_pointers(value, (slab, kv_h), first, TILE)
+    keys = tl.load(keys, mask=whole_rows(key, present), other=0.0)
+    values = tl.load(values, mask=whole_rows(value, present), other=0.0)
+    return converted(keys, DTYPE), converted(values, DTYPE), present
+
+
+@triton.jit
+def converted(tile, DTYPE: tl.constexpr):
+    """Where the hardware lacks float8, it arrives as bytes. Moved into a float16, they are 256 times too small."""
+    if tile.dtype == tl.uint8:
+        word = tile.to(tl.uint16)
+        bits = tl.where(word & 127 == 127, 0x7E00, (word & 128) << 8 | (word & 127) << 7).to(tl.uint16)  # NaN stays
+        tile = bits.to(tl.float16, bitcast=True) * 256
+    return tile.to(DTYPE)

@@ -1,0 +1,44 @@
+"""Paged caches for tests, and their judge."""
+
+import torch
+
+import flexattn
+from tests.judge import TOLERANCE, assert_near
+
+
+def make_cache(backend, lengths, page_size=16, heads=2, dims=(16, 16), shared=0, dtype=None):
+    """The two caches, the page table and the lengths. All sequences start with the same `shared` pages.
+
+    Pages are shuffled. Every unused slot holds NaN, and every unused entry of the table a page that does not exist.
+    """
+    counts = [-(-length // page_size) for length in lengths]
+    free = torch.randperm(sum(counts) + 3).tolist()
+    caches = [torch.full((len(free), page_size, heads, dim), torch.nan) for dim in dims]
+    common, table = [free.pop() for _ in range(shared)], torch.full((len(lengths), max(counts) + 2), 2**30)
+    for b, (length, count) in enumerate(zip(lengths, counts, strict=True)):
+        pages = torch.tensor([*common, *(free.pop() for _ in range(count - shared))][:count], dtype=torch.int64)
+        table[b, :count], positions = pages, torch.arange(length)
+        for cache in caches:
+            cache[pages[positions // page_size], positions % page_size] = torch.randn(length, *cache.shape[2:])
+    caches = [cache.to(backend.device, dtype or backend.dtype) for cache in caches]
+    return [*caches, backend.tensor(table, torch.int32), backend.tensor(lengths, torch.int32)]
+
+
+def queries(backend, *shape, dtype=None):
+    return torch.randn(shape).to(backend.device, dtype or backend.dtype)
+
+
+def check_paged(query, cache, attention=flexattn.flex_attention_paged, splits=3, **keywords):
+    keywords |= {"enable_gqa": True, "return_lse": True}
+    results = attention(query, *cache, **keywords, kernel_options={"SPLIT_KV": splits} if splits else None)
+    judge_paged(results, query, cache, keywords)
+    return results[0]
+
+
+def judge_paged(results, query, cache, keywords):
+    (out, lse), (want_out, want_lse) = results, flexattn.reference.flex_attention_paged(query, *cache, **keywords)
+    empty = want_lse == -torch.inf
+    assert out.dtype == query.dtype and torch.equal(lse == -torch.inf, empty)
+    assert not out[empty.T if out.ndim == 3 else empty].any(), "an empty row is not 0"
+    assert_near(out, want_out, TOLERANCE[out.dtype], 0, "out")
+    assert_near(lse[~empty], want_lse[~empty], TOLERANCE[out.dtype], 1, "lse")
