@@ -1,6 +1,7 @@
 """Prints the kernel table: `python -m benchmarks.kernels`. It needs a GPU."""
 
 import argparse
+import functools
 import statistics
 
 import torch
@@ -21,7 +22,8 @@ from benchmarks.harness import (
     truth_of_last_head,
 )
 
-CONTENDERS = ("flexattn", "flexattn TRITON", "PyTorch", "cuDNN")
+CONTENDERS = ("flexattn", "flexattn TRITON", "deterministic", "PyTorch", "cuDNN")
+OURS = CONTENDERS[:3]
 
 
 def make_attention(contender: str, case: Case, compile_mode: str | None = None) -> Attention | None:
@@ -40,7 +42,8 @@ def make_attention(contender: str, case: Case, compile_mode: str | None = None) 
         torch_mask = mask and mask.to_torch()
         return lambda q, k, v: compiled(q, k, v, case.score_mod, torch_mask)
     options: flexattn.FlexKernelOptions = {"BACKEND": "TRITON"} if contender == "flexattn TRITON" else {}
-    return lambda q, k, v: flexattn.flex_attention(q, k, v, case.score_mod, mask, kernel_options=options)
+    attention = functools.partial(flexattn.flex_attention, deterministic=contender == "deterministic")
+    return lambda q, k, v: attention(q, k, v, case.score_mod, mask, kernel_options=options)
 
 
 def measure(case: Case, attentions: dict[str, Attention]) -> tuple[dict[str, tuple[float, float]], int]:
@@ -68,11 +71,11 @@ def main() -> None:
     arguments = parser.parse_args()
     configure()
     if arguments.compile_mode is None:  # autotuning needs the GPU to itself
-        in_parallel(warm_caches, [(n, c, None) for c in reversed(CONTENDERS[:3]) for n in arguments.cases])
+        in_parallel(warm_caches, [(n, c, None) for c in ("PyTorch", *OURS) for n in arguments.cases])
 
     print(describe_machine())
     print("TFLOP/s forward / backward, then speed over PyTorch's for forward plus backward\n")
-    print(f"| Case | {' | '.join(CONTENDERS)} | flexattn over PyTorch | TRITON over PyTorch |\n{'|---' * 7}|")
+    print(f"| Case | {' | '.join(CONTENDERS)} | Gain | Gain, TRITON | Gain, deterministic |\n{'|---' * 9}|")
     gains: list[list[float]] = []
     for name in arguments.cases:
         case = cases[name]
@@ -82,10 +85,10 @@ def main() -> None:
         rates = [
             f"{4 * work / times[c][0]:.0f} / {10 * work / times[c][1]:.0f}" if c in times else "" for c in CONTENDERS
         ]
-        gains.append([sum(times["PyTorch"]) / sum(times[contender]) for contender in CONTENDERS[:2]])
-        print(f"| {name} | {' | '.join(rates)} | {gains[-1][0]:.2f} | {gains[-1][1]:.2f} |", flush=True)
+        gains.append([sum(times["PyTorch"]) / sum(times[contender]) for contender in OURS])
+        print(f"| {name} | {' | '.join(rates)} | {' | '.join(f'{gain:.2f}' for gain in gains[-1])} |", flush=True)
     means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*gains, strict=True))
-    print(f"| geometric mean | | | | | {' | '.join(means)} |")
+    print(f"| geometric mean | | | | | | {' | '.join(means)} |")
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def peak_mebibytes(contender: str, length: int) -> float:
 
 def main() -> None:
     warnings.simplefilter("ignore", flexattn.PerformanceWarning)
-    contenders = [contender for contender in CONTENDERS if contender != "PyTorch"]
+    contenders = [contender for contender in CONTENDERS if contender not in ("PyTorch", "deterministic")]
     print(f"{torch.cuda.get_device_name()}: MiB beyond the inputs, for 16 heads of 128\n")
     print(f"| Tokens | {' | '.join(contenders)} |\n{'|---' * (1 + len(contenders))}|")
     for length in LENGTHS:

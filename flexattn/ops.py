@@ -130,7 +130,7 @@ _attention_weights = _define(
     "attention_weights",
     f"(Tensor heads, Tensor rows, {_CALL}) -> Tensor",
     run=lambda heads, rows, *args: execution.weights(_pack(*args), heads, rows),
-    fake=lambda heads, rows, *args: execution.empty_weights(*args[:2], heads, rows),
+    fake=lambda heads, rows, query, key, *_: execution.empty_weights(query, key, heads, rows),
     inline=lambda *args: False,
 )
 

@@ -1,9 +1,10 @@
 """Holds a call's output and gradients against the float64 reference."""
 
 import dataclasses
+import types
 
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo import lookup_backend
 
 import flexattn
 
@@ -57,9 +58,18 @@ def seeded(attention, seed=7):
 
 
 def counted(function, target, **options):
-    """Inductor's C++ for the CPU is slow to build, and has no part in these tests."""
-    counter = CompileCounterWithBackend("aot_eager" if target.device == "cpu" else "inductor")
-    return torch.compile(function, fullgraph=True, backend=counter, **options), counter
+    """Inductor's C++ for the CPU is slow to build, and has no part in these tests.
+
+    Only finished compilations count. Dynamo abandons its first try if it has to specialise a symbolic float.
+    """
+    counter = types.SimpleNamespace(frame_count=0)
+
+    def backend(graph, inputs):
+        compiled = lookup_backend("aot_eager" if target.device == "cpu" else "inductor")(graph, inputs)
+        counter.frame_count += 1
+        return compiled
+
+    return torch.compile(function, fullgraph=True, backend=backend, **options), counter
 
 
 def on(device, dtype=None):

@@ -149,7 +149,10 @@ def test_gradients_are_refused(name):
 def test_compiles_once(target):
     (attention, counter), keywords = counted(flex_attention_paged, target, dynamic=True), model(target)
     keywords |= {"sink": target.learnable(4), "k_scale": 0.5, "v_scale": target.tensor([1.0, 2.0])}
-    for q_lengths, lengths in (([30, 1, 2], [130, 70, 9]), ([1, 1, 5, 40, 1, 3], [300, 20, 5, 64, 1, 3])):
+    for q_lengths, lengths in (
+        ([30, 1, 2, 1, 1], [130, 70, 9, 1, 8]),
+        ([1, 1, 5, 40, 1, 3, 0], [300, 20, 5, 64, 1, 3, 7]),
+    ):
         query, offsets = queries(target, sum(q_lengths), 4, 32), cumulative(target, q_lengths)
         with torch.inference_mode():
             cache = make_cache(target, lengths, dims=(32, 32))

@@ -27,9 +27,9 @@ def kept_pairs(place, site, context):
         seeds = context[4][0] + 2 * (site[0] * context[4][1] + site[1])
         left, takes_right = counter_and_choice(place[3] - site[4], place[4], tl.load(seeds).to(tl.int32))
         right, takes_low = counter_and_choice(place[6], place[7], tl.load(seeds + 1).to(tl.int32))
+        multiplier = tl.cast(MULTIPLIER, tl.uint32)
         for turn in tl.static_range(ROUNDS):
-            product = left.to(tl.uint64) * MULTIPLIER
-            left, right = (product >> 32).to(tl.uint32) ^ right ^ (turn * KEY_STEP % 2**32), product.to(tl.uint32)
+            left, right = tl.umulhi(left, multiplier) ^ right ^ (turn * KEY_STEP % 2**32), left * multiplier
         word = tl.where(takes_right, right, left)
         return tl.where(takes_low, word << 16, word) >= tl.cast(context[4][2], tl.uint32) << 16
 

@@ -4,7 +4,7 @@
 
     pages   (page table, its two strides, the pages in the cache, their size); absent if the keys are contiguous
     scales  (of the keys, of the values), each (pointer, stride) or absent
-    source  (key, value, pages, slab, key head)
+    source  (key, value, pages, (slab, key head)). Assigned to a name, it would lose its constants.
     own     (terms, the queries' positions as `scores.down` gives them)
 """
 
@@ -52,7 +52,7 @@ def attention_decode(
     rows = rows_at(tl.arange(0, ROWS), share, site, sizes, ROWS)
     site = with_heads(site, rows[1][:, None], table)
     q = (rows[0][:, None], rows[0][:, None], tl.zeros([ROWS, 1], tl.int32))
-    own, source = (steady_terms(q, site, context, MODS, False), q), (key, value, pages, slabs[1], kv_h)
+    own, kv_rows = (steady_terms(q, site, context, MODS, False), q), (slabs[1], kv_h)
     queries = tl.load(head_pointers(query, slabs[0], rows[0], rows[1]), mask=whole_rows(query, rows[2]), other=0.0)
     held = (queries, head_scale(scales[0], kv_h))
 
@@ -61,13 +61,13 @@ def attention_decode(
     low, high = tiles_in_range(own, site, context, MODS, TILE)
     if len(context[2]) > 1 or MODS[MASK] is not None:
         for start in range(low + split, high, splits * ROUND):
-            bits, count = visible_tiles(start, splits, high, own, site, context, MODS, TILE)
+            turns = (start, splits) + visible_tiles(start, splits, high, own, site, context, MODS, TILE)
             state = take_tiles(
-                state, (start, splits, count, bits), held, source, own, site, context, MODS, TILE, PRECISION
+                state, turns, held, (key, value, pages, kv_rows), own, site, context, MODS, TILE, PRECISION
             )
     else:
         turns = (low + split, splits, tl.cdiv(tl.maximum(high - low - split, 0), splits))
-        state = take_tiles(state, turns, held, source, own, site, context, MODS, TILE, PRECISION)
+        state = take_tiles(state, turns, held, (key, value, pages, kv_rows), own, site, context, MODS, TILE, PRECISION)
 
     state = (state[0] * head_scale(scales[1], kv_h), state[1], state[2])
     if splits == 1:
@@ -98,7 +98,7 @@ def tiles_in_range(own, site, context, MODS, TILE: tl.constexpr):
         if MODS[LAST_VISIBLE] is not None:
             last = tl.max(spread + MODS[LAST_VISIBLE](own[0], place, context[0], context[1], False))
             end = tl.maximum(tl.minimum(last, end - 1), -1) + 1
-    return low // TILE, tl.cdiv(end, TILE)
+    return tl.minimum(low, site[3]) // TILE, tl.cdiv(end, TILE)
 
 
 @triton.jit
@@ -108,7 +108,7 @@ def without_states(context):
 
 @triton.jit
 def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.constexpr):
-    """A bit for each of this program's next tiles, set if a row may see any of its keys, and how many are set."""
+    """Of this program's next tiles, how many have a key that some row may see, and a bit for each of those."""
     turns = tl.arange(0, ROUND)
     seen = tl.zeros([ROUND], tl.int32)
     if len(context[2]) > 1:
@@ -125,7 +125,7 @@ def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.conste
             visible = visible_pairs(tile, start * 0 + PARTIAL, site, context, MODS, False)
             seen = tl.where(turns == turn, tl.max(visible.to(tl.int32)), seen)
     seen = tl.minimum(seen, 1)
-    return tl.sum(seen.to(tl.int64) << turns.to(tl.int64), 0), tl.sum(seen, 0)
+    return tl.sum(seen, 0), tl.sum(seen.to(tl.int64) << turns.to(tl.int64), 0)
 
 
 @triton.jit
@@ -133,15 +133,11 @@ def take_tiles(state, turns, held, source, own, site, context, MODS, TILE: tl.co
     """`turns` is (the first tile, the distance between tiles, how many to take), and then perhaps which, as bits."""
     result, peak, total = state
     queries, k_scale = held
-    bits = turns[-1]
+    # Each turn's place and pages are found a turn ahead, which lets the compiler prefetch the tiles that they name.
+    first, bits = next_tile(turns, 0, turns[-1], TILE)
+    entries = page_entries(source[2], site, first, TILE)
     for number in range(turns[2]):
-        turn = number
-        if len(turns) > 3:
-            rest = bits & (bits - 1)
-            turn = ((bits ^ rest).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127  # the lowest bit's place
-            bits = rest
-        first = (turns[0] + turn * turns[1]) * TILE
-        keys, values, present = load_tile(source, first, site, context, queries.dtype, TILE)
+        keys, values, present = load_tile(*source, entries, first, site, context, queries.dtype, TILE)
         product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * k_scale
         kv = across(first, tl.arange(0, TILE))
         tile, visible, states = (
@@ -156,27 +152,66 @@ def take_tiles(state, turns, held, source, own, site, context, MODS, TILE: tl.co
         scores = tile_scores(product, tile, states, site, without_states(context), MODS, True, False)
         weights, decay, peak, total = softmax_step(tl.where(visible, scores, float("-inf")), peak, total, tile, MODS)
         result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision=PRECISION)
+        first, bits = next_tile(turns, number + 1, bits, TILE)
+        entries = page_entries(source[2], site, first, TILE)
     return result, peak, total
 
 
 @triton.jit
-def load_tile(source, first, site, context, DTYPE: tl.constexpr, TILE: tl.constexpr):
+def next_tile(turns, number, bits, TILE: tl.constexpr):
+    """Its first key, and the bits that are left. After the last turn, the place means nothing but is not negative."""
+    if len(turns) > 3:
+        rest = bits & (bits - 1)
+        exponent = (bits ^ rest).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255  # of the lowest bit
+        return (turns[0] + tl.maximum(exponent - 127, 0) * turns[1]) * TILE, rest
+    else:
+        return (turns[0] + number * turns[1]) * TILE, bits
+
+
+@triton.jit
+def page_entries(pages, site, first, TILE: tl.constexpr):
+    """A tile's part of the page table. As scalars, so that a thread works out each page's address once."""
+    if len(pages) == 1:
+        return (first,)
+    else:
+        entries, row = (), pages[0] + site[0].to(tl.int64) * pages[1]
+        for number in tl.static_range((TILE + pages[4] - 1) // pages[4]):
+            place = first // pages[4] + number
+            entries += (tl.load(row + place.to(tl.int64) * pages[2], mask=place * pages[4] < site[3], other=-1),)
+        return entries
+
+
+@triton.jit
+def load_tile(key, value, pages, rows, entries, first, site, context, DTYPE: tl.constexpr, TILE: tl.constexpr):
     """Keys and values, and which are there. The others are 0: padding, and the keys of a page that does not exist."""
-    key, value, pages, slab, kv_h = source
     kv = first + tl.arange(0, TILE)
     present = kv < site[3]
     if len(context[3]) > 1:
         present &= kv % context[3][1] < tl.load(context[3][0] + kv // context[3][1], mask=present, other=0)
     if len(pages) > 1:
-        entries = pages[0] + (site[0].to(tl.int64) * pages[1] + (kv // pages[4]).to(tl.int64) * pages[2])
-        page = tl.load(entries, mask=present, other=0)
-        present &= (page >= 0) & (page < pages[3])
-        keys, values = head_pointers(key, page, kv % pages[4], kv_h), head_pointers(value, page, kv % pages[4], kv_h)
+        page = tl.zeros([TILE], tl.int32)
+        for number in tl.static_range(len(entries)):
+            entry = tl.where((entries[number] >= 0) & (entries[number] < pages[3]), entries[number], -1).to(tl.int32)
+            page = tl.where(tl.arange(0, TILE) // pages[4] == number, entry, page)
+        present &= page >= 0
+        keys = slot_pointers(key, page, rows[1], first, pages[4])
+        values = slot_pointers(value, page, rows[1], first, pages[4])
     else:
-        keys, values = row_pointers(key, (slab, kv_h), first, TILE), row_pointers(value, (slab, kv_h), first, TILE)
+        keys, values = row_pointers(key, rows, first, TILE), row_pointers(value, rows, first, TILE)
     keys = tl.load(keys, mask=whole_rows(key, present), other=0.0)
     values = tl.load(values, mask=whole_rows(value, present), other=0.0)
     return converted(keys, DTYPE), converted(values, DTYPE), present
+
+
+@triton.jit
+def slot_pointers(cache, page, kv_h, first, SIZE: tl.constexpr):
+    TILE: tl.constexpr = page.shape[0]
+    start = kv_h.to(tl.int64) * cache[2]
+    if SIZE > TILE:
+        start += (first % SIZE).to(tl.int64) * cache[3]
+    slots, across_head = (tl.arange(0, TILE) % SIZE).to(tl.int64), tl.arange(0, cache[6]).to(tl.int64)
+    in_page = cache[0] + start + (slots[:, None] * cache[3] + across_head[None, :] * cache[4])
+    return in_page + (page.to(tl.int64) * cache[1])[:, None]
 
 
 @triton.jit
@@ -186,4 +221,6 @@ def converted(tile, DTYPE: tl.constexpr):
         word = tile.to(tl.uint16)
         bits = tl.where(word & 127 == 127, 0x7E00, (word & 128) << 8 | (word & 127) << 7).to(tl.uint16)  # NaN stays
         tile = bits.to(tl.float16, bitcast=True) * 256
+    elif tile.dtype == tl.float8e4nv and DTYPE == tl.bfloat16:  # the direct conversion takes a slow instruction
+        tile = tile.to(tl.float32)
     return tile.to(DTYPE)

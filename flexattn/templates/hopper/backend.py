@@ -46,8 +46,9 @@ def backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
     tile_q, tile_kv = (_NARROW, _NARROW) if problem.repeatable else _widest_tiles(problem)
     width, packed = tile_width(problem.key), problem.is_packed
-    # Narrow heads leave registers for twice the queries, unless the score_mod needs them.
-    if max(width, tile_width(problem.value)) > 64 or not _is_light(mods.simplified) or tile_kv == _NARROW:
+    # Narrow heads leave registers for twice the queries, unless the score_mod or dropout needs them.
+    light = _is_light(mods.simplified) and problem.extras.seeds is None
+    if max(width, tile_width(problem.value)) > 64 or not light or tile_kv == _NARROW:
         tile_q = _NARROW
     work = planning.schedule(problem, mods, tile_q, tile_kv, Kernel(True, True, _spare_tiles(problem)))
     dq_sum = gradients.lse.new_zeros(problem.query.shape) if tile_kv == _WIDE else None
