@@ -92,6 +92,8 @@ def _hopper_obstacle(job: Job) -> str | None:
         return "needs the triton package"
     if not _is_hopper(job.device):
         return "needs tensors on a GPU of compute capability 9.0, such as an H100"
+    if job.decodes:
+        return _triton_obstacle(job)
     if job.dtype not in (torch.bfloat16, torch.float16):
         return f"takes bfloat16 and float16, not {job.dtype}"
     if any(dim > 128 or dim % 8 for dim in job.head_dims):
