@@ -1,6 +1,7 @@
 """Prints the table of learnable biases: `python -m benchmarks.biases`. It needs a GPU."""
 
 import argparse
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,7 @@ SLOW = ("per head", "T5")
 CONTENDERS: dict[str, dict[str, Any]] = {
     "flexattn": {},
     "flexattn TRITON": {"BACKEND": "TRITON"},
+    "deterministic": {},
     "PyTorch": {"num_stages": 2},
 }
 
@@ -45,6 +47,8 @@ def make_actions(name: str, contender: str, inputs: list[torch.Tensor], table: t
         torch.compiler.reset()
         attention = torch.compile(torch_flex.flex_attention, dynamic=False, fullgraph=True)
         options = options if score_mod else {}
+    if contender == "deterministic":
+        attention = functools.partial(attention, deterministic=True)
 
     def forward() -> torch.Tensor:
         return attention(*inputs[:3], score_mod, kernel_options=options)
@@ -99,7 +103,7 @@ def main() -> None:
     in_parallel(warm_caches, [(name, contender) for contender in reversed(CONTENDERS) for name in names])
     print(describe_machine())
     print("Milliseconds forward / backward\n")
-    print(f"| Bias | {' | '.join(CONTENDERS)} | Backward over none | Gain over PyTorch |\n{'|---' * 6}|")
+    print(f"| Bias | {' | '.join(CONTENDERS)} | Backward over none | Gain over PyTorch |\n{'|---' * 7}|")
     for name in names:
         print(compare(name), flush=True)
 

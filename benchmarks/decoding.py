@@ -12,8 +12,14 @@ from benchmarks.harness import TOLERANCE, configure, describe_machine, median_ti
 
 HEADS, KV_HEADS, DIM, PAGE = 32, 8, 128, 16
 
-#: Sequences, and the keys of each
-CASES = {"1 x 128k": (1, 1 << 17), "32 x 8k": (32, 1 << 13), "1 x 4k": (1, 1 << 12)}
+#: Sequences, and the queries and keys of each
+CASES = {
+    "1 x 128k": (1, 1, 1 << 17),
+    "32 x 8k": (32, 1, 1 << 13),
+    "1 x 4k": (1, 1, 1 << 12),
+    "32 x 8k, 4 queries": (32, 4, 1 << 13),
+    "1 x 8k, 1024 queries": (1, 1024, 1 << 13),
+}
 
 Step = Callable[[], torch.Tensor]
 
@@ -39,10 +45,10 @@ def paged(key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
 
 
 def make_steps(case: str) -> dict[str, tuple[Step, torch.Tensor]]:
-    """Each contender's step, and its last sequence's output in float64."""
-    (batch, length), window = CASES[case], flexattn.masks.sliding_window(4095)
+    """Each contender's step, and the last row of its output in float64."""
+    (batch, q_len, length), window = CASES[case], flexattn.masks.sliding_window(4095)
     torch.manual_seed(0)
-    shapes = [(batch, HEADS, 1, DIM), *[(batch, KV_HEADS, length, DIM)] * 2]
+    shapes = [(batch, HEADS, q_len, DIM), *[(batch, KV_HEADS, length, DIM)] * 2]
     q, k, v = (torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes)
     cache, float8 = paged(k, v), torch.float8_e4m3fn
     small_cache = [cache[0].to(float8), cache[1].to(float8), *cache[2:]]
@@ -50,7 +56,7 @@ def make_steps(case: str) -> dict[str, tuple[Step, torch.Tensor]]:
     shared: dict[str, Any] = {"enable_gqa": True, "align": "bottom_right"}
 
     def truth(key: torch.Tensor = k, value: torch.Tensor = v, **mods: Any) -> torch.Tensor:
-        return flexattn.reference.flex_attention(q[-1:], key[-1:], value[-1:], **shared, **mods)
+        return flexattn.reference.flex_attention(q[-1:, :, -1:], key[-1:], value[-1:], **shared, **mods)
 
     def sdpa(backend: SDPBackend) -> torch.Tensor:
         with sdpa_kernel(backend):
@@ -84,7 +90,7 @@ def measure(case: str) -> dict[str, float]:
     steps, replays = make_steps(case), []
     for name, (step, truth) in steps.items():
         replay, out = as_graph(step)
-        if not (error := float((out[-1:] - truth).norm() / truth.norm())) < TOLERANCE:
+        if not (error := float((out[-1:, :, -1:] - truth).norm() / truth.norm())) < TOLERANCE:
             raise RuntimeError(f"{name} is wrong at {case}: its relative error is {error:.2e}")
         replays.append(replay)
     return dict(zip(steps, median_times(replays), strict=True))

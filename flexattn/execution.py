@@ -38,18 +38,28 @@ class Call:
     plans: dict[Any, Any] | None = None
 
     def choose_backend(self, backward: bool = False) -> selection.Choice:
-        chosen, head_dims = options.decode(self.options, backward), (self.key.shape[3], self.value.shape[3])
-        decodes = self.extras.page_table is not None or (chosen.may_decode and not backward and self._has_few_queries())
-        return selection.choose(selection.Job(self.query.device, self.query.dtype, head_dims, decodes), chosen)
+        job = self._job()._replace(decodes=not backward and self._decodes())
+        return selection.choose(job, options.decode(self.options, backward))
 
-    def _has_few_queries(self) -> bool:
-        """Too few to fill a tile, or else to give every processor one. Only the ordinary kernels have dropout."""
+    def runs_portable_templates(self, backward: bool) -> bool:
+        """The lengths are looked at last: under `torch.compile`, each comparison of them becomes a guard."""
+        portable = selection.means_triton(self._job(), options.decode(self.options, backward))
+        return portable and (backward or not self._decodes())
+
+    def _job(self) -> selection.Job:
+        return selection.Job(self.query.device, self.query.dtype, (self.key.shape[3], self.value.shape[3]))
+
+    def _decodes(self) -> bool:
+        """The queries are too few to fill a tile, or to give every processor one. That kernel has no dropout."""
+        if self.extras.page_table is not None:
+            return True
         (batch, heads, q_len, _), kv_len = self.query.shape, self.key.shape[2]
-        if self.extras.seeds is not None or kv_len < 8 * q_len:
-            return False
         packed = 1 if self.offsets is None else self.offsets.sequences
-        idle = batch * packed * heads <= 64 and kv_len >= 2048 * packed
-        return bool(q_len <= (128 if idle else 16) * packed)
+        if self.extras.seeds is not None or not options.decode(self.options, False).may_decode or kv_len < 8 * q_len:
+            return False
+        if q_len <= 16 * packed:
+            return True
+        return bool(q_len <= 128 * packed and batch * packed * heads <= 64 and kv_len >= 2048 * packed)
 
     @property
     def is_empty(self) -> bool:

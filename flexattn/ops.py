@@ -66,10 +66,10 @@ def _unpack_mods(mods: Mods) -> tuple[Any, ...]:
 
 
 def _define(
-    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], inline: Callable[..., bool]
+    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], inline: Callable[..., bool], **more: Any
 ) -> Any:
     """Where `inline` says so, `torch.compile` traces through `run`, which puts its kernels into the generated code."""
-    op = torch.library.custom_op(f"flexattn::{name}", run, mutates_args=(), schema=schema)
+    op = torch.library.custom_op(f"flexattn::{name}", run, mutates_args=(), schema=schema, **more)
     op.register_fake(fake)
 
     def trace_through(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -94,15 +94,10 @@ def _fake_backward(out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Any, le
     return execution.empty_input_gradients(call) + [capture.new_empty(capture.shape) for capture in captures]
 
 
-def _inlines_forward(call: Call) -> bool:
-    choice = call.choose_backend()
-    return choice.name == "TRITON" and not choice.decodes
-
-
 def _inlines_backward(call: Call, learnable: list[bool]) -> bool:
     # Where the score picks the place of a gradient, Inductor would take the query and key to be written as well.
     misread = any(learnable) and lowering.outline(call.mods).reads_by_score
-    return call.choose_backend(backward=True).name == "TRITON" and not misread
+    return call.runs_portable_templates(backward=True) and not misread
 
 
 _attention = _define(
@@ -110,7 +105,7 @@ _attention = _define(
     f"({_CALL}) -> (Tensor, Tensor, Tensor)",
     run=lambda *args: execution.forward(_pack(*args)),
     fake=_fake_attention,
-    inline=lambda *args: _inlines_forward(_pack(*args)),
+    inline=lambda *args: _pack(*args).runs_portable_templates(backward=False),
 )
 _attention_backward = _define(
     "attention_backward",
@@ -132,6 +127,7 @@ _attention_weights = _define(
     run=lambda heads, rows, *args: execution.weights(_pack(*args), heads, rows),
     fake=lambda heads, rows, query, key, *_: execution.empty_weights(query, key, heads, rows),
     inline=lambda *args: False,
+    tags=(torch.Tag.cudagraph_unsafe,),  # it reads the indices on the host
 )
 
 

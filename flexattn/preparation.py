@@ -109,7 +109,7 @@ def _for_each_head(name: str, scale: Tensor | float | None, query: Tensor, heads
     checks.check_cache_scale(name, scale, query, heads)
     dtype = accumulation_dtype(query.dtype)
     if not isinstance(scale, Tensor):
-        return query.new_ones(heads, dtype=dtype) * scale
+        return query.new_full((heads,), scale, dtype=dtype)
     return scale.to(dtype).expand(heads)
 
 

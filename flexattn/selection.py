@@ -44,8 +44,7 @@ def choose(job: Job, options: Options) -> Choice:
 
 def _choose_backend(job: Job, options: Options) -> Choice:
     obstacles = {"HOPPER": _hopper_obstacle(job), "TRITON": _triton_obstacle(job), "TORCH": None}
-    origin = "kernel_options" if options.backend else "FLEXATTN_BACKEND"
-    name = options.backend or backend_name(os.environ.get("FLEXATTN_BACKEND") or "AUTO", origin)
+    origin, name = "kernel_options" if options.backend else "FLEXATTN_BACKEND", options.backend or _default_name()
     if name != "AUTO":
         if obstacles[name]:
             raise ValueError(f"{origin} names the {name} backend, which {obstacles[name]}")
@@ -63,8 +62,18 @@ def _choose_backend(job: Job, options: Options) -> Choice:
     return Choice(name, reason, f"flexattn: using the slower {name} backend, since {reason}" if warns else None)
 
 
+def _default_name() -> str:
+    return backend_name(os.environ.get("FLEXATTN_BACKEND") or "AUTO", "FLEXATTN_BACKEND")
+
+
+def means_triton(job: Job, options: Options) -> bool:
+    """As `choose`, but a named backend's obstacles are left for the call to raise."""
+    name = options.backend or _default_name()
+    return (choose(job, options).name if name == "AUTO" else name) == "TRITON"
+
+
 def builds_masks_with_triton(device: torch.device) -> bool:
-    asked = backend_name(os.environ.get("FLEXATTN_BACKEND") or "AUTO", "FLEXATTN_BACKEND")
+    asked = _default_name()
     wanted = asked == "TRITON" or (asked != "TORCH" and device.type == "cuda")
     return wanted and not debugging() and _triton_obstacle(Job(device, torch.float32, (1, 1))) is None
 

@@ -81,13 +81,15 @@ class Recording:
         *layout: Any,
         needs_blocks: bool = True,
     ) -> Call:
-        """With `visible` and no `mask`, the blocks are built here. `layout` is as in `ops.LAYOUT`."""
+        """With `visible` and no `mask`, the blocks are built here if needed. `layout` is as in `ops.LAYOUT`."""
         mods, plans = self._finish(score, visible), self.plans
         key_counts, offsets, extras = ops.pack_layout(*layout)
-        if visible is not None and extras.page_table is None and (mask or needs_blocks):
+        if visible is not None and extras.page_table is None:
             reads = _indices_read(mods) if any(open_dimensions) else [False, False]
             varies = [is_open and read for is_open, read in zip(open_dimensions, reads, strict=True)]
-            if not mask or any(varies):
+            if any(varies) and not needs_blocks:
+                mask = []
+            elif needs_blocks and (not mask or any(varies)):
                 built = mask[0].shape if mask else (1, 1)
                 slices = [query.shape[axis] if varies[axis] else built[axis] if reads[axis] else 1 for axis in (0, 1)]
                 built_for = () if offsets is None else (offsets.cu_seqlens_q, offsets.cu_seqlens_k)

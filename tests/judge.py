@@ -104,6 +104,7 @@ def captured(step):
         step()
     with torch.cuda.graph(graph, stream=stream):
         results = step()
+    torch.cuda.synchronize()  # the capture sets the generator's state on its own stream
     return graph, results
 
 

@@ -4,7 +4,14 @@ import itertools
 
 import torch
 
-from flexattn import BlockMask, create_block_mask, create_varlen_block_mask, flex_attention, flex_attention_varlen
+from flexattn import (
+    BlockMask,
+    create_block_mask,
+    create_varlen_block_mask,
+    flex_attention,
+    flex_attention_paged,
+    flex_attention_varlen,
+)
 
 
 def run(label, attention, q_shape, kv_shape, backend, **keywords):
@@ -55,6 +62,36 @@ def mapped(backend):
     run("map", flex_attention, (2, 2, 70), (2, 1, 200), backend, block_mask=mask)
 
 
+def few_queries(backend):
+    """With offsets that are wrong too."""
+    block_map, sizes = (torch.rand(2, 2, 1, 9) < 0.8).cuda(), torch.tensor([0, 2**30, -7, 33, 5, 5, 40, 1, 48]).cuda()
+    mask = BlockMask.from_block_map(block_map, 48, kv_block_sizes=sizes, seq_lengths=(3, 401))
+    run("decoding", flex_attention, (2, 2, 3), (2, 1, 401), backend, block_mask=mask)
+    right, wrong = (torch.tensor(row).cuda() for row in ([0, 0, 1, 19], [9, 2**31 - 1, -(2**31), 700]))
+    mask = create_varlen_block_mask(lambda b, h, q, kv: q // 3 <= kv // 3, right, wrong, 19, 777)
+    for q, k in ((right, wrong), (wrong, right), (wrong, wrong)):
+        given = {"cu_seqlens_q": q, "cu_seqlens_k": k, "block_mask": mask}
+        run("packed decoding", flex_attention_varlen, (19, 2), (777, 1), backend, **given)
+
+
+def paged(backend):
+    """Pages, lengths and offsets that are wrong in every way."""
+    k, v, q = (torch.randn(shape).cuda().bfloat16() for shape in ((5, 16, 1, 80), (5, 16, 1, 40), (7, 2, 80)))
+    table = torch.tensor([4, -1, 5, 2**31 - 1, -(2**31), 0, 3] * 9, dtype=torch.int32).view(3, 21).cuda()
+    keywords = {"enable_gqa": True, "sink": torch.zeros(2).cuda(), "kernel_options": {"BACKEND": backend}}
+    for lengths, offsets in itertools.product(([336, 0, 17], [337, -5, 2**31 - 1]), ([0, 1, 1, 7], [5, 99, -3, 6])):
+        lengths, offsets = (torch.tensor(row, dtype=torch.int32).cuda() for row in (lengths, offsets))
+        assert flex_attention_paged(q, k, v, table, lengths, cu_seqlens_q=offsets, **keywords).isfinite().all()
+    print(backend, "paged")
+
+
+def regularised(backend):
+    offsets, sink = torch.tensor([0, 70, 70, 129]).cuda(), torch.randn(2).cuda().requires_grad_()
+    keywords = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "sink": sink, "dropout_p": 0.5, "deterministic": True}
+    run("regularised", flex_attention_varlen, (131, 2), (129, 1), backend, **keywords)
+
+
 if __name__ == "__main__":
-    for backend, cases in itertools.product(("HOPPER", "TRITON"), (dense, pair_biases, packed, mapped)):
+    groups = (dense, pair_biases, packed, mapped, few_queries, paged, regularised)
+    for backend, cases in itertools.product(("HOPPER", "TRITON"), groups):
         cases(backend)

@@ -16,7 +16,7 @@ SPLIT = {"SPLIT_KV": 3}
 def check(qkv, *args, attention=flex_attention, kernel_options=SPLIT, **keywords):
     """The forward alone, since the backward is the ordinary one."""
     keywords |= {"enable_gqa": True, "return_lse": True}
-    explained = explain(*qkv, *args, **keywords)
+    explained = explain(*qkv, *args, **keywords, kernel_options={"bwd_BACKEND": "TORCH"})
     assert explained.backend == "TORCH" or "decoding" in explained.reason
     with torch.no_grad():
         out, lse = attention(*qkv, *args, **keywords, kernel_options=kernel_options)
@@ -130,6 +130,6 @@ def test_when_it_is_chosen(shape, keywords, decodes, monkeypatch):
 def test_compiles_once_as_the_cache_grows(target):
     attention, counter = counted(flex_attention, target, dynamic=True)
     keywords = {"score_mod": mods.alibi(mods.alibi_slopes(4, target.device)), "mask_mod": masks.sliding_window(70)}
-    for length in (300, 301, 900):
+    for length in (300, 301, 2900):
         check(target.qkv(1, 4, 1, length, kv_heads=2), attention=attention, align="bottom_right", **keywords)
     assert counter.frame_count == 1

@@ -121,7 +121,7 @@ def test_each_replay_of_a_cuda_graph_draws_afresh():
         assert_backward_drew_the_same(out, dv)
         draws.append(out != 0)
     assert_rate(draws[0] == draws[1], 0.5, "two replays")
-    assert torch.equal(draws[0], draws[2])
+    assert torch.equal(draws[0], draws[2]) and torch.equal(draws[0], seeded(step)()[0] != 0)
 
 
 @pytest.mark.parametrize("p", [-0.1, 1, 1.5, torch.nan])

@@ -18,6 +18,7 @@ from flexattn import (
     create_block_mask,
     create_varlen_block_mask,
     flex_attention,
+    flex_attention_paged,
     flex_attention_varlen,
     masks,
     mods,
@@ -47,6 +48,12 @@ def indexed_by_score(q, k, v):
 
 def relative(q, k, v):
     return flex_attention(q, k, v, mods.relative_bias(torch.zeros(4, 65, requires_grad=True)), enable_gqa=True)
+
+
+def regularised(q, k, v):
+    """Dropout, a sink, and captured gradients in fixed point."""
+    score_mod, sink = mods.relative_bias(torch.zeros(4, 65, requires_grad=True)), torch.zeros(4, requires_grad=True)
+    return flex_attention(q, k, v, score_mod, enable_gqa=True, sink=sink, dropout_p=0.1, deterministic=True)
 
 
 def too_few_heads(q, k, v):
@@ -93,6 +100,7 @@ def compile_and_check(card, backend, attention, *shape):
         ("sm90", indexed_by_score, torch.float16, 16),
         ("sm80", mapped, torch.float16, 64),
         ("sm86", relative, torch.float16, 128),
+        ("gfx942", regularised, torch.float16, 16),
         ("gfx942", packed, torch.float16, 64),
         ("gfx942", demanding, torch.float16, 80),
         ("gfx942", plain, torch.float32, 512),
@@ -114,17 +122,40 @@ def test_portable_templates(card, attention, dtype, dim):
         (mapped, torch.bfloat16, (128, 128)),
         (relative, torch.bfloat16, (64, 64)),
         (too_few_heads, torch.float16, (64, 64)),
+        (regularised, torch.float16, (64, 64)),
     ],
-    ids=["128", "64", "demanding", "long", "short", "mapped", "relative", "too few heads"],
+    ids=["128", "64", "demanding", "long", "short", "mapped", "relative", "too few heads", "regularised"],
 )
 def test_hopper_templates(attention, dtype, dims):
     kernels = compile_and_check("sm90", "HOPPER", attention, dtype, *dims)
-    names = ["hopper_forward", "hopper_backward", *(["hopper_dq"] if attention in (demanding, packed, mapped) else [])]
+    two_passes = attention in (demanding, packed, mapped, regularised)
+    names = ["hopper_forward", "hopper_backward", *(["hopper_dq"] if two_passes else [])]
     for kernel in (kernels[name] for name in names):
         if attention is mapped:  # two blocks must fit in a processor's 228 KiB, and each costs 1 more
             assert kernel.metadata.shared <= 113 * 1024
         assert "wgmma.mma_async" in kernel.asm["ptx"] and "cp.async.bulk.tensor" in kernel.asm["ptx"]
         assert not offline.serialises_wgmma(kernel)
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "cache_dtype", "dims", "q_len"),
+    [
+        ("sm80", torch.bfloat16, torch.float8_e4m3fn, (128, 128), 1),
+        ("sm86", torch.float16, torch.float16, (512, 512), 1),
+        ("sm90", torch.bfloat16, torch.float8_e4m3fn, (64, 32), 100),
+        ("gfx942", torch.float16, torch.float16, (128, 128), 100),
+    ],
+    ids=str,
+)
+def test_the_decoding_kernels(card, dtype, cache_dtype, dims, q_len):
+    caches, table = [torch.zeros(9, 16, 1, dim, dtype=cache_dtype) for dim in dims], torch.zeros(1, 64).int()
+    mask_mod = lambda b, h, q, kv: (kv < 4) | (q - kv < 100 + h)
+    with offline.compiling(card, "TRITON") as kernels:
+        query = torch.zeros(1, 4, q_len, dims[0], dtype=dtype)
+        flex_attention_paged(query, *caches, table, table[:, 0], mask_mod=mask_mod, enable_gqa=True)
+    _, decode, merge = kernels
+    assert max(decode.metadata.shared, merge.metadata.shared) <= offline.CARDS[card][2]
+    assert card != "sm90" or set(offline.swizzles_of_each_address(decode)) == {1}
 
 
 def test_no_shared_address_is_read_with_two_swizzles():

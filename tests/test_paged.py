@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from flexattn import flex_attention, flex_attention_paged, masks, mods, or_masks
+from tests import expressions
 from tests.judge import TOLERANCE, assert_near, captured, causal, counted, on
 from tests.packed import cumulative
 from tests.paged import check_paged, judge_paged, make_cache, queries
-from tests.test_compile import reloaded
 
 CPU = on("cpu")
 
@@ -43,6 +43,18 @@ def test_a_mask_that_is_no_range_skips_its_hidden_tiles(backend):
     cache[1][cache[2][0, 8:40]] = torch.nan
     again = flex_attention_paged(query, *cache, mask_mod=mask_mod, enable_gqa=True, kernel_options={"SPLIT_KV": 3})
     assert torch.equal(again, out)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_mods(backend, seed):
+    """They were written for one head at a time, and here each row of a tile has its own."""
+    captured, count = expressions.tensors(backend.device), 6 if backend.device == "cuda" else 2
+    seed, dtype = seed + 2 * (backend.name == "HOPPER"), None if backend.name == "TORCH" else torch.float16
+    cache, query = make_cache(backend, [257, 40], heads=1, dtype=dtype), queries(backend, 2, 2, 3, 16, dtype=dtype)
+    sources = (expressions.sources(seed, kind, count, depth) for kind, depth in (("s", 2), ("r", 1)))
+    for score, mask in zip(*sources, strict=True):
+        score_mod = expressions.score_mod(f"{score} + s * 0.25", captured)
+        check_paged(query, cache, score_mod=score_mod, mask_mod=expressions.mask_mod(mask, captured), splits=2)
 
 
 def test_more_sequences_than_the_planning_takes_at_once(backend):
@@ -158,15 +170,6 @@ def test_compiles_once(target):
             cache = make_cache(target, lengths, dims=(32, 32))
             check_paged(query, cache, attention, None, cu_seqlens_q=offsets, **keywords)
     assert counter.frame_count == 1
-
-
-def test_export():
-    class Step(torch.nn.Module):
-        def forward(self, *inputs):
-            return flex_attention_paged(*inputs, mask_mod=masks.sliding_window(20), v_scale=2.0)
-
-    first, second = ((queries(CPU, 2, 2, 1, 16), *make_cache(CPU, lengths)) for lengths in ([40, 9], [3, 47]))
-    assert torch.equal(reloaded(torch.export.export(Step(), first))(*second), Step()(*second))
 
 
 @pytest.mark.gpu

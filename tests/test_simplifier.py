@@ -29,7 +29,7 @@ class Both:
         self.plain = lowering.lower(self.mods.program, binding.specialised_ints(self.mods), learnable)
         extent, buffers = (
             binding.Extent(*shape, bottom_right, False),
-            dict.fromkeys(n for n, x in enumerate(learnable) if x),
+            {n: torch.empty(0) for n, x in enumerate(learnable) if x},
         )
         target = Target("cuda", (9, 0), 0, 1)
         self.simplified = binding.for_call(self.mods, target, torch.float16, extent, buffers).simplified

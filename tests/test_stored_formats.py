@@ -10,8 +10,9 @@ from flexattn.sparsity import storage
 from flexattn.tracing import program
 from tests import fixtures
 from tests.fixtures import FOLDER, LENGTH
-from tests.judge import assert_near, check, on
+from tests.judge import assert_near, check, on, seeded
 from tests.packed import check_packed, make_batch
+from tests.paged import make_cache
 
 
 def test_newest_format_has_a_fixture():
@@ -44,6 +45,15 @@ def test_exported_varlen_program():
     mods = {"score_mod": fixtures.score_mod(fixtures.table()), "mask_mod": fixtures.mask_mod()}
     want = reference.flex_attention_varlen(*batch.qkv, *batch.cumulative, **mods)
     assert_near(layer(*batch.qkv, *batch.cumulative), want, 1e-5, 0, "out")
+
+
+def test_exported_serving_program():
+    layers = torch.export.load(FOLDER / "serving_program_format_1.pt2").module(), fixtures.ServingLayer()
+    inputs = (*on("cpu").qkv(1, 2, LENGTH, dim=8), *make_cache(on("cpu"), [47], dims=(8, 8)))
+    results = [seeded(layer)(*inputs) for layer in layers]
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+    gradients = [torch.autograd.grad(out.sum(), layer.sink) for (_, out, _), layer in zip(results, layers, strict=True)]
+    torch.testing.assert_close(*gradients, atol=0, rtol=0)
 
 
 def test_saved_mask(backend):
