@@ -24,8 +24,9 @@ _MEASURED_ON_HOPPER = {
     (DKDV, 128): (128, 64, 8, 3),
 }
 
-#: Columns and stages of the decoding kernel, for half precision and heads up to 128 wide
-_DECODING = (64, 3)
+#: Columns and stages of the decoding kernel, for half precision and heads up to 128 wide. A step over a paged cache
+#: takes wider tiles, which share out the wait for each tile's page numbers.
+_DECODING, _PAGED_STEP = (64, 3), (128, 2)
 
 
 class Demand(NamedTuple):
@@ -75,14 +76,14 @@ def choose(kernel: str, target: Target, demand: Demand, tuning: Mapping[str, Any
     return dataclasses.replace(tiling, warps=tuning.get("num_warps", 4 if few_rows else warps))
 
 
-def choose_for_decoding(rows: int, target: Target, demand: Demand, tuning: Mapping[str, Any]) -> Tiling:
+def choose_for_decoding(rows: int, is_paged: bool, target: Target, demand: Demand, tuning: Mapping[str, Any]) -> Tiling:
     """`rows` is how many a sequence has for each key head, on average."""
     height, width, _, stages = _preferred(FORWARD, target, demand)
     height = min(height, max(_SMALLEST, 1 << (rows - 1).bit_length()))
     if target.kind == "interpreter":
         width = 64  # so that short tests have tiles to split
     elif target.nvidia and demand.itemsize == 2 and max(demand.key_width, demand.value_width) <= 128:
-        width, stages = _DECODING
+        width, stages = _PAGED_STEP if is_paged and height == _SMALLEST else _DECODING
     preferred = {"BLOCK_M": height, "BLOCK_N": width, "num_stages": stages}
     return choose(FORWARD, target, demand, preferred | dict(tuning))
 

@@ -2,7 +2,7 @@
 
 `splits` describes most arguments. `context` always has the states, if there are any. Without them the mod decides.
 
-    pages   (page table, its two strides, the pages in the cache, their size); absent if the keys are contiguous
+    pages   (page table, the stride of its rows, the pages in the cache, their size); absent if the keys are contiguous
     scales  (of the keys, of the values), each (pointer, stride) or absent
     source  (key, value, pages, (slab, key head)). Assigned to a name, it would lose its constants.
     own     (terms, the queries' positions as `scores.down` gives them)
@@ -137,6 +137,8 @@ def take_tiles(state, turns, held, source, own, site, context, MODS, TILE: tl.co
     first, bits = next_tile(turns, 0, turns[-1], TILE)
     entries = page_entries(source[2], site, first, TILE)
     for number in range(turns[2]):
+        next_first, bits = next_tile(turns, number + 1, bits, TILE)
+        next_entries = page_entries(source[2], site, next_first, TILE)  # first, or it would queue behind the tiles
         keys, values, present = load_tile(*source, entries, first, site, context, queries.dtype, TILE)
         product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * k_scale
         kv = across(first, tl.arange(0, TILE))
@@ -152,8 +154,7 @@ def take_tiles(state, turns, held, source, own, site, context, MODS, TILE: tl.co
         scores = tile_scores(product, tile, states, site, without_states(context), MODS, True, False)
         weights, decay, peak, total = softmax_step(tl.where(visible, scores, float("-inf")), peak, total, tile, MODS)
         result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision=PRECISION)
-        first, bits = next_tile(turns, number + 1, bits, TILE)
-        entries = page_entries(source[2], site, first, TILE)
+        first, entries = next_first, next_entries
     return result, peak, total
 
 
@@ -170,15 +171,13 @@ def next_tile(turns, number, bits, TILE: tl.constexpr):
 
 @triton.jit
 def page_entries(pages, site, first, TILE: tl.constexpr):
-    """A tile's part of the page table. As scalars, so that a thread works out each page's address once."""
+    """Each key's entry in the page table."""
     if len(pages) == 1:
-        return (first,)
+        return first
     else:
-        entries, row = (), pages[0] + site[0].to(tl.int64) * pages[1]
-        for number in tl.static_range((TILE + pages[4] - 1) // pages[4]):
-            place = first // pages[4] + number
-            entries += (tl.load(row + place.to(tl.int64) * pages[2], mask=place * pages[4] < site[3], other=-1),)
-        return entries
+        row = pages[0] + (site[0].to(tl.int64) * pages[1] + first // pages[3])
+        steps = tl.arange(0, TILE) // pages[3]
+        return tl.load(row + steps, mask=first + steps * pages[3] < site[3], other=-1)
 
 
 @triton.jit
@@ -189,18 +188,16 @@ def load_tile(key, value, pages, rows, entries, first, site, context, DTYPE: tl.
     if len(context[3]) > 1:
         present &= kv % context[3][1] < tl.load(context[3][0] + kv // context[3][1], mask=present, other=0)
     if len(pages) > 1:
-        page = tl.zeros([TILE], tl.int32)
-        for number in tl.static_range(len(entries)):
-            entry = tl.where((entries[number] >= 0) & (entries[number] < pages[3]), entries[number], -1).to(tl.int32)
-            page = tl.where(tl.arange(0, TILE) // pages[4] == number, entry, page)
-        present &= page >= 0
-        keys = slot_pointers(key, page, rows[1], first, pages[4])
-        values = slot_pointers(value, page, rows[1], first, pages[4])
+        present &= (entries >= 0) & (entries < pages[2])
+        keys = slot_pointers(key, entries, rows[1], first, pages[3])
+        values = slot_pointers(value, entries, rows[1], first, pages[3])
     else:
         keys, values = row_pointers(key, rows, first, TILE), row_pointers(value, rows, first, TILE)
     keys = tl.load(keys, mask=whole_rows(key, present), other=0.0)
     values = tl.load(values, mask=whole_rows(value, present), other=0.0)
-    return converted(keys, DTYPE), converted(values, DTYPE), present
+    # float16 holds any float8 and any weight, and takes a third of the instructions to reach.
+    VALUE_DTYPE: tl.constexpr = tl.float16 if values.dtype.primitive_bitwidth == 8 and DTYPE == tl.bfloat16 else DTYPE
+    return converted(keys, DTYPE), converted(values, VALUE_DTYPE), present
 
 
 @triton.jit

@@ -26,8 +26,8 @@ _ROLE = codegen.Kernel(key_rows=False)
 #: Programs that a processor runs at once
 _RESIDENT = 2
 
-#: A split of fewer key tiles costs more to merge than it saves.
-_FEWEST_TILES = 2
+#: A split of fewer keys costs more to merge than it saves.
+_FEWEST_KEYS = 128
 
 
 class _Sharing(NamedTuple):
@@ -44,7 +44,8 @@ def forward(problem: Problem, results: Results) -> None:
     kv_heads, packed = problem.key.shape[1], problem.is_packed
     rows = problem.query.shape[2] * (problem.query.shape[1] // kv_heads)
     mean_rows = count_blocks(rows, max(1, problem.extent.batch) if packed else 1)
-    tiling = tiles.choose_for_decoding(mean_rows, target, demand_of(problem, mods, _ROLE), problem.tuning)
+    demand = demand_of(problem, mods, _ROLE)
+    tiling = tiles.choose_for_decoding(mean_rows, problem.is_paged, target, demand, problem.tuning)
     sharing, bound = _share(problem, rows, tiling, target), mods.for_kernel(_ROLE)
     part_rows = max(1, sharing.parts) * kv_heads * tiling.rows
     lanes = count_blocks(min(rows, tiling.rows), sharing.splits)
@@ -79,7 +80,7 @@ def _share(problem: Problem, rows: int, tiling: tiles.Tiling, target: Target) ->
     """One wave of programs, unless the tiles of rows are more than that."""
     (batch, heads, q_len, _), kv_heads, sequences = problem.query.shape, problem.key.shape[1], problem.extent.batch
     row_tiles = rows // tiling.rows + sequences if problem.is_packed else batch * count_blocks(rows, tiling.rows)
-    budget, fewest = _RESIDENT * target.processors // kv_heads, _FEWEST_TILES
+    budget, fewest = _RESIDENT * target.processors // kv_heads, count_blocks(_FEWEST_KEYS, tiling.columns)
     if "SPLIT_KV" in problem.tuning:
         budget, fewest = problem.tuning["SPLIT_KV"] * row_tiles, 1
     room = problem.extras.key_room(problem.key)
@@ -100,8 +101,10 @@ def _share(problem: Problem, rows: int, tiling: tiles.Tiling, target: Target) ->
 def _cache_arguments(problem: Problem, target: Target) -> dict[str, Any]:
     extras, (pages, _, page_size, _) = problem.extras, problem.key.shape
     table = extras.page_table
+    if table is not None and table.stride(1) != 1:
+        table = table.contiguous()
     arguments = {
-        "pages": () if table is None else (table, *table.stride(), pages, Literal(page_size)),
+        "pages": () if table is None else (table, table.stride(0), pages, Literal(page_size)),
         "scales": tuple(() if x is None else (x, x.stride(0)) for x in (extras.k_scale, extras.v_scale)),
     }
     has_float8 = target.nvidia and target.capability >= (8, 9)
