@@ -21,7 +21,10 @@ def test_demo(capsys):
     assert len(row) == 7 and all(0 < float(error) < 1e-2 for error in row[1:6])
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/mods.md", "docs/masks.md", "docs/ragged.md"])
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", [page.relative_to(ROOT) for page in PAGES if "```python" in page.read_text()], ids=str)
 def test_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
