@@ -61,19 +61,13 @@ def compiling(card, backend):
         yield kernels
 
 
-def ptxas_report(kernel):
-    """Bytes of spill stores, and whether ptxas had to serialise the wgmma instructions."""
-    ptxas = get_ptxas(90)
+def serialises_wgmma(kernel):
+    """Whether ptxas reports that it had to wait for each wgmma instruction."""
     with tempfile.NamedTemporaryFile("w", suffix=".ptx") as source:
         source.write(kernel.asm["ptx"])
         source.flush()
-        command = [ptxas.path, "-v", "--gpu-name=sm_90a", source.name, "-o", "/dev/null"]
-        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    return int(re.search(r"(\d+) bytes spill stores", log)[1]), "serialized" in log
-
-
-def serialises_wgmma(kernel):
-    return ptxas_report(kernel)[1]
+        command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", source.name, "-o", "/dev/null"]
+        return "serialized" in subprocess.run(command, capture_output=True, text=True, check=True).stderr
 
 
 def swizzles_of_each_address(kernel):

@@ -1,0 +1,57 @@
+"""The benchmark's Hopper kernels keep their inner loops in registers, and their products asynchronous."""
+
+import pytest
+import torch
+import triton
+
+from benchmarks.cases import make_cases
+from flexattn import create_block_mask, flex_attention
+from tests import offline, sass
+
+#: causal-2k has causal-8k's kernels.
+CASES = {name: case for name, case in make_cases("cpu").items() if name != "causal-2k"}
+
+#: Loads and stores of local memory in the backward's inner loops, by Triton's version, where there are any
+KNOWN_SPILLS = {
+    "3.6": {"softcap-8k": 2},
+    "3.9": {"window-16k": 3, "docs-32k": 20, "alibi-8k": 3, "softcap-8k": 112},
+}
+
+
+@pytest.mark.parametrize("case_name", CASES)
+def test_inner_loops_gain_no_spills(case_name):
+    case, length = CASES[case_name], 1024
+    mask = case.mask_mod and create_block_mask(case.mask_mod, None, None, length, length, "cpu")
+    with offline.compiling("sm90", "HOPPER") as kernels:
+        attention = lambda *qkv: flex_attention(*qkv, case.score_mod, mask)
+        offline.forward_and_backward(attention, torch.bfloat16, case.shape[3], length=length, heads=(16, 16))
+    by_name = {kernel.name: kernel for kernel in kernels}
+    known = KNOWN_SPILLS.get(".".join(triton.__version__.split(".")[:2]), {}).get(case_name, 0)
+    for direction, allowed in (("forward", 0), ("backward", known)):
+        kernel = by_name[f"flexattn_hopper_{direction}"]
+        spills = sass.spills_in_inner_loops(sass.disassemble(kernel))
+        assert len(spills) >= 2, "each of the two compute groups has a loop"
+        assert sum(spills) <= allowed, direction
+        assert not offline.serialises_wgmma(kernel), direction
+
+
+def test_only_spills_in_an_inner_loop_count():
+    listing = """
+        /*0000*/ STL [R1], R2 ;
+.L_x_0:
+        /*0010*/ LDL R2, [R1] ;
+        /*0020*/ HGMMA.64x64x16.F32 R24, gdesc[UR4], RZ, !UPT ;
+.L_x_1:
+        /*0030*/ @!P0 BRA `(.L_x_3) ;
+.L_x_2:
+        /*0040*/ HGMMA.64x64x16.F32 R24, gdesc[UR4], R24 ;
+        /*0050*/ @P2 LDL.64 R4, [R1+0x8] ;
+        /*0060*/ @P1 BRA `(.L_x_1) ;
+        /*0070*/ STL [R1], R2 ;
+        /*0080*/ @P3 BRA `(.L_x_0) ;
+        /*0090*/ EXIT ;
+.L_x_3:
+        /*00a0*/ @!P0 BRA `(.L_x_3) ;
+        /*00b0*/ BRA `(.L_x_2) ;
+"""
+    assert sass.spills_in_inner_loops(listing) == [1]
