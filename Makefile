@@ -29,6 +29,7 @@ benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.dropout
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.cpu
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -64,7 +64,7 @@ def truth_of_last_head(case: Case, inputs: Sequence[torch.Tensor]) -> tuple[list
         band, mask_mod = q[:, :, top : top + 1024], placed(case.mask_mod)
         outs.append(flexattn.reference.flex_attention(band, k, v, placed(case.score_mod), mask_mod=mask_mod))
         outs[-1].backward(grad[:, :, top : top + 1024].detach())
-        pairs += int(flexattn.reference.visible_pairs((1, 1, 1024, k.shape[2]), "cuda", mask_mod=mask_mod).sum())
+        pairs += int(flexattn.reference.visible_pairs((1, 1, 1024, k.shape[2]), k.device, mask_mod=mask_mod).sum())
     return [torch.cat(outs, 2).detach(), q.grad, k.grad, v.grad], pairs  # type: ignore[list-item]
 
 
@@ -87,12 +87,16 @@ def median_times(actions: Sequence[Callable[[], object]], rounds: int = 25) -> l
 
 
 def checked_actions(
-    contender: str, attention: Attention, inputs: Sequence[torch.Tensor], truth: Sequence[torch.Tensor]
+    contender: str,
+    attention: Attention,
+    inputs: Sequence[torch.Tensor],
+    truth: Sequence[torch.Tensor],
+    tolerance: float = TOLERANCE,
 ) -> list[Callable[[], object]]:
     """The forward and the backward, once their results for the last head have proved right."""
     for name, got, want in zip(("out", "dq", "dk", "dv"), results_of(attention, inputs), truth, strict=True):
         error = float((got[-1:, -1:] - want).norm() / want.norm())
-        if not error < TOLERANCE:
+        if not error < tolerance:
             raise RuntimeError(f"{contender}'s {name} is wrong: its relative error is {error:.2e}")
     out = attention(*inputs[:3])
     return [lambda: attention(*inputs[:3]), lambda: torch.autograd.grad(out, inputs[:3], inputs[3], retain_graph=True)]

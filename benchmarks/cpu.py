@@ -1,0 +1,71 @@
+"""Prints the CPU table: `python -m benchmarks.cpu`."""
+
+import argparse
+import dataclasses
+import functools
+import random
+import statistics
+import timeit
+from collections.abc import Callable, Sequence
+
+import torch
+
+import flexattn
+from benchmarks.cases import Case, causal
+from benchmarks.harness import Attention, checked_actions, truth_of_last_head
+
+FULL = Case((1, 8, 4096, 64))
+CASES = {
+    "full": FULL,
+    "causal": dataclasses.replace(FULL, mask_mod=causal),
+    "256 window": dataclasses.replace(FULL, mask_mod=lambda b, h, q, kv: (q >= kv) & (q - kv <= 256)),
+}
+#: float32 attention is about 5e-7 from the truth.
+TOLERANCE = 5e-6
+
+
+def make_contenders(case: Case) -> dict[str, Attention]:
+    length = case.shape[2]
+    mask = case.mask_mod and flexattn.create_block_mask(case.mask_mod, None, None, length, length, "cpu")
+    sdpa = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=case.mask_mod is causal)
+    if not case.suits_sdpa:
+        visible = flexattn.reference.visible_pairs((1, 1, length, length), "cpu", mask_mod=case.mask_mod)
+        # SDPA would turn a mask of bools into this at each call.
+        sdpa = functools.partial(sdpa, attn_mask=torch.where(visible, 0.0, -torch.inf))
+    return {"flexattn": functools.partial(flexattn.flex_attention, block_mask=mask), "SDPA": sdpa}
+
+
+def median_wall_times(actions: Sequence[Callable[[], object]], rounds: int = 9) -> list[float]:
+    """Milliseconds, with the actions in shuffled order."""
+    spans: list[list[float]] = [[] for _ in actions]
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for action, own in shuffler.sample(list(zip(actions, spans, strict=True)), len(actions)):
+            own.append(1000 * timeit.timeit(action, number=1))
+    return [statistics.median(own) for own in spans]
+
+
+def compare(name: str, case: Case) -> str:
+    torch.manual_seed(0)
+    inputs = [torch.randn(case.shape).requires_grad_(n < 3) for n in range(4)]
+    truth, _ = truth_of_last_head(case, inputs)
+    actions = []
+    for contender, attention in make_contenders(case).items():
+        actions += checked_actions(contender, attention, inputs, truth, TOLERANCE)
+    times = median_wall_times(actions)
+    ours, peer = times[:2], times[2:]
+    cells = [f"{forward:.0f} / {backward:.0f}" for forward, backward in (ours, peer)]
+    return f"| {name} | {' | '.join(cells)} | {sum(ours) / sum(peer):.2f} |"
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}")
+    print(f"Milliseconds forward / backward for {FULL.shape} in float32\n")
+    print(f"| Mask | flexattn | SDPA | Time over SDPA's |\n{'|---' * 4}|")
+    for name, case in CASES.items():
+        print(compare(name, case), flush=True)
+
+
+if __name__ == "__main__":
+    main()
