@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 import types
 
@@ -25,6 +26,7 @@ collect_ignore = [] if has_triton() else ["test_gpu.py", "test_hopper_registers.
 
 
 def pytest_configure(config):
+    gc.set_threshold(100_000)  # at the default, walking torch's objects takes a twentieth of the run
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
     if interpreting() and has_triton():
