@@ -3,16 +3,14 @@
 import argparse
 import dataclasses
 import functools
-import random
 import statistics
 import timeit
-from collections.abc import Callable, Sequence
 
 import torch
 
 import flexattn
 from benchmarks.cases import Case, causal
-from benchmarks.harness import Attention, checked_actions, truth_of_last_head
+from benchmarks.harness import Attention, checked_actions, shuffled_rounds, truth_of_last_head
 
 FULL = Case((1, 8, 4096, 64))
 CASES = {
@@ -35,16 +33,6 @@ def make_contenders(case: Case) -> dict[str, Attention]:
     return {"flexattn": functools.partial(flexattn.flex_attention, block_mask=mask), "SDPA": sdpa}
 
 
-def median_wall_times(actions: Sequence[Callable[[], object]], rounds: int = 9) -> list[float]:
-    """Milliseconds, with the actions in shuffled order."""
-    spans: list[list[float]] = [[] for _ in actions]
-    shuffler = random.Random(0)
-    for _ in range(rounds):
-        for action, own in shuffler.sample(list(zip(actions, spans, strict=True)), len(actions)):
-            own.append(1000 * timeit.timeit(action, number=1))
-    return [statistics.median(own) for own in spans]
-
-
 def compare(name: str, case: Case) -> str:
     torch.manual_seed(0)
     inputs = [torch.randn(case.shape).requires_grad_(n < 3) for n in range(4)]
@@ -52,7 +40,8 @@ def compare(name: str, case: Case) -> str:
     actions = []
     for contender, attention in make_contenders(case).items():
         actions += checked_actions(contender, attention, inputs, truth, TOLERANCE)
-    times = median_wall_times(actions)
+    seconds = shuffled_rounds(actions, functools.partial(timeit.timeit, number=1), rounds=9)
+    times = [1000 * statistics.median(own) for own in seconds]
     ours, peer = times[:2], times[2:]
     cells = [f"{forward:.0f} / {backward:.0f}" for forward, backward in (ours, peer)]
     return f"| {name} | {' | '.join(cells)} | {sum(ours) / sum(peer):.2f} |"

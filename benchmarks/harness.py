@@ -6,7 +6,7 @@ import random
 import statistics
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch._inductor.config
@@ -16,6 +16,7 @@ import flexattn
 from benchmarks.cases import Case
 
 Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+Span = TypeVar("Span")
 
 #: bfloat16 attention is about 2.5e-3 from the truth.
 TOLERANCE = 6e-3
@@ -68,20 +69,32 @@ def truth_of_last_head(case: Case, inputs: Sequence[torch.Tensor]) -> tuple[list
     return [torch.cat(outs, 2).detach(), q.grad, k.grad, v.grad], pairs  # type: ignore[list-item]
 
 
-def median_times(actions: Sequence[Callable[[], object]], rounds: int = 25) -> list[float]:
-    """Milliseconds on the GPU. The order is shuffled, since a hot kernel slows the card for the next one."""
-    # Clearing this empties the L2 cache, and takes long enough for the host to stay ahead.
-    scratch = torch.empty(4 << 30, dtype=torch.uint8, device="cuda")
-    spans: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in actions]
+def shuffled_rounds(
+    actions: Sequence[Callable[[], object]], measure: Callable[[Callable[[], object]], Span], rounds: int
+) -> list[list[Span]]:
+    """Each action's measurements. The order is shuffled, since a hot action slows the processor for the next one."""
+    spans: list[list[Span]] = [[] for _ in actions]
     shuffler = random.Random(0)
     for _ in range(rounds):
         for action, own in shuffler.sample(list(zip(actions, spans, strict=True)), len(actions)):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            scratch.zero_()
-            start.record()
-            action()
-            end.record()
-            own.append((start, end))
+            own.append(measure(action))
+    return spans
+
+
+def median_times(actions: Sequence[Callable[[], object]], rounds: int = 25) -> list[float]:
+    """Milliseconds on the GPU."""
+    # Clearing this empties the L2 cache, and takes long enough for the host to stay ahead.
+    scratch = torch.empty(4 << 30, dtype=torch.uint8, device="cuda")
+
+    def events_around(action: Callable[[], object]) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        scratch.zero_()
+        start.record()
+        action()
+        end.record()
+        return start, end
+
+    spans = shuffled_rounds(actions, events_around, rounds)
     torch.cuda.synchronize()
     return [statistics.median(start.elapsed_time(end) for start, end in own) for own in spans]
 
