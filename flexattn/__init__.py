@@ -4,6 +4,9 @@ from flexattn import masks, mods, reference
 from flexattn.attention import AuxOutput, AuxRequest, flex_attention, flex_attention_paged, flex_attention_varlen
 from flexattn.errors import ModError, PerformanceWarning
 from flexattn.explanation import Explanation, explain
+from flexattn.familiar.flash import flash_attn_func, flash_attn_varlen_func
+from flexattn.familiar.kvcache import flash_attn_with_kvcache
+from flexattn.familiar.sdpa import scaled_dot_product_attention
 from flexattn.mask_building import and_masks, create_block_mask, create_mask, create_varlen_block_mask, or_masks
 from flexattn.merging import merge_attention
 from flexattn.options import FlexKernelOptions
@@ -26,6 +29,9 @@ __all__ = [
     "create_mask",
     "create_varlen_block_mask",
     "explain",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
     "flex_attention",
     "flex_attention_paged",
     "flex_attention_varlen",
@@ -35,4 +41,5 @@ __all__ = [
     "noop_mask",
     "or_masks",
     "reference",
+    "scaled_dot_product_attention",
 ]

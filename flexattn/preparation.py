@@ -90,7 +90,7 @@ def prepare_paged(
 ) -> Prepared:
     """Each page becomes a batch entry of the keys and values."""
     checks.check_paged_tensors(query, *caches, packed=cu_seqlens_q is not None)
-    query, offsets = _autocast(query), None
+    query, offsets = autocast(query), None
     if cu_seqlens_q is not None:
         offsets = Offsets(cu_seqlens_q, cu_seqlens_q)
         packed.check_shapes(offsets, query.device)
@@ -131,10 +131,10 @@ def _prepare(
     deterministic: bool | None = None,
 ) -> Prepared:
     if paging is None:
-        query, key, value = _autocast(query), _autocast(key), _autocast(value)
+        query, key, value = autocast(query), autocast(key), autocast(value)
         checks.check_dtypes(query, key, value)
     else:  # a cache is never copied: the kernel converts what it reads
-        checks.check_dtypes(query, _autocast(key[:0]), _autocast(value[:0]))
+        checks.check_dtypes(query, autocast(key[:0]), autocast(value[:0]))
     checks.check_shapes(query, key, value, enable_gqa, paged=paging is not None)
     checks.check_align(align)
     if block_mask is not None and mask_mod is not None:
@@ -169,7 +169,7 @@ def _extras(query: Tensor, offsets: Offsets | None, paging: Extras, sink: Tensor
     return Extras(sink, seeds, *cache, float(dropout_p))
 
 
-def _autocast(tensor: Tensor) -> Tensor:
+def autocast(tensor: Tensor) -> Tensor:
     """Not the operator's own autocast rule, which would cast the captured tensors too."""
     device = tensor.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
