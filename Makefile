@@ -5,7 +5,7 @@ PINS ?=
 WORKERS ?= auto
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-adoption lint benchmark
 
 demo: $(VENV)/ready
 	$(BIN)/python -m flexattn
@@ -14,6 +14,10 @@ demo: $(VENV)/ready
 test: $(VENV)/ready
 	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
 	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
+
+# Real models, several processes, notebooks and installs. It downloads distilbert/distilgpt2 once.
+test-adoption: $(VENV)/ready
+	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal tests/adoption
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

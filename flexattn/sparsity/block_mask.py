@@ -190,6 +190,10 @@ class BlockMask(storage.StorableMask):
     def shape(self) -> tuple[int, ...]:
         return (*self._rows_shape()[:-1], *self._seq_lengths)
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
     def numel(self) -> int:
         return math.prod(self.shape)
 

@@ -1,0 +1,206 @@
+"""Models of Hugging Face transformers on flexattn, against the same weights on their own eager attention."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+import flexattn
+from flexattn.integrations.transformers import register
+from tests.judge import assert_near
+
+register()
+
+#: Large weights, so that attention is far from uniform and the soft-cap bends its scores
+SMALL = dict(vocab_size=97, hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4,
+             num_key_value_heads=2, head_dim=16, initializer_range=0.2, pad_token_id=0, eos_token_id=None)  # fmt: skip
+CONFIGS = {
+    "llama": lambda **more: transformers.LlamaConfig(**SMALL, **more),
+    "gemma2": lambda **more: transformers.Gemma2Config(
+        **SMALL, sliding_window=9, attn_logit_softcapping=2.0, query_pre_attn_scalar=9, **more
+    ),
+    "gpt_oss": lambda **more: transformers.GptOssConfig(
+        **SMALL, sliding_window=9, num_local_experts=2, num_experts_per_tok=2, experts_implementation="eager", **more
+    ),
+}
+LENGTH, TOLERANCE = 140, 1e-4  # more than one block; both sides round in float32, through the whole model
+
+
+def beside_eager(model, device):
+    ours = copy.deepcopy(model)
+    ours.set_attn_implementation("flexattn")
+    assert (ours.config._attn_implementation, model.config._attn_implementation) == ("flexattn", "eager")
+    return ours.to(device).eval(), model.to(device).eval()
+
+
+def small(family, device, **more):
+    model = AutoModelForCausalLM.from_config(CONFIGS[family](**more), attn_implementation="eager")
+    for name, parameter in model.named_parameters():
+        if name.endswith("sinks"):
+            torch.nn.init.normal_(parameter, 2.0)
+    return beside_eager(model, device)
+
+
+@pytest.fixture(params=CONFIGS)
+def models(request, device):
+    return small(request.param, device)
+
+
+def batch(device, padding=None, length=LENGTH):
+    ids = torch.randint(1, 97, (3, length), device=device)
+    real = torch.arange(length, device=device) < torch.tensor([[length], [length - 3], [5]], device=device)
+    if padding is None:
+        return {"input_ids": ids}
+    return {"input_ids": ids, "attention_mask": (real.flip(1) if padding == "left" else real).long()}
+
+
+def step(model, inputs, counted=None):
+    """The logits of the real tokens, and the parameters' gradients from them."""
+    logits = model(**inputs)[0]
+    logits = logits.flatten(0, 1) if counted is None else logits[counted.bool()]
+    weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(1)).to(logits)
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    gradients = torch.autograd.grad(logits, parameters, weights, materialize_grads=True)
+    return {"logits": logits.detach(), **dict(zip(names, gradients, strict=True))}
+
+
+def assert_same(got, want):
+    floor = max(gradient.norm() for name, gradient in want.items() if name != "logits") * 1e-3  # key biases cancel
+    for name, expected in zip(got, want.values(), strict=True):
+        assert_near(got[name], expected, TOLERANCE, 0 if name == "logits" else floor, name)
+
+
+@pytest.mark.parametrize("padding", [None, "left", "right"])
+def test_logits_and_gradients(models, device, padding):
+    inputs = batch(device, padding)
+    assert_same(*(step(model, inputs, inputs.get("attention_mask")) for model in models))
+
+
+@pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens"])
+def test_packed_sequences_are_each_on_their_own(models, device, marked_by):
+    (ours, eager), lengths = models, [50, 1, 89]
+    ids = batch(device)["input_ids"][:1]
+    inputs = {"input_ids": ids, "position_ids": torch.cat([torch.arange(n, device=device) for n in lengths])[None]}
+    offsets = torch.tensor([0, 50, 51, 140], dtype=torch.int32, device=device)
+    # With a cache, which is the default, transformers takes no notice of positions that start again.
+    inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets} if marked_by == "cu_seq_lens" else {}
+    rows = torch.nn.utils.rnn.pad_sequence(ids[0].split(lengths), batch_first=True)
+    apart = step(eager, {"input_ids": rows, "attention_mask": rows != 0}, rows != 0)
+    assert_same(step(ours, inputs | {"use_cache": marked_by == "cu_seq_lens"}), apart)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_greedy_generation(models, device, cache):
+    inputs = batch(device, "left", length=7)  # the window fills up on the way
+    options = dict(max_new_tokens=8, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    got = models[0].generate(**inputs, **options, cache_implementation=cache, disable_compile=True)
+    want = models[1].generate(**inputs, **options)
+    assert torch.equal(got.sequences, want.sequences)
+    assert_near(torch.stack(got.logits), torch.stack(want.logits), TOLERANCE, 0, "logits")
+
+
+def test_a_prompt_in_chunks(models, device):
+    inputs = batch(device, "left", length=30)
+    ids, real, cache, parts = inputs["input_ids"], inputs["attention_mask"], None, []
+    for start, stop in ((0, 13), (13, 27), (27, 30)):
+        result = models[0](ids[:, start:stop], attention_mask=real[:, :stop], past_key_values=cache)
+        cache, parts = result.past_key_values, [*parts, result.logits]
+    assert_near(torch.cat(parts, 1)[real.bool()], models[1](**inputs).logits[real.bool()], TOLERANCE, 0, "logits")
+
+
+def test_dropout_is_for_training_and_follows_the_seed(device):
+    ours, eager = small("llama", device, attention_dropout=0.2)
+    inputs = batch(device, length=20)
+    assert_same(step(ours, inputs), step(eager, inputs))
+
+    def logits(model, seed):
+        torch.manual_seed(seed)
+        return model.train()(**inputs).logits.detach()
+
+    assert torch.equal(logits(ours, 0), logits(ours, 0))
+    spread, eager_spread = (torch.stack([logits(model, n) for n in range(16)]).std(0).mean() for model in (ours, eager))
+    assert 0.9 < spread / eager_spread < 1.1
+
+
+def test_checkpointing_repeats_the_dropout(device):
+    ours, _ = small("gemma2", device, attention_dropout=0.2)
+    inputs = batch(device, "right", length=20) | {"use_cache": False}
+    torch.manual_seed(1)
+    want = step(ours.train(), inputs)
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    torch.manual_seed(1)
+    assert_same(step(ours, inputs), want)
+
+
+def test_attention_weights(models, device):
+    inputs = batch(device, length=20)
+    got, want = (model(**inputs, output_attentions=True).attentions for model in models)
+    assert_near(torch.stack(got), torch.stack(want), TOLERANCE, 0, "weights")
+
+
+@pytest.mark.parametrize("form", ["block mask", "bool", "float"])
+def test_the_users_own_mask(device, form):
+    (ours, eager), inputs = small("llama", device), batch(device)
+    prefix = flexattn.masks.prefix_lm(30)
+    visible = flexattn.create_mask(prefix, 3, 1, LENGTH, LENGTH, device)
+    added = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+    block_mask = flexattn.create_block_mask(prefix, None, None, LENGTH, LENGTH, device)
+    given = {"block mask": block_mask, "bool": visible, "float": added}[form]
+    assert_same(step(ours, inputs | {"attention_mask": given}), step(eager, inputs | {"attention_mask": added}))
+
+
+def test_compiles_as_one_graph(device):
+    (ours, eager), inputs = small("gemma2", device), batch(device, "left")
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager" if device == "cpu" else "inductor")
+    assert_same(*(step(model, inputs, inputs["attention_mask"]) for model in (compiled, eager)))
+
+
+def test_compiled_decoding_with_a_static_cache_settles(device):
+    (ours, eager), inputs, graphs = small("llama", device), batch(device, "left", length=7), []
+    ours.forward = torch.compile(ours.forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    options = dict(max_new_tokens=8, do_sample=False)
+    got = ours.generate(**inputs, **options, cache_implementation="static", disable_compile=True)
+    assert torch.equal(got, eager.generate(**inputs, **options))
+    assert len(graphs) == 2  # the prompt, and a token
+
+
+def test_an_encoder(device):
+    sizes = dict(vocab_size=97, hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32)
+    model = AutoModel.from_config(transformers.BertConfig(**sizes, initializer_range=0.2), attn_implementation="eager")
+    for inputs in (batch(device), batch(device, "right")):
+        assert_same(*(step(one, inputs, inputs.get("attention_mask")) for one in beside_eager(model, device)))
+
+
+def test_an_encoder_and_decoder_with_learned_position_biases(device):
+    def built(implementation):
+        torch.manual_seed(0)
+        sizes = dict(vocab_size=97, d_model=32, d_kv=16, d_ff=32, num_layers=2, num_heads=2)
+        config = transformers.T5Config(**sizes, decoder_start_token_id=0)
+        return AutoModelForSeq2SeqLM.from_config(config, attn_implementation=implementation).to(device).eval()
+
+    models, inputs = (built("flexattn"), built("eager")), batch(device, "right", length=40)
+    answers = {"decoder_input_ids": inputs["input_ids"][:, :11]}
+    assert_same(*(step(model, inputs | answers) for model in models))
+    assert torch.equal(*(model.generate(**inputs, max_new_tokens=4, do_sample=False) for model in models))
+
+
+@pytest.mark.parametrize("keyword", ["indices", "block_indices", "sinks", "head_mask"])
+def test_what_cannot_be_honoured_raises(keyword):
+    with pytest.raises(ValueError, match=f"LlamaAttention attends with `{keyword}`"):
+        small("llama", "cpu")[0](**batch("cpu", length=8), **{keyword: torch.zeros(1)})
+
+
+def test_a_pretrained_model(device):
+    name = "distilbert/distilgpt2"
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
+    prompts = ["The capital of France is", "In a shocking finding, scientists discovered a herd of unicorns living in"]
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(device)
+    models = [
+        AutoModelForCausalLM.from_pretrained(name, attn_implementation=implementation).to(device)
+        for implementation in ("flexattn", "eager")
+    ]
+    assert_same(*(step(model, inputs, inputs["attention_mask"]) for model in models))
+    got, want = (tokenizer.batch_decode(one.generate(**inputs, max_new_tokens=20, do_sample=False)) for one in models)
+    assert got == want
