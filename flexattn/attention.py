@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flexattn import jagged
+from flexattn.collectives import is_dtensor
 from flexattn.higher_order_op import run_mods
 from flexattn.options import FlexKernelOptions
 from flexattn.preparation import AnyMask, ScoreMod, prepare, prepare_paged, prepare_varlen
@@ -52,6 +53,7 @@ def flex_attention(
 
     Args:
         query: (B, H, Lq, D), with any strides. With `torch.jagged` lengths, the call is `flex_attention_varlen`'s.
+            As a DTensor it may be sharded by batch, head or length, and the mods still see the whole.
         key: (B or 1, Hkv, Lk, D).
         value: (B or 1, Hkv, Lk, Dv).
         score_mod: Changes one score. Tensors that it reads get gradients.
@@ -75,6 +77,11 @@ def flex_attention(
     scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa, "sink": sink}
     running = {"kernel_options": kernel_options, "dropout_p": dropout_p, "deterministic": deterministic}
     body, tensors = prepare(query, key, value, **masking, **scoring, **running)
+    if is_dtensor(query):
+        from flexattn.distributed.sharded import attend_sharded  # some builds of PyTorch cannot import it
+
+        wanted = return_aux or AuxRequest(lse=return_lse)
+        return _requested(attend_sharded(body, tensors, (True, wanted.lse, wanted.max_scores)), return_lse, return_aux)
     results = run_mods(body, *tensors)
     if query.is_nested:
         results = [jagged.like_query(result, query) for result in results]

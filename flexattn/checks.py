@@ -5,6 +5,7 @@ from typing import NoReturn
 
 import torch
 
+from flexattn.collectives import is_dtensor
 from flexattn.sparsity import states
 from flexattn.sparsity.block_mask import BlockMask
 from flexattn.sparsity.offsets import Offsets
@@ -54,8 +55,21 @@ def _check_pair(
         )
 
 
+def check_sharded_alike(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+    for name, tensor in (("key", key), ("value", value)):
+        if is_dtensor(tensor) != is_dtensor(query):
+            raise TypeError(f"only one of query and {name} is a DTensor; make all three DTensors, or none")
+
+
+def refuse_dtensors(call: str, *tensors: torch.Tensor) -> None:
+    if any(is_dtensor(tensor) for tensor in tensors):
+        raise TypeError(f"{call} takes no DTensors; pass each rank's own part, from to_local()")
+
+
 def check_sink(sink: torch.Tensor, query: torch.Tensor) -> None:
     _check_tensor("sink", sink, ("query heads",), query)
+    if not is_dtensor(query):
+        refuse_dtensors("the sink of an ordinary query", sink)
     if sink.shape[0] != query.shape[1]:
         raise ValueError(f"sink must be ({query.shape[1]},), one for each query head, but is {tuple(sink.shape)}")
     if sink.dtype not in _DTYPES:

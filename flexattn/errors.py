@@ -4,6 +4,8 @@ import functools
 import os
 import warnings
 
+import torch
+
 
 class ModError(ValueError):
     """A `score_mod` or `mask_mod` does something that cannot become part of a kernel."""
@@ -14,8 +16,13 @@ class PerformanceWarning(UserWarning):
 
 
 @functools.cache
+def _warn(message: str) -> None:
+    warnings.warn(message, PerformanceWarning, stacklevel=3)
+
+
+@torch.compiler.assume_constant_result  # so Dynamo warns as it traces, where it would break the graph
 def warn_once(message: str) -> None:
-    warnings.warn(message, PerformanceWarning, stacklevel=2)
+    _warn(message)
 
 
 def debugging() -> bool:

@@ -70,15 +70,20 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def empty_in_order_of(tensor: torch.Tensor, width: int) -> torch.Tensor:
-    """Batch, heads and length lie in memory in `tensor`'s order, and the head dimension is innermost."""
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """Of batch, heads and length, outermost first."""
     order = [0, 1, 2]
     if all(stride > 0 for stride in tensor.stride()[:3]):
         for left in (0, 1, 0):  # a stable sort that takes symbolic strides
             if tensor.stride(order[left]) < tensor.stride(order[left + 1]):
                 order[left], order[left + 1] = order[left + 1], order[left]
+    return order
+
+
+def empty_in_order_of(tensor: torch.Tensor, width: int) -> torch.Tensor:
+    """Batch, heads and length lie in memory in `tensor`'s order, and the head dimension is innermost."""
     shape = (*tensor.shape[:3], width)
-    return torch.empty_permuted(shape, (*order, 3), dtype=tensor.dtype, device=tensor.device)
+    return torch.empty_permuted(shape, (*memory_order(tensor), 3), dtype=tensor.dtype, device=tensor.device)
 
 
 def empty_results(call: Call) -> Results:

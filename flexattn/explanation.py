@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from flexattn import attention, preparation
+from flexattn import attention, checks, preparation
 from flexattn.execution import problem_of
 from flexattn.inductor import binding, codegen, lowering, simplify
 from flexattn.inductor.binding import CallMods
@@ -57,6 +57,7 @@ class Explanation:
 
 def explain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any) -> Explanation:
     """Takes the arguments of `flex_attention` or `flex_attention_varlen`, and computes nothing. Print the result."""
+    checks.refuse_dtensors("explain", query, key, value)
     with torch.random.fork_rng([query.device] if getattr(query, "is_cuda", False) else []):  # dropout draws seeds
         body, tensors = _prepare(query, key, value, *args, **kwargs)
     with Recording(tensors[0]) as stage:

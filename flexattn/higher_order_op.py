@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from flexattn import stages, torch_private
+from flexattn.collectives import is_dtensor
 from flexattn.stages import Marking, Recording, Stage
 
 
@@ -83,10 +84,16 @@ def _play_back(module: torch.fx.GraphModule, inputs: Sequence[Any], stack: conte
     return args[0]
 
 
-class _ScalarIndexing(torch.overrides.TorchFunctionMode):
-    """Indexing with a 0-d tensor would ask for its value. Dynamo only needs the result's shape and dtype."""
+class _ShapesOnly(torch.overrides.TorchFunctionMode):
+    """Dynamo only needs a result's shape and dtype.
+
+    Indexing with a 0-d tensor would ask for its value, and a captured DTensor would not mix with a mod's arguments.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if any(is_dtensor(arg) for arg in args):
+            if func is torch.Tensor.__getitem__ or any(isinstance(a, torch.Tensor) and not is_dtensor(a) for a in args):
+                args = [torch.empty(a.shape, dtype=a.dtype, device=a.device) if is_dtensor(a) else a for a in args]
         if func is torch.Tensor.__getitem__:
             keys = args[1] if isinstance(args[1], tuple) else (args[1],)
             scalar = [
@@ -98,4 +105,4 @@ class _ScalarIndexing(torch.overrides.TorchFunctionMode):
 
 
 run_mods = _FlexAttention()
-torch_private.teach_dynamo(run_mods.name(), _ScalarIndexing)
+torch_private.teach_dynamo(run_mods.name(), _ShapesOnly)

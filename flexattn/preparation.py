@@ -17,7 +17,7 @@ from flexattn.sparsity.storage import MaskMod
 from flexattn.sparsity.varlen_mask import VarlenBlockMask
 from flexattn.stages import Stage
 from flexattn.templates.problem import Extras
-from flexattn.tracing.user_mods import run_mask_mod, run_score_mod
+from flexattn.tracing.user_mods import Parameters, run_mask_mod, run_score_mod
 
 Tensor = torch.Tensor
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -38,23 +38,26 @@ class AttentionBody(Body):
     ) -> None:
         self.score_mod, self.mask_mod, self.scale, self.options = score_mod, mask_mod, scale, encoded_options
         self.blocks: list[Tensor] = []
-        self.block_size, self.open, key_counts = [128, 128], [True, True], None
+        self.block_size, self.open, self.key_counts = [128, 128], [True, True], None
         if mask is not None:
             self.mask_mod, self.blocks, self.open = mask.mask_mod, mask._tensors(), list(mask._open)
-            self.block_size, key_counts = [operator.index(size) for size in mask.BLOCK_SIZE], mask.kv_block_sizes
+            self.block_size, self.key_counts = [operator.index(size) for size in mask.BLOCK_SIZE], mask.kv_block_sizes
             align = align or mask.align
             if not torch.compiler.is_compiling():
                 self.plans = mask._kept_plans()
         self.bottom_right = align == "bottom_right"
-        self.layout = [key_counts, *([None] * 4 if offsets is None else offsets), *extras]
+        self.offsets, self.extras = [None] * 4 if offsets is None else list(offsets), extras
 
-    def arguments(self, stage: Stage, *tensors: Tensor) -> tuple[Any, ...]:
+    def score_and_visible(self, stage: Stage, parameter: Parameters) -> tuple[Tensor, Tensor | None]:
         score = stage.scaled_score(self.scale)
         if self.score_mod is not None:
-            score = run_score_mod(self.score_mod, score, stage.parameter)
-        visible = None if self.mask_mod is None else run_mask_mod(self.mask_mod, stage.parameter)
+            score = run_score_mod(self.score_mod, score, parameter)
+        return score, None if self.mask_mod is None else run_mask_mod(self.mask_mod, parameter)
+
+    def arguments(self, stage: Stage, *tensors: Tensor) -> tuple[Any, ...]:
+        score, visible = self.score_and_visible(stage, stage.parameter)
         settings = (self.block_size, self.bottom_right, self.open, self.options)
-        return *tensors, self.blocks, score, visible, *settings, *self.layout
+        return *tensors, self.blocks, score, visible, *settings, self.key_counts, *self.offsets, *self.extras
 
     def run(self, stage: Stage, *tensors: Tensor) -> Any:
         return stage.attend(*self.arguments(stage, *tensors))
@@ -68,12 +71,14 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> Prepa
     if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in (query, key, value)):
         return prepare_varlen(*jagged.unpack(query, key, value), **keywords)
     checks.check_tensors(query, key, value, ("batch", "heads", "length", "head dim"))
+    checks.check_sharded_alike(query, key, value)
     return _prepare(query, key, value, None, **keywords)
 
 
 def prepare_varlen(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, **keywords: Any) -> Prepared:
     """The tensors become one batch entry that holds all the tokens."""
     checks.check_tensors(query, key, value, ("tokens", "heads", "head dim"))
+    checks.refuse_dtensors("a packed batch", query, key, value)
     packed.check_shapes(offsets, query.device)
     query, key, value = (tensor.unsqueeze(0).transpose(1, 2) for tensor in (query, key, value))
     return _prepare(query, key, value, offsets, **keywords)
@@ -90,6 +95,7 @@ def prepare_paged(
 ) -> Prepared:
     """Each page becomes a batch entry of the keys and values."""
     checks.check_paged_tensors(query, *caches, packed=cu_seqlens_q is not None)
+    checks.refuse_dtensors("a paged call", query, *caches)
     query, offsets = autocast(query), None
     if cu_seqlens_q is not None:
         offsets = Offsets(cu_seqlens_q, cu_seqlens_q)

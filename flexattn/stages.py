@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from flexattn import ops, torch_private
+from flexattn import collectives, ops, torch_private
 from flexattn.classification import Grid
 from flexattn.errors import ModError
 from flexattn.execution import Call, accumulation_dtype, empty_in_order_of, empty_weights
@@ -35,6 +35,7 @@ class Recording:
         self._while_recording = contextlib.ExitStack()
         self.plans = plans
         self.scale: float | None = None  # None saves the kernels a multiplication
+        self.groups: Sequence[str] | None = None  # the process groups that share the call, if its indices are global
 
     def __enter__(self) -> "Recording":
         if torch.compiler.is_exporting():
@@ -62,6 +63,11 @@ class Recording:
         if call.extras.page_table is not None:
             _refuse_gradients(call)
         return ops.attention(call)
+
+    def attend_across(self, groups: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """One rank's part of a call. The named process groups add up the captures' gradients."""
+        self.groups = groups.split()
+        return self.attend(*arguments)
 
     def weigh(self, heads: Tensor, rows: Tensor, *arguments: Any) -> Tensor:
         return ops.attention_weights(self.call(*arguments, needs_blocks=False), heads, rows)
@@ -109,6 +115,7 @@ class Recording:
         open_dimensions: Sequence[bool],
         *offsets: Tensor | None,
     ) -> Tensor:
+        self.groups = ()  # a mask is built for the whole call, so its mod may read DTensors
         mods, device = self._finish(None, visible), self.recorder.device
         reads = _indices_read(mods)
         stored = [size if read else 1 for size, read in zip(shape, reads, strict=False)]
@@ -122,6 +129,10 @@ class Recording:
     def _finish(self, score: Tensor | None, visible: Tensor | None) -> Mods:
         mods, device = self.recorder.finish(score, visible), self.recorder.device
         self._while_recording.close()
+        if self.groups is not None:
+            mods = dataclasses.replace(mods, captures=[collectives.shared_by(self.groups, t) for t in mods.captures])
+        elif any(collectives.is_dtensor(capture) for capture in mods.captures):
+            raise ModError("a mod reads a DTensor, but the query is none; make it one, or read the tensor's to_local()")
         if all(capture.device == device for capture in mods.captures):
             return mods
         return dataclasses.replace(mods, captures=[_brought_to(device, capture) for capture in mods.captures])
@@ -187,6 +198,9 @@ _CALL = (
     f"{_MASK_SETTINGS}, str options, {ops.LAYOUT}"
 )
 ATTEND = _marker("attend", f"({_CALL}) -> (Tensor, Tensor, Tensor)", _fake_attend)
+ATTEND_ACROSS = _marker(
+    "attend_across", f"(str groups, {_CALL}) -> (Tensor, Tensor, Tensor)", lambda groups, *args: _fake_attend(*args)
+)
 WEIGH = _marker(
     "weigh",
     f"(Tensor heads, Tensor rows, {_CALL}) -> Tensor",
@@ -221,6 +235,10 @@ class Marking:
         out, lse, max_scores = ATTEND(*arguments)
         return out, lse, max_scores.detach()
 
+    def attend_across(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+        out, lse, max_scores = ATTEND_ACROSS(*arguments)
+        return out, lse, max_scores.detach()
+
     def weigh(self, *arguments: Any) -> Tensor:
         return WEIGH(*arguments).detach()
 
@@ -231,6 +249,7 @@ class Marking:
 #: What each marker that ends a body stands for
 ENDINGS: dict[Any, Callable[..., Any]] = {
     ATTEND: Recording.attend,
+    ATTEND_ACROSS: Recording.attend_across,
     WEIGH: Recording.weigh,
     CLASSIFY: Recording.classify,
 }

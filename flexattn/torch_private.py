@@ -78,3 +78,14 @@ def exporting_opaque_ops() -> bool:
     from torch.export._trace import custom_triton_ops_decomposition_disabled
 
     return bool(custom_triton_ops_decomposition_disabled())
+
+
+def all_reduce(tensor: torch.Tensor, group: str) -> torch.Tensor:
+    """The sum over a process group, as a new tensor."""
+    return torch.ops._c10d_functional.wait_tensor(torch.ops._c10d_functional.all_reduce(tensor, "sum", group))
+
+
+def all_to_all(rows: torch.Tensor, received: list[int], sent: list[int], group: str) -> torch.Tensor:
+    """The lists count the rows for each rank."""
+    pending = torch.ops._c10d_functional.all_to_all_single(rows, received, sent, group)
+    return torch.ops._c10d_functional.wait_tensor(pending)

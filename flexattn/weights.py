@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from flexattn import checks
 from flexattn.higher_order_op import Body, run_mods
 from flexattn.preparation import AnyMask, AttentionBody, ScoreMod, prepare, prepare_varlen
 from flexattn.sparsity.offsets import Offsets
@@ -57,6 +58,7 @@ def attention_weights(
     for name, tensor in (("query", query), ("key", key)):
         if not isinstance(tensor, Tensor) or tensor.is_nested:
             raise TypeError(f"{name} must be a dense tensor; of a nested one, pass the values and the offsets")
+    checks.refuse_dtensors("attention_weights", query, key)
     sink = sink.detach() if isinstance(sink, Tensor) else sink
     masking = {"block_mask": block_mask, "mask_mod": mask_mod, "align": align}
     scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa, "sink": sink}

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import flexattn
-from flexattn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-from flexattn.errors import warn_once
+from flexattn import errors, flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.judge import TOLERANCE, assert_gradients, assert_near, counted, on, seeded
 
 HEADS, KV_HEADS, DIM = 4, 2, 16
@@ -206,7 +205,7 @@ def test_a_step_without_new_keys(length):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_only_a_copied_cache_warns(layout, recwarn):
-    warn_once.cache_clear()
+    errors._warn.cache_clear()
     check_step(on("cpu"), layout, {})
     assert any("copies this cache" in str(warning.message) for warning in recwarn) == layout.endswith("copied")
 

@@ -219,7 +219,7 @@ def test_float32_follows_the_tf32_setting():
 @pytest.mark.hopper
 def test_hopper_is_the_default_and_leaving_it_is_said_once():
     assert explain(*GPU.qkv()).backward_backend == "HOPPER"
-    errors.warn_once.cache_clear()
+    errors._warn.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):

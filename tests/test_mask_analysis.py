@@ -72,7 +72,7 @@ def test_blocks_too_long_to_summarise(backend):
 
 
 def test_a_mask_of_too_many_terms_is_exact_and_says_that_it_is_slow(backend, recwarn):
-    errors.warn_once.cache_clear()
+    errors._warn.cache_clear()
     mask_mod = or_masks(*(lambda b, h, q, kv, n=n: q // n > kv for n in range(2, 35)))
     mask = create_block_mask(mask_mod, 1, 1, 128, 96, backend.device, 32)
     assert torch.equal(mask._states.cpu(), brute_force(mask_mod, (1, 1, 128, 96), (32, 32)))

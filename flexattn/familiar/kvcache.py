@@ -179,7 +179,7 @@ class _Cache:
             cache = in_power_of_two_pages(keys, values, table)
             out, lse = flex_attention_paged(q.transpose(1, 2), *cache, self.ends, **keywords)
             return out.transpose(1, 2), lse
-        if (self.entries is not None or not in_place) and not torch.compiler.is_compiling():
+        if self.entries is not None or not in_place:
             warn_once(
                 "flexattn: flash_attn_with_kvcache copies this cache at each step. It reads one in place if no gaps "
                 "part its entries and, with cache_batch_idx, its length is a multiple of 16 and it has no cache_leftpad"

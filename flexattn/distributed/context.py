@@ -1,0 +1,79 @@
+"""`context_parallel_attention`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from flexattn import checks
+from flexattn.distributed.layout import ROWS
+from flexattn.distributed.sharded import attend_sharded
+from flexattn.errors import debugging
+from flexattn.options import FlexKernelOptions
+from flexattn.preparation import AnyMask, ScoreMod, prepare
+from flexattn.sparsity.storage import MaskMod
+
+
+def context_parallel_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mesh: DeviceMesh,
+    score_mod: ScoreMod | None = None,
+    block_mask: AnyMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: FlexKernelOptions | None = None,
+    *,
+    sum_captured_gradients: bool,
+    mask_mod: MaskMod | None = None,
+    align: str | None = None,
+    sink: Tensor | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool | None = None,
+) -> Any:
+    """`flex_attention` over one sequence, of which the ranks of `mesh` hold equal runs of tokens, in order.
+
+    Args:
+        query: This rank's (B, H, Lq / ranks, D), an ordinary tensor.
+        key: Its (B or 1, Hkv, Lk / ranks, D).
+        value: Its (B or 1, Hkv, Lk / ranks, Dv).
+        mesh: Of one dimension.
+        block_mask: For the whole lengths. The mods see positions in the whole sequence too.
+        sum_captured_gradients: If true, the sink and each tensor that a mod reads get the gradient of all ranks'
+            queries. It must be false where DDP, FSDP or an all-gather's backward adds over these ranks later.
+
+    The other arguments are `flex_attention`'s.
+
+    Returns:
+        The output for this rank's queries, and with `return_lse` their lse.
+    """
+    if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
+        raise ValueError(f"mesh is {mesh!r}, but must be a DeviceMesh of one dimension, such as mesh['context']")
+    checks.check_tensors(query, key, value, ("batch", "heads", "length", "head dim"))
+    checks.refuse_dtensors("context_parallel_attention", query, key, value)
+    if query.device.type != mesh.device_type:
+        raise ValueError(f"query is on {query.device}, but the mesh is of {mesh.device_type}; move the tensors there")
+    if not torch.compiler.is_compiling() and (query.is_cpu or debugging()):
+        _check_shapes_agree(query, key, value, mesh)
+    query, key, value = [DTensor.from_local(tensor, mesh, [Shard(ROWS)]) for tensor in (query, key, value)]
+    masking = {"block_mask": block_mask, "mask_mod": mask_mod, "align": align}
+    scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa, "sink": sink}
+    running = {"kernel_options": kernel_options, "dropout_p": dropout_p, "deterministic": deterministic}
+    body, tensors = prepare(query, key, value, **masking, **scoring, **running)
+    out, lse, _ = attend_sharded(body, tensors, (True, return_lse, False), sum_captured_gradients)
+    return (out.to_local(), lse.to_local()) if return_lse else out.to_local()
+
+
+def _check_shapes_agree(query: Tensor, key: Tensor, value: Tensor, mesh: DeviceMesh) -> None:
+    """Waits for the device and for the other ranks."""
+    own = torch.tensor([[query.shape, key.shape, value.shape]], device=query.device)
+    shapes = DTensor.from_local(own, mesh, [Shard(0)]).full_tensor()
+    if (shapes != own).any():
+        raise ValueError(
+            f"the ranks' query, key and value are {shapes.tolist()}, but must be alike on all ranks; "
+            "for uneven parts, pass DTensors sharded by length to flex_attention"
+        )
