@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from flexattn import options, selection
+from flexattn import options, selection, torch_private
 from flexattn.errors import debugging
 from flexattn.inductor import lowering
 from flexattn.inductor.target import on_device
@@ -47,12 +47,19 @@ class Call:
         return portable and (backward or not self._decodes())
 
     def _job(self) -> selection.Job:
-        return selection.Job(self.query.device, self.query.dtype, (self.key.shape[3], self.value.shape[3]))
+        head_dims = (self.key.shape[3], self.value.shape[3])
+        return selection.Job(self.query.device, self.query.dtype, head_dims, packaged=self._is_packaged())
+
+    def _is_packaged(self) -> bool:
+        """Only the portable templates can become part of a package, which then runs without this library."""
+        return torch_private.is_being_traced(self.query) and torch_private.compiling_a_package()
 
     def _decodes(self) -> bool:
         """The queries are too few to fill a tile, or to give every processor one. That kernel has no dropout."""
         if self.extras.page_table is not None:
             return True
+        if self._is_packaged():
+            return False
         (batch, heads, q_len, _), kv_len = self.query.shape, self.key.shape[2]
         packed = 1 if self.offsets is None else self.offsets.sequences
         if self.extras.seeds is not None or not options.decode(self.options, False).may_decode or kv_len < 8 * q_len:

@@ -11,7 +11,7 @@ import torch
 
 from flexattn import execution, selection, torch_private
 from flexattn.classification import Grid, classify, classify_or_recall
-from flexattn.errors import debugging
+from flexattn.errors import debugging, warn_once
 from flexattn.execution import Call
 from flexattn.inductor import lowering
 from flexattn.inductor.target import interpreting
@@ -74,12 +74,21 @@ def _define(
 
     def trace_through(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if torch_private.exporting_opaque_ops() or interpreting() or debugging() or not inline(*args):
+            if torch_private.compiling_a_package():
+                _report_operator_in_package(name, args)
             return mode.__torch_dispatch__(func, types, args, kwargs)
         with mode:
             return run(*args)
 
     op.register_torch_dispatch(torch_private.FunctionalTensorMode, trace_through)
     return op
+
+
+def _report_operator_in_package(name: str, args: Sequence[Any]) -> None:
+    rule = "a package holds only calls on a GPU that take the TRITON backend and no paged cache, without FLEXATTN_DEBUG"
+    if any(isinstance(arg, (list, tuple)) and not arg for arg in args):  # its runtime would pass that list as None
+        raise ValueError(f"AOTInductor cannot package flexattn::{name}: {rule}; save the exported program instead")
+    warn_once(f"flexattn: this package will call flexattn::{name}, so import flexattn before loading it: {rule}")
 
 
 def _fake_attention(*args: Any) -> tuple[Tensor, Tensor, Tensor]:

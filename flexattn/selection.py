@@ -19,6 +19,7 @@ class Job(NamedTuple):
     dtype: torch.dtype
     head_dims: tuple[int, int]
     decodes: bool = False  # HOPPER and TRITON would both run it with the decoding kernel
+    packaged: bool = False  # AOTInductor is compiling it
 
 
 class Choice(NamedTuple):
@@ -101,6 +102,8 @@ def _hopper_obstacle(job: Job) -> str | None:
         return "needs the triton package"
     if not _is_hopper(job.device):
         return "needs tensors on a GPU of compute capability 9.0, such as an H100"
+    if job.packaged:
+        return "cannot be compiled into an AOTInductor package"
     if job.decodes:
         return _triton_obstacle(job)
     if job.dtype not in (torch.bfloat16, torch.float16):

@@ -80,6 +80,13 @@ def exporting_opaque_ops() -> bool:
     return bool(custom_triton_ops_decomposition_disabled())
 
 
+def compiling_a_package() -> bool:
+    """Whether AOTInductor is at work."""
+    from torch._inductor.virtualized import V
+
+    return V.aot_compilation is True
+
+
 def all_reduce(tensor: torch.Tensor, group: str) -> torch.Tensor:
     """The sum over a process group, as a new tensor."""
     return torch.ops._c10d_functional.wait_tensor(torch.ops._c10d_functional.all_reduce(tensor, "sum", group))
