@@ -32,6 +32,7 @@ benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.decoding
 	$(BIN)/python -m benchmarks.dropout
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.cpu
 

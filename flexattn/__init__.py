@@ -1,6 +1,6 @@
 """Programmable attention: mods in plain PyTorch, compiled into fused forward and backward kernels."""
 
-from flexattn import masks, mods, reference
+from flexattn import masks, mods, numerics, reference
 from flexattn.attention import AuxOutput, AuxRequest, flex_attention, flex_attention_paged, flex_attention_varlen
 from flexattn.errors import ModError, PerformanceWarning
 from flexattn.explanation import Explanation, explain
@@ -39,6 +39,7 @@ __all__ = [
     "merge_attention",
     "mods",
     "noop_mask",
+    "numerics",
     "or_masks",
     "reference",
     "scaled_dot_product_attention",

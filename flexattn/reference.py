@@ -44,10 +44,7 @@ def flex_attention(
     align = align or getattr(block_mask, "align", None)
     visible = visible_pairs(scores.shape, scores.device, block_mask, mask_mod=mask_mod, align=align)
     if score_mod is not None:
-        # The mod runs on the visible pairs alone, so that nothing it does at a hidden one can reach a gradient.
-        where = visible.nonzero(as_tuple=True)
-        modified = _on_pairs(score_mod, [scores[where], *_indices(where, scores.shape, align)])
-        scores = torch.zeros_like(scores).index_put(where, modified.to(dtype)) + 0 * scores.sum()
+        scores = modified_scores(scores, visible, score_mod, align)
     if sink is not None:  # one more key, whose value is 0
         scores = torch.cat([scores, sink.to(dtype)[:, None, None].expand(*scores.shape[:3], 1)], -1)
         visible = torch.nn.functional.pad(visible, (0, 1), value=True)
@@ -163,6 +160,13 @@ def visible_pairs(
     if mask_mod is None:
         return visible
     return visible.index_put(where, _on_pairs(mask_mod, _indices(where, shape, align)).bool())
+
+
+def modified_scores(scores: Tensor, visible: Tensor, score_mod: Callable[..., Tensor], align: str | None) -> Tensor:
+    """0 at hidden pairs. The mod does not run there, so nothing that it would do there can reach a gradient."""
+    where = visible.nonzero(as_tuple=True)
+    modified = _on_pairs(score_mod, [scores[where], *_indices(where, scores.shape, align)])
+    return torch.zeros_like(scores).index_put(where, modified.to(scores.dtype)) + 0 * scores.sum()
 
 
 def _real_keys(block_mask: Any, kv_len: int) -> Tensor | None:

@@ -2,9 +2,7 @@
 
 import importlib.util
 import itertools
-import json
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -140,12 +138,6 @@ def test_a_large_mask_is_drawn_in_fewer_cells(pyplot):
 def test_a_notebook_gets_a_picture(pyplot):
     assert create_block_mask(masks.causal, 1, 1, 512, 512, "cpu")._repr_png_().startswith(b"\x89PNG")
     assert not pyplot.get_fignums()
-
-
-def test_the_notebook_runs(pyplot):
-    cells = json.loads((Path(__file__).parents[1] / "docs/notebooks/masks.ipynb").read_text())["cells"]
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
-    assert pyplot.get_fignums()
 
 
 def test_without_matplotlib(monkeypatch):

@@ -1,0 +1,35 @@
+"""The example's GPT on flexattn and on PyTorch's flex: `python -m benchmarks.training`. It needs a GPU."""
+
+import statistics
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from torch.nn.attention import flex_attention as pytorch_flex
+
+import flexattn
+from examples.train_gpt import GPT, SIZES, train
+
+STEPS = 300
+CURVES = Path("build/training.png")
+
+
+def main(device: str = "cuda") -> None:
+    """Both start from the same weights and see the same batches. Mask building is compiled with the step, and timed."""
+    figure, rows = Figure((6, 4), layout="constrained"), []
+    ax = figure.subplots()
+    for name, library in (("flexattn", flexattn), ("PyTorch's flex", pytorch_flex)):
+        torch.manual_seed(0)
+        losses, seconds = train(GPT(SIZES[device]).to(device), STEPS, device, library)
+        ax.plot(losses, label=name, linewidth=1)
+        rows.append(f"| {name} | {1e3 * statistics.median(seconds):.2f} | {statistics.mean(losses[-20:]):.3f} |")
+    ax.set(xlabel="step", ylabel="loss")
+    ax.legend()
+    CURVES.parent.mkdir(exist_ok=True)
+    figure.savefig(CURVES)
+    print(f"{torch.cuda.get_device_name()}: {SIZES[device]}, {STEPS} steps; the loss curves are in {CURVES}\n")
+    print("| Attention | Median step, ms | Loss of the last 20 steps |\n|---|---|---|", *rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
