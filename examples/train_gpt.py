@@ -164,7 +164,7 @@ def generate(model: GPT, prompts: Sequence[str], count: int, temperature: float 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--prompt", nargs="+", default=["The ", "If the object", "A class definition"])
     arguments, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
     if arguments.steps < 1:

@@ -103,8 +103,9 @@ def accumulate(gradient: torch.Tensor, indices: Sequence[torch.Tensor], values: 
     for index, size in zip(indices, gradient.shape, strict=True):
         wrapped = torch.where(index < 0, index.long() + size, index)
         offsets, inside = offsets * size + wrapped, inside & (wrapped >= 0) & (wrapped < size)
-    offsets = offsets[inside]
-    values = values.to(gradient.dtype).sum_to_size(inside.shape)[inside]
+    values = values.to(gradient.dtype).sum_to_size(inside.shape)
+    # Selecting by bools costs more than the adding does.
+    offsets, values = (offsets.flatten(), values.flatten()) if inside.all() else (offsets[inside], values[inside])
     if gradient.is_cpu:  # each of these two is serial on its own kind of device, and the other is not
         gradient.view(-1).index_add_(0, offsets, values)
     else:
