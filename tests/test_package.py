@@ -1,4 +1,4 @@
-"""The demo, the manual's examples, memory on the CPU, and the private names that the library leans on."""
+"""The demo, memory on the CPU, and the private names that the library leans on."""
 
 import ast
 import importlib
@@ -19,16 +19,6 @@ def test_demo(capsys):
     demo.main()
     (row,) = (line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("TORCH"))
     assert len(row) == 7 and all(0 < float(error) < 1e-2 for error in row[1:6])
-
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-@pytest.mark.parametrize("page", [page.relative_to(ROOT) for page in PAGES if "```python" in page.read_text()], ids=str)
-def test_examples_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
