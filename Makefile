@@ -26,6 +26,8 @@ lint: $(VENV)/ready
 
 benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.kernels --further
+	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.ragged
 	$(BIN)/python -m benchmarks.masks
 	$(BIN)/python -m benchmarks.biases

@@ -1,4 +1,4 @@
-"""The eight kernel cases, with their mods written as a user would write them."""
+"""The kernel cases, with their mods written as a user would write them."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,14 +6,34 @@ from typing import Any
 
 import torch
 
+from flexattn import masks
+
 DOCUMENT_LENGTHS = (5000, 317, 2900, 8191, 1200, 45, 4100, 700, 6000, 1515, 2800)
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    shape: tuple[int, int, int, int]
+    shape: tuple[int, int, int, int]  # the query's
     mask_mod: Callable[..., Any] | None = None
     score_mod: Callable[..., Any] | None = None
+    kv_heads: int | None = None  # these three are the query's by default
+    kv_len: int | None = None
+    value_dim: int | None = None
+    dtype: torch.dtype = torch.bfloat16
+    tokens_first: bool = False  # the tensors are views of (B, L, H, D)
+    mask_reads_batch: bool = False
+
+    @property
+    def shapes(self) -> list[tuple[int, int, int, int]]:
+        """Of q, k, v and the output."""
+        batch, heads, q_len, dim = self.shape
+        keys, value_dim = (batch, self.kv_heads or heads, self.kv_len or q_len), self.value_dim or dim
+        return [self.shape, (*keys, dim), (*keys, value_dim), (batch, heads, q_len, value_dim)]
+
+    @property
+    def group(self) -> int:
+        """The query heads that share a key head."""
+        return self.shape[1] // self.shapes[1][1]
 
     @property
     def suits_sdpa(self) -> bool:
@@ -25,6 +45,7 @@ def causal(b: torch.Tensor, h: torch.Tensor, q: torch.Tensor, kv: torch.Tensor) 
 
 
 def make_cases(device: str) -> dict[str, Case]:
+    """The eight that the kernels are tuned on."""
     lengths = torch.tensor(DOCUMENT_LENGTHS)
     document = torch.repeat_interleave(torch.arange(len(lengths), dtype=torch.int32), lengths).to(device)
     slope = torch.exp2(-torch.arange(1, 17, device=device) / 2)
@@ -37,4 +58,24 @@ def make_cases(device: str) -> dict[str, Case]:
         "docs-32k": Case((1, 16, 32768, 128), lambda b, h, q, kv: (q >= kv) & (document[q] == document[kv])),
         "alibi-8k": Case((2, 16, 8192, 128), causal, lambda s, b, h, q, kv: s + slope[h] * (kv - q)),
         "softcap-8k": Case((2, 16, 8192, 128), causal, lambda s, b, h, q, kv: 30 * torch.tanh(s / 30)),
+    }
+
+
+def make_further_cases(device: str) -> dict[str, Case]:
+    """These show whether a gain is general."""
+    prefixes = torch.tensor([700, 3000], dtype=torch.int32, device=device)
+    return {
+        "gqa-32-on-8": Case((1, 32, 8192, 128), causal, kv_heads=8),
+        "gqa-16-on-1": Case((2, 16, 8192, 128), causal, kv_heads=1),
+        "causal-512": Case((32, 16, 512, 128), causal),
+        "causal-1000": Case((16, 16, 1000, 128), causal),
+        "causal-65537": Case((1, 4, 65537, 128), causal),
+        "cross": Case((4, 16, 4096, 128), kv_len=1500),
+        "float16": Case((2, 16, 8192, 128), causal, dtype=torch.float16),
+        "tokens-first": Case((2, 16, 8192, 128), causal, tokens_first=True),
+        "prefix-lm": Case((2, 16, 8192, 128), masks.prefix_lm(prefixes), mask_reads_batch=True),
+        "neighbourhood": Case((1, 16, 16384, 128), masks.neighbourhood((128, 128), 13)),
+        "d96": Case((2, 16, 8192, 96), causal),
+        "d192-v128": Case((2, 16, 8192, 192), causal, value_dim=128),
+        "d256": Case((2, 8, 8192, 256), causal),
     }

@@ -36,7 +36,7 @@ def make_contenders(case: Case) -> dict[str, Attention]:
 def compare(name: str, case: Case) -> str:
     torch.manual_seed(0)
     inputs = [torch.randn(case.shape).requires_grad_(n < 3) for n in range(4)]
-    truth, _ = truth_of_last_head(case, inputs)
+    truth = truth_of_last_head(case, inputs)
     actions = []
     for contender, attention in make_contenders(case).items():
         actions += checked_actions(contender, attention, inputs, truth, TOLERANCE)

@@ -4,6 +4,7 @@ import concurrent.futures
 import multiprocessing
 import random
 import statistics
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -48,25 +49,43 @@ def make_inputs(shape: Sequence[int]) -> list[torch.Tensor]:
     return [torch.randn(shape, dtype=torch.bfloat16, device="cuda").requires_grad_(n < 3) for n in range(4)]
 
 
+def inputs_of(case: Case, device: str) -> list[torch.Tensor]:
+    """Likewise, with a case's shapes, dtype and layout."""
+    torch.manual_seed(0)
+    layout = (0, 2, 1, 3) if case.tokens_first else (0, 1, 2, 3)
+    tensors = [torch.empty_permuted(shape, layout, dtype=case.dtype, device=device).normal_() for shape in case.shapes]
+    return [tensor.requires_grad_(n < 3) for n, tensor in enumerate(tensors)]
+
+
 def results_of(attention: Attention, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     out = attention(*inputs[:3])
     return [out.detach(), *torch.autograd.grad(out, inputs[:3], inputs[3])]
 
 
-def truth_of_last_head(case: Case, inputs: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], int]:
-    """out, dq, dk and dv in float64, and the number of visible pairs. Done in bands, to fit in memory."""
-    q, k, v, grad = (tensor.detach()[-1:, -1:].double().requires_grad_() for tensor in inputs)
-    last_b, last_h, outs, pairs = case.shape[0] - 1, case.shape[1] - 1, [], 0
+def truth_of_last_head(case: Case, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """out, dq, dk and dv in float64, for the last key head and its query heads. Done in bands, to fit in memory."""
+    heads = (case.group, 1, 1, case.group)
+    q, k, v, grad = (t.detach()[-1:, -n:].double().requires_grad_() for t, n in zip(inputs, heads, strict=True))
+    last_b, first_h, outs = case.shape[0] - 1, case.shape[1] - case.group, []
     for top in range(0, case.shape[2], 1024):
 
         def placed(mod: Callable[..., torch.Tensor] | None, top: int = top) -> Callable[..., torch.Tensor] | None:
-            return mod and (lambda *a: mod(*a[:-4], a[-4] + last_b, a[-3] + last_h, a[-2] + top, a[-1]))
+            return mod and (lambda *a: mod(*a[:-4], a[-4] + last_b, a[-3] + first_h, a[-2] + top, a[-1]))
 
-        band, mask_mod = q[:, :, top : top + 1024], placed(case.mask_mod)
-        outs.append(flexattn.reference.flex_attention(band, k, v, placed(case.score_mod), mask_mod=mask_mod))
+        band, mods = q[:, :, top : top + 1024], {"score_mod": placed(case.score_mod), "mask_mod": placed(case.mask_mod)}
+        outs.append(flexattn.reference.flex_attention(band, k, v, **mods, enable_gqa=True))
         outs[-1].backward(grad[:, :, top : top + 1024].detach())
-        pairs += int(flexattn.reference.visible_pairs((1, 1, 1024, k.shape[2]), k.device, mask_mod=mask_mod).sum())
-    return [torch.cat(outs, 2).detach(), q.grad, k.grad, v.grad], pairs  # type: ignore[list-item]
+    return [torch.cat(outs, 2).detach(), q.grad, k.grad, v.grad]  # type: ignore[list-item]
+
+
+def count_visible_pairs(case: Case, device: str) -> int:
+    """Of all batch entries and heads. No case's mask depends on the head."""
+    (batch, heads, q_len, _), kv_len = case.shape, case.shapes[1][2]
+    if case.mask_mod is None:
+        return batch * heads * q_len * kv_len
+    b, h = torch.arange(batch, device=device)[:, None, None], torch.tensor(0, device=device)
+    bands, kv = torch.arange(q_len, device=device).split(1024), torch.arange(kv_len, device=device)
+    return heads * sum(int(case.mask_mod(b, h, q[:, None], kv).expand(batch, -1, -1).sum()) for q in bands)
 
 
 def shuffled_rounds(
@@ -99,6 +118,18 @@ def median_times(actions: Sequence[Callable[[], object]], rounds: int = 25) -> l
     return [statistics.median(start.elapsed_time(end) for start, end in own) for own in spans]
 
 
+def wall_time(action: Callable[[], object], rounds: int, wait: Callable[[], None] = torch.cuda.synchronize) -> float:
+    """Milliseconds from the call on an idle device to its result."""
+    times = []
+    for _ in range(rounds):
+        wait()
+        start = time.perf_counter()
+        action()
+        wait()
+        times.append(1000 * (time.perf_counter() - start))
+    return statistics.median(times)
+
+
 def checked_actions(
     contender: str,
     attention: Attention,
@@ -108,7 +139,7 @@ def checked_actions(
 ) -> list[Callable[[], object]]:
     """The forward and the backward, once their results for the last head have proved right."""
     for name, got, want in zip(("out", "dq", "dk", "dv"), results_of(attention, inputs), truth, strict=True):
-        error = float((got[-1:, -1:] - want).norm() / want.norm())
+        error = float((got[-1:, -want.shape[1] :] - want).norm() / want.norm())
         if not error < tolerance:
             raise RuntimeError(f"{contender}'s {name} is wrong: its relative error is {error:.2e}")
     out = attention(*inputs[:3])

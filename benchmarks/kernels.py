@@ -1,22 +1,25 @@
-"""Prints the kernel table: `python -m benchmarks.kernels`. It needs a GPU."""
+"""Prints the kernel table, and draws it: `python -m benchmarks.kernels`. It needs a GPU."""
 
 import argparse
 import functools
 import statistics
+from pathlib import Path
 
 import torch
+from matplotlib.figure import Figure
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as torch_flex
 
 import flexattn
-from benchmarks.cases import Case, make_cases
+from benchmarks.cases import Case, make_cases, make_further_cases
 from benchmarks.harness import (
     Attention,
     checked_actions,
     configure,
+    count_visible_pairs,
     describe_machine,
     in_parallel,
-    make_inputs,
+    inputs_of,
     median_times,
     results_of,
     truth_of_last_head,
@@ -24,71 +27,114 @@ from benchmarks.harness import (
 
 CONTENDERS = ("flexattn", "flexattn TRITON", "deterministic", "PyTorch", "cuDNN")
 OURS = CONTENDERS[:3]
+SDPA_BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "SDPA flash": SDPBackend.FLASH_ATTENTION}
+
+#: By contender: a figure for the forward, and one for the backward
+Row = dict[str, tuple[float, float]]
 
 
-def make_attention(contender: str, case: Case, compile_mode: str | None = None) -> Attention | None:
-    length = case.shape[2]
-    if contender == "cuDNN":
+def make_attention(contender: str, case: Case, device: str, compile_mode: str | None = None) -> Attention | None:
+    grouped = case.group > 1
+    if contender in SDPA_BACKENDS:
 
-        def cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-                return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=case.mask_mod is not None)
+        def sdpa(*inputs: torch.Tensor) -> torch.Tensor:
+            with sdpa_kernel(SDPA_BACKENDS[contender]):
+                causal = case.mask_mod is not None
+                return torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=causal, enable_gqa=grouped)
 
-        return cudnn if case.suits_sdpa else None
-    mask = case.mask_mod and flexattn.create_block_mask(case.mask_mod, None, None, length, length)
+        return sdpa if case.suits_sdpa else None
+    mask = None
+    if case.mask_mod is not None:
+        batch = case.shape[0] if case.mask_reads_batch else None
+        mask = flexattn.create_block_mask(case.mask_mod, batch, None, case.shape[2], case.shapes[1][2], device)
     if contender == "PyTorch":
         torch.compiler.reset()
         compiled = torch.compile(torch_flex.flex_attention, dynamic=False, fullgraph=True, mode=compile_mode)
         torch_mask = mask and mask.to_torch()
-        return lambda q, k, v: compiled(q, k, v, case.score_mod, torch_mask)
+        return lambda q, k, v: compiled(q, k, v, case.score_mod, torch_mask, enable_gqa=grouped)
     options: flexattn.FlexKernelOptions = {"BACKEND": "TRITON"} if contender == "flexattn TRITON" else {}
     attention = functools.partial(flexattn.flex_attention, deterministic=contender == "deterministic")
-    return lambda q, k, v: attention(q, k, v, case.score_mod, mask, kernel_options=options)
+    return lambda q, k, v: attention(q, k, v, case.score_mod, mask, enable_gqa=grouped, kernel_options=options)
 
 
-def measure(case: Case, attentions: dict[str, Attention]) -> tuple[dict[str, tuple[float, float]], int]:
-    """Each contender's forward and backward time, after checking its results, and the visible pairs of all heads."""
-    inputs = make_inputs(case.shape)
-    truth, pairs = truth_of_last_head(case, inputs)
+def measure(case: Case, compile_mode: str | None) -> Row:
+    """Milliseconds, after checking each contender's results."""
+    attentions = {name: found for name in CONTENDERS if (found := make_attention(name, case, "cuda", compile_mode))}
+    inputs = inputs_of(case, "cuda")
+    request = torch.backends.cuda.SDPAParams(*inputs[:3], None, 0.0, case.mask_mod is not None, case.group > 1)
+    if not torch.backends.cuda.can_use_cudnn_attention(request):  # the head dims that it takes depend on its version
+        attentions.pop("cuDNN", None)
+    truth = truth_of_last_head(case, inputs)
     actions = [checked_actions(contender, attention, inputs, truth) for contender, attention in attentions.items()]
     times = median_times([action for pair in actions for action in pair])
-    by_contender = dict(zip(attentions, zip(times[::2], times[1::2], strict=True), strict=True))
-    return by_contender, pairs * case.shape[0] * case.shape[1]
+    return dict(zip(attentions, zip(times[::2], times[1::2], strict=True), strict=True))
 
 
-def warm_caches(name: str, contender: str, compile_mode: str | None) -> None:
+def teraflops(case: Case, times: Row, device: str) -> Row:
+    """The forward has a product over each head dim, and the backward three over the keys' and two over the values'."""
+    pairs, dim, value_dim = count_visible_pairs(case, device), case.shape[3], case.shapes[2][3]
+    forward, backward = 2 * pairs * (dim + value_dim) / 1e9, 2 * pairs * (3 * dim + 2 * value_dim) / 1e9
+    return {contender: (forward / own[0], backward / own[1]) for contender, own in times.items()}
+
+
+def chart(rates: dict[str, Row], title: str) -> Figure:
+    figure, width = Figure((max(7, len(rates)), 6), layout="constrained"), 0.8 / len(CONTENDERS)
+    axes = figure.subplots(2, sharex=True, sharey=True)
+    for direction, (ax, label) in enumerate(zip(axes, ("Forward", "Backward"), strict=True)):
+        for place, contender in enumerate(CONTENDERS):
+            bars = {n: row[contender][direction] for n, row in enumerate(rates.values()) if contender in row}
+            centres = [n - 0.4 + (place + 0.5) * width for n in bars]
+            ax.bar(centres, list(bars.values()), width, label=contender, color=f"C{place}")
+        ax.set_ylabel(f"{label}, TFLOP/s")
+    axes[1].set_xticks(range(len(rates)), list(rates), rotation=25, ha="right")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(CONTENDERS))
+    figure.suptitle(title)
+    return figure
+
+
+def all_cases(device: str) -> dict[str, Case]:
+    return make_cases(device) | make_further_cases(device)
+
+
+def warm_caches(name: str, contender: str) -> None:
     configure()
-    case = make_cases("cuda")[name]
-    if attention := make_attention(contender, case, compile_mode):
-        results_of(attention, make_inputs(case.shape))
+    case = all_cases("cuda")[name]
+    if attention := make_attention(contender, case, "cuda"):
+        results_of(attention, inputs_of(case, "cuda"))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--cases", nargs="+", choices=list(all_cases("cpu")), default=list(make_cases("cpu")))
+    further = {"dest": "cases", "action": "store_const", "const": list(make_further_cases("cpu"))}
+    choice.add_argument("--further", **further, help="the cases that the kernels were not tuned on")
+    parser.add_argument("--compile-mode", help="torch.compile's mode for PyTorch's flex_attention")
+    parser.add_argument("--chart", type=Path, help="an image file to draw the rates in")
+    return parser.parse_args()
 
 
 def main() -> None:
-    cases = make_cases("cuda")
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=list(cases), default=list(cases))
-    parser.add_argument("--compile-mode", help="torch.compile's mode for PyTorch's flex_attention")
-    arguments = parser.parse_args()
+    arguments, cases = parse_arguments(), all_cases("cuda")
     configure()
     if arguments.compile_mode is None:  # autotuning needs the GPU to itself
-        in_parallel(warm_caches, [(n, c, None) for c in ("PyTorch", *OURS) for n in arguments.cases])
+        in_parallel(warm_caches, [(name, contender) for contender in ("PyTorch", *OURS) for name in arguments.cases])
 
     print(describe_machine())
     print("TFLOP/s forward / backward, then speed over PyTorch's for forward plus backward\n")
     print(f"| Case | {' | '.join(CONTENDERS)} | Gain | Gain, TRITON | Gain, deterministic |\n{'|---' * 9}|")
+    rates: dict[str, Row] = {}
     gains: list[list[float]] = []
     for name in arguments.cases:
-        case = cases[name]
-        attentions = {c: a for c in CONTENDERS if (a := make_attention(c, case, arguments.compile_mode))}
-        times, pairs = measure(case, attentions)
-        work = pairs * case.shape[3] / 1e9
-        rates = [
-            f"{4 * work / times[c][0]:.0f} / {10 * work / times[c][1]:.0f}" if c in times else "" for c in CONTENDERS
-        ]
+        times = measure(cases[name], arguments.compile_mode)
+        rates[name] = row = teraflops(cases[name], times, "cuda")
+        cells = [f"{row[c][0]:.0f} / {row[c][1]:.0f}" if c in row else "" for c in CONTENDERS]
         gains.append([sum(times["PyTorch"]) / sum(times[contender]) for contender in OURS])
-        print(f"| {name} | {' | '.join(rates)} | {' | '.join(f'{gain:.2f}' for gain in gains[-1])} |", flush=True)
+        print(f"| {name} | {' | '.join(cells)} | {' | '.join(f'{gain:.2f}' for gain in gains[-1])} |", flush=True)
     means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*gains, strict=True))
     print(f"| geometric mean | | | | | | {' | '.join(means)} |")
+    if arguments.chart:
+        chart(rates, describe_machine()).savefig(arguments.chart)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """Prints the tables on building masks: `python -m benchmarks.masks`. Without a GPU it times the CPU alone."""
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +9,7 @@ from torch.nn.attention import flex_attention as torch_flex
 
 import flexattn
 from benchmarks.cases import make_cases
-from benchmarks.harness import configure, describe_machine, make_inputs, median_times, results_of
+from benchmarks.harness import configure, describe_machine, make_inputs, median_times, results_of, wall_time
 
 LENGTHS = {"32k": 1 << 15, "128k": 1 << 17, "1M": 1 << 20}
 ROWS = [
@@ -41,18 +39,6 @@ def builders(kind: str, name: str) -> list[Callable[[], Any]]:
     length, theirs = LENGTHS[name], torch.compile(torch_flex.create_block_mask, dynamic=False, fullgraph=True)
     arguments = (make_mod(kind, length), None, None, length, length, "cuda")
     return [lambda: flexattn.create_block_mask(*arguments), lambda: theirs(*arguments)]
-
-
-def wall_time(action: Callable[[], object], rounds: int, wait: Callable[[], None] = torch.cuda.synchronize) -> float:
-    """Milliseconds from the call on an idle device to its result."""
-    times = []
-    for _ in range(rounds):
-        wait()
-        start = time.perf_counter()
-        action()
-        wait()
-        times.append(1000 * (time.perf_counter() - start))
-    return statistics.median(times)
 
 
 def built(build: Callable[[], Any]) -> tuple[Any, float]:

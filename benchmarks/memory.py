@@ -7,9 +7,10 @@ import torch
 import flexattn
 from benchmarks.cases import Case, causal
 from benchmarks.harness import make_inputs, results_of
-from benchmarks.kernels import CONTENDERS, make_attention
+from benchmarks.kernels import make_attention
 
 LENGTHS = (8192, 32768, 131072)
+CONTENDERS = ("flexattn", "flexattn TRITON", "cuDNN", "SDPA flash")
 
 
 def peak_mebibytes(contender: str, length: int) -> float:
@@ -18,17 +19,16 @@ def peak_mebibytes(contender: str, length: int) -> float:
     inputs = make_inputs(case.shape)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    results_of(make_attention(contender, case), inputs)
+    results_of(make_attention(contender, case, "cuda"), inputs)
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def main() -> None:
     warnings.simplefilter("ignore", flexattn.PerformanceWarning)
-    contenders = [contender for contender in CONTENDERS if contender not in ("PyTorch", "deterministic")]
     print(f"{torch.cuda.get_device_name()}: MiB beyond the inputs, for 16 heads of 128\n")
-    print(f"| Tokens | {' | '.join(contenders)} |\n{'|---' * (1 + len(contenders))}|")
+    print(f"| Tokens | {' | '.join(CONTENDERS)} |\n{'|---' * (1 + len(CONTENDERS))}|")
     for length in LENGTHS:
-        print(f"| {length} | {' | '.join(f'{peak_mebibytes(c, length):.0f}' for c in contenders)} |", flush=True)
+        print(f"| {length} | {' | '.join(f'{peak_mebibytes(c, length):.0f}' for c in CONTENDERS)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -144,7 +144,7 @@ def top_k_map(short_blocks: bool, tokens: int = 32768, size: int = 64, density: 
         (1, HEADS, tokens, DIM), lambda b, h, q, kv: block_map[b, h, q // size, kv // size] & is_real(b, h, q, kv)
     )
     pairs = size * int((block_map * sizes).sum())
-    return Race(dense.shape, pairs, contenders, lambda inputs: truth_of_last_head(dense, inputs)[0])
+    return Race(dense.shape, pairs, contenders, lambda inputs: truth_of_last_head(dense, inputs))
 
 
 def short_lengths() -> list[int]:
