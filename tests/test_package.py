@@ -1,7 +1,9 @@
-"""The demo, memory on the CPU, and the private names that the library leans on."""
+"""The demo, the import, memory on the CPU, and the private names that the library leans on."""
 
 import ast
 import importlib
+import inspect
+import os
 import re
 import subprocess
 import sys
@@ -19,6 +21,14 @@ def test_demo(capsys):
     demo.main()
     (row,) = (line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("TORCH"))
     assert len(row) == 7 and all(0 < float(error) < 1e-2 for error in row[1:6])
+
+
+def test_importing_compiles_nothing(tmp_path):
+    caches = dict.fromkeys(("FLEXATTN_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), str(tmp_path))
+    script = "import sys, flexattn; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=ROOT, env=os.environ | caches)
+    assert not re.findall(r"flexattn\.templates\.(?:hopper|portable|decoding)|flexattn_generated", modules)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -48,8 +58,10 @@ def private_names():
 def test_private_name_is_still_there(name):
     found = torch
     for part in name.split(".")[1:]:
-        found = getattr(found, part, None) or importlib.import_module(f"{found.__name__}.{part}")
-    assert found is not None
+        if inspect.ismodule(found) and not hasattr(found, part):
+            importlib.import_module(f"{found.__name__}.{part}")
+        assert hasattr(found, part), f"{part} has moved"
+        found = getattr(found, part)
 
 
 def test_private_names_stay_in_their_modules():
