@@ -4,20 +4,25 @@ VENV ?= .venv
 PINS ?=
 WORKERS ?= auto
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-adoption lint benchmark
+.PHONY: demo test test-compilation test-adoption lint benchmark
 
 demo: $(VENV)/ready
 	$(BIN)/python -m flexattn
 
 # Triton's interpreter takes over a whole process, so its tests have a run of their own.
 test: $(VENV)/ready
-	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
-	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
+	$(PYTEST) -m "not offline"
+	TRITON_INTERPRET=1 $(PYTEST)
+
+# Every template, compiled for the cards that it serves. It needs none of them.
+test-compilation: $(VENV)/ready
+	$(PYTEST) -m offline
 
 # Real models, several processes, notebooks and installs. It downloads distilbert/distilgpt2 once.
 test-adoption: $(VENV)/ready
-	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal tests/adoption
+	$(PYTEST) tests/adoption
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -20,7 +20,12 @@ BACKENDS = [
 ]
 
 #: These start first, so that parallel workers end together.
-SLOWEST = ("test_random_programs", "test_values_and_gradients", "test_second_process_compiles_nothing")
+SLOWEST = (
+    "test_far_positions_in_half_precision",
+    "test_random_programs",
+    "test_values_and_gradients",
+    "test_second_process_compiles_nothing",
+)
 
 collect_ignore = [] if has_triton() else ["test_gpu.py", "test_hopper_registers.py", "test_offline_compilation.py"]
 

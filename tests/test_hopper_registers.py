@@ -8,6 +8,8 @@ from benchmarks.cases import make_cases
 from flexattn import create_block_mask, flex_attention
 from tests import offline, sass
 
+pytestmark = pytest.mark.offline
+
 #: causal-2k has causal-8k's kernels.
 CASES = {name: case for name, case in make_cases("cpu").items() if name != "causal-2k"}
 

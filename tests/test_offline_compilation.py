@@ -26,6 +26,8 @@ from flexattn import (
 from tests import offline, test_operators
 from tests.judge import causal
 
+pytestmark = pytest.mark.offline
+
 PORTABLE = ["attention_forward", "attention_backward_dkdv", "attention_backward_dq"]
 
 
