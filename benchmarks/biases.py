@@ -9,7 +9,8 @@ import torch
 from torch.nn.attention import flex_attention as torch_flex
 
 import flexattn
-from benchmarks.harness import TOLERANCE, configure, describe_machine, in_parallel, make_inputs, median_times
+from benchmarks.cases import Case
+from benchmarks.harness import TOLERANCE, configure, describe_machine, in_parallel, inputs_of, median_times
 
 SHAPE = (2, 16, 4096, 64)
 _, HEADS, LENGTH, _ = SHAPE
@@ -73,12 +74,12 @@ def truth(name: str, inputs: list[torch.Tensor], table: torch.Tensor) -> list[to
 
 def warm_caches(name: str, contender: str) -> None:
     configure()
-    make_actions(name, contender, make_inputs(SHAPE), make_table(name))[1]()
+    make_actions(name, contender, inputs_of(Case(SHAPE), "cuda"), make_table(name))[1]()
 
 
 def measure(name: str) -> list[float]:
     """flexattn's backward with no bias, and then each contender's forward and backward."""
-    inputs, table = make_inputs(SHAPE), make_table(name)
+    inputs, table = inputs_of(Case(SHAPE), "cuda"), make_table(name)
     exact, actions = truth(name, inputs, table), make_actions("none", "flexattn", inputs, table)[1:]
     for contender in CONTENDERS:
         forward, backward = make_actions(name, contender, inputs, table)

@@ -10,9 +10,9 @@ import torch
 
 import flexattn
 from benchmarks.cases import Case, causal
-from benchmarks.harness import Attention, checked_actions, shuffled_rounds, truth_of_last_head
+from benchmarks.harness import Attention, checked_actions, inputs_of, shuffled_rounds, truth_of_last_head
 
-FULL = Case((1, 8, 4096, 64))
+FULL = Case((1, 8, 4096, 64), dtype=torch.float32)
 CASES = {
     "full": FULL,
     "causal": dataclasses.replace(FULL, mask_mod=causal),
@@ -34,8 +34,7 @@ def make_contenders(case: Case) -> dict[str, Attention]:
 
 
 def compare(name: str, case: Case) -> str:
-    torch.manual_seed(0)
-    inputs = [torch.randn(case.shape).requires_grad_(n < 3) for n in range(4)]
+    inputs = inputs_of(case, "cpu")
     truth = truth_of_last_head(case, inputs)
     actions = []
     for contender, attention in make_contenders(case).items():

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flexattn
 from benchmarks.cases import Case, make_cases
-from benchmarks.harness import TOLERANCE, Attention, configure, describe_machine, make_inputs, median_times
+from benchmarks.harness import TOLERANCE, Attention, configure, describe_machine, inputs_of, median_times
 
 RATE = 0.1
 CONTENDERS = ("flexattn", "flexattn TRITON", "SDPA flash", "SDPA cuDNN")
@@ -48,7 +48,7 @@ def checked_actions(contender: str, case: Case, inputs: list[torch.Tensor]) -> l
 
 def compare(name: str) -> str:
     case = make_cases("cuda")[name]
-    inputs = make_inputs(case.shape)
+    inputs = inputs_of(case, "cuda")
     times = median_times([action for contender in CONTENDERS for action in checked_actions(contender, case, inputs)])
     pairs = list(zip(times[::2], times[1::2], strict=True))
     cells = [f"{forward:.2f} / {backward:.2f}" for forward, backward in pairs]

@@ -43,14 +43,8 @@ def in_parallel(function: Callable[..., None], jobs: Sequence[tuple[Any, ...]]) 
             job.result()
 
 
-def make_inputs(shape: Sequence[int]) -> list[torch.Tensor]:
-    """q, k, v and the output's gradient."""
-    torch.manual_seed(0)
-    return [torch.randn(shape, dtype=torch.bfloat16, device="cuda").requires_grad_(n < 3) for n in range(4)]
-
-
 def inputs_of(case: Case, device: str) -> list[torch.Tensor]:
-    """Likewise, with a case's shapes, dtype and layout."""
+    """q, k, v and the output's gradient."""
     torch.manual_seed(0)
     layout = (0, 2, 1, 3) if case.tokens_first else (0, 1, 2, 3)
     tensors = [torch.empty_permuted(shape, layout, dtype=case.dtype, device=device).normal_() for shape in case.shapes]

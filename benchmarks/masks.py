@@ -9,7 +9,7 @@ from torch.nn.attention import flex_attention as torch_flex
 
 import flexattn
 from benchmarks.cases import make_cases
-from benchmarks.harness import configure, describe_machine, make_inputs, median_times, results_of, wall_time
+from benchmarks.harness import configure, describe_machine, inputs_of, median_times, results_of, wall_time
 
 LENGTHS = {"32k": 1 << 15, "128k": 1 << 17, "1M": 1 << 20}
 ROWS = [
@@ -69,7 +69,7 @@ def time_on_cpu(length: int) -> float:
 
 def cost_of_mask_mod(name: str) -> str:
     case = make_cases("cuda")[name]
-    inputs, length = make_inputs(case.shape), case.shape[2]
+    inputs, length = inputs_of(case, "cuda"), case.shape[2]
     mask = flexattn.create_block_mask(case.mask_mod, None, None, length, length)
 
     def ten_steps(**masking: Any) -> None:

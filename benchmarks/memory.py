@@ -6,7 +6,7 @@ import torch
 
 import flexattn
 from benchmarks.cases import Case, causal
-from benchmarks.harness import make_inputs, results_of
+from benchmarks.harness import inputs_of, results_of
 from benchmarks.kernels import make_attention
 
 LENGTHS = (8192, 32768, 131072)
@@ -16,7 +16,7 @@ CONTENDERS = ("flexattn", "flexattn TRITON", "cuDNN", "SDPA flash")
 def peak_mebibytes(contender: str, length: int) -> float:
     """Beyond q, k, v and the output's gradient. The mask, the output and the gradients count."""
     case = Case((1, 16, length, 128), causal)
-    inputs = make_inputs(case.shape)
+    inputs = inputs_of(case, "cuda")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     results_of(make_attention(contender, case, "cuda"), inputs)

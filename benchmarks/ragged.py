@@ -20,7 +20,7 @@ from benchmarks.harness import (
     configure,
     describe_machine,
     in_parallel,
-    make_inputs,
+    inputs_of,
     median_times,
     results_of,
     truth_of_last_head,
@@ -144,7 +144,7 @@ def top_k_map(short_blocks: bool, tokens: int = 32768, size: int = 64, density: 
         (1, HEADS, tokens, DIM), lambda b, h, q, kv: block_map[b, h, q // size, kv // size] & is_real(b, h, q, kv)
     )
     pairs = size * int((block_map * sizes).sum())
-    return Race(dense.shape, pairs, contenders, lambda inputs: truth_of_last_head(dense, inputs))
+    return Race(dense.shape, pairs, contenders, functools.partial(truth_of_last_head, dense))
 
 
 def short_lengths() -> list[int]:
@@ -177,7 +177,7 @@ def tokens_first(inputs: Sequence[Tensor]) -> list[Tensor]:
 
 def warm_caches(case: str, number: int) -> None:
     race = start(case)
-    contender, inputs = list(race.contenders.values())[number], make_inputs(race.shape)
+    contender, inputs = list(race.contenders.values())[number], inputs_of(Case(race.shape), "cuda")
     results_of(
         functools.partial(contender.attend, contender.build_mask()),
         tokens_first(inputs) if contender.tokens_first else inputs,
@@ -188,7 +188,7 @@ def warm_caches(case: str, number: int) -> None:
 
 def measure(race: Race) -> dict[str, list[float]]:
     """Each contender's milliseconds to build the mask, for the forward, and for the backward."""
-    inputs = make_inputs(race.shape)
+    inputs = inputs_of(Case(race.shape), "cuda")
     truth, packed, actions = race.truth(inputs), tokens_first(inputs), []
     for name, contender in race.contenders.items():
         attention = functools.partial(contender.attend, contender.build_mask())
