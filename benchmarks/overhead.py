@@ -69,7 +69,9 @@ def first_calls(contender: str, device: str) -> list[float]:
 def main() -> None:
     configure()
     print(f"{describe_machine()}: causal attention of shape {SMALL.shape}\n")
-    attentions = {name: make_attention(name, SMALL, "cuda") for name in ("flexattn", "PyTorch", "SDPA flash")}
+    attentions = {name: make_attention(name, SMALL, "cuda") for name in ("flexattn", "PyTorch")}
+    # With its own choice of backend: entering `sdpa_kernel` at each call would count as SDPA's time.
+    attentions["SDPA"] = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
     attentions["flexattn, compiled"] = torch.compile(attentions["flexattn"], fullgraph=True)
     print("| Contender | Forward without gradients, µs | Forward and backward, µs |\n|---|---|---|")
     for contender, (forward, both) in small_calls(attentions, "cuda").items():
