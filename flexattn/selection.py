@@ -108,6 +108,6 @@ def _hopper_obstacle(job: Job) -> str | None:
         return _triton_obstacle(job)
     if job.dtype not in (torch.bfloat16, torch.float16):
         return f"takes bfloat16 and float16, not {job.dtype}"
-    if any(dim > 128 or dim % 8 for dim in job.head_dims):
-        return f"takes head dims that are multiples of 8 up to 128, not {job.head_dims}"
+    if any(dim > 256 or dim % 8 for dim in job.head_dims):
+        return f"takes head dims that are multiples of 8 up to 256, not {job.head_dims}"
     return _triton_obstacle(job)

@@ -19,11 +19,16 @@ def test_head_dims(backend, dims):
     check(backend.qkv(1, 1, 150, dim=dims[0], value_dim=dims[1]), mask_mod=causal)
 
 
-@pytest.mark.parametrize("dims", [(1, 1), (5, 33), (192, 128), (256, 256), (512, 512)], ids=str)
+@pytest.mark.parametrize("dims", [(192, 128), (256, 256)], ids=str)
+def test_wide_heads(backend, dims):
+    check(backend.qkv(1, 1, 70, dim=dims[0], value_dim=dims[1]), mask_mod=causal)
+
+
+@pytest.mark.parametrize("dims", [(1, 1), (5, 33), (512, 512)], ids=str)
 def test_head_dims_that_hopper_leaves_to_triton(backend, dims):
     qkv = backend.qkv(1, 1, 70, dim=dims[0], value_dim=dims[1])
     if backend.name == "HOPPER":
-        with pytest.raises(ValueError, match="multiples of 8 up to 128"):
+        with pytest.raises(ValueError, match="multiples of 8 up to 256"):
             flex_attention(*qkv)
     else:
         check(qkv, mask_mod=causal)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton
 
-from benchmarks.cases import make_cases
+from benchmarks.cases import make_cases, make_further_cases
 from flexattn import create_block_mask, flex_attention
 from tests import offline, sass
 
@@ -12,6 +12,7 @@ pytestmark = pytest.mark.offline
 
 #: causal-2k has causal-8k's kernels.
 CASES = {name: case for name, case in make_cases("cpu").items() if name != "causal-2k"}
+CASES |= {name: case for name, case in make_further_cases("cpu").items() if case.shape[3] > 128}
 
 #: Loads and stores of local memory in the backward's inner loops, by Triton's version, where there are any
 KNOWN_SPILLS = {
@@ -26,15 +27,15 @@ def test_inner_loops_gain_no_spills(case_name):
     mask = case.mask_mod and create_block_mask(case.mask_mod, None, None, length, length, "cpu")
     with offline.compiling("sm90", "HOPPER") as kernels:
         attention = lambda *qkv: flex_attention(*qkv, case.score_mod, mask)
-        offline.forward_and_backward(attention, torch.bfloat16, case.shape[3], length=length, heads=(16, 16))
-    by_name = {kernel.name: kernel for kernel in kernels}
+        offline.forward_and_backward(attention, torch.bfloat16, case.shape[3], case.value_dim, length, heads=(16, 16))
+    kernels = [kernel for kernel in kernels if "hopper" in kernel.name]
+    assert len(kernels) == (3 if case.shape[3] > 128 else 2)
     known = KNOWN_SPILLS.get(".".join(triton.__version__.split(".")[:2]), {}).get(case_name, 0)
-    for direction, allowed in (("forward", 0), ("backward", known)):
-        kernel = by_name[f"flexattn_hopper_{direction}"]
+    for kernel in kernels:
         spills = sass.spills_in_inner_loops(sass.disassemble(kernel))
-        assert len(spills) >= 2, "each of the two compute groups has a loop"
-        assert sum(spills) <= allowed, direction
-        assert not offline.serialises_wgmma(kernel), direction
+        assert len(spills) >= 2, "there is a loop for each compute group, or for masked and unmasked tiles"
+        assert sum(spills) <= (known if kernel.name.endswith("backward") else 0), kernel.name
+        assert not offline.serialises_wgmma(kernel), kernel.name
 
 
 def test_only_spills_in_an_inner_loop_count():

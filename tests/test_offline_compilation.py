@@ -140,6 +140,15 @@ def test_hopper_templates(attention, dtype, dims):
 
 
 @pytest.mark.parametrize(
+    ("attention", "dims"), [(demanding, (256, 256)), (packed, (192, 192)), (regularised, (64, 256))]
+)
+def test_hopper_templates_for_wide_heads(attention, dims):
+    kernels = compile_and_check("sm90", "HOPPER", attention, torch.float16, *dims)
+    for name in ("hopper_forward", "hopper_dq", "hopper_dkdv"):
+        assert not offline.serialises_wgmma(kernels[name]), name
+
+
+@pytest.mark.parametrize(
     ("card", "dtype", "cache_dtype", "dims", "q_len"),
     [
         ("sm80", torch.bfloat16, torch.float8_e4m3fn, (128, 128), 1),

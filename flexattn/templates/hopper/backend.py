@@ -13,7 +13,8 @@ from flexattn.inductor.simplify import BY_PAIR, GENERAL, Simplified
 from flexattn.inductor.target import target_of
 from flexattn.templates import fixed_point, planning, row_passes, tabulation
 from flexattn.templates.hopper.backward import hopper_backward
-from flexattn.templates.hopper.descriptors import describe, describe_row_terms, tile_width
+from flexattn.templates.hopper.descriptors import describe, describe_row_terms, product_depth, tile_width
+from flexattn.templates.hopper.dkdv import hopper_dkdv
 from flexattn.templates.hopper.dq import hopper_dq
 from flexattn.templates.hopper.forward import hopper_forward
 from flexattn.templates.hopper.ring import GROUP_ROWS, LAUNCH_REGISTERS
@@ -24,6 +25,7 @@ _FORWARD = Template(hopper_forward, aligned=("query", "key", "value", "out"), gl
 _BACKWARD = Template(
     hopper_backward, aligned=("query", "key", "value", "grad_out", "row_terms", "dq_sum", "dk", "dv"), gluon=True
 )
+_DKDV = Template(hopper_dkdv, aligned=("query", "key", "value", "grad_out", "row_terms", "dk", "dv"), gluon=True)
 _DQ = Template(hopper_dq, aligned=("query", "key", "value", "grad_out", "dq"), gluon=True)
 
 #: Tiles for one compute group, of which two blocks share a processor, and for two groups.
@@ -36,33 +38,37 @@ _SHORT_SEQUENCE = 768
 
 def forward(problem: Problem, results: Results) -> None:
     mods = tabulation.prepare(problem)
-    tile, stats = min(_widest_tiles(problem)), row_passes.stats_of(problem, results)
+    tile_q, stats = min(_widest_tiles(problem)), row_passes.stats_of(problem, results)
+    tiles = (tile_q, _NARROW if _has_wide_heads(problem) else tile_q)
     out = describe(results.out, _NARROW, problem.is_packed)
-    table = _launch_resident(_FORWARD, problem, mods, tile, out=out, stats=stats, GROUPS=tile // _NARROW)
+    table = _launch_resident(_FORWARD, problem, mods, tiles, out=out, stats=stats, GROUPS=tile_q // _NARROW)
     row_passes.clear_padding(table, [results.out], stats=stats)
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
-    tile_q, tile_kv = (_NARROW, _NARROW) if problem.repeatable else _widest_tiles(problem)
-    width, packed = tile_width(problem.key), problem.is_packed
-    # Narrow heads leave registers for twice the queries, unless the score_mod or dropout needs them.
-    light = _is_light(mods.simplified) and problem.extras.seeds is None
-    if max(width, tile_width(problem.value)) > 64 or not light or tile_kv == _NARROW:
-        tile_q = _NARROW
+    (tile_q, tile_kv), packed = _backward_tiles(problem, mods.simplified), problem.is_packed
     work = planning.schedule(problem, mods, tile_q, tile_kv, Kernel(True, True, _spare_tiles(problem)))
     dq_sum = gradients.lse.new_zeros(problem.query.shape) if tile_kv == _WIDE else None
     row_terms = row_passes.prepare(problem, gradients, mods, work.table)
     grad_out = describe(gradients.grad_out, tile_q, packed)  # for both passes, since it may take a copy
     if dq_sum is None:
-        dq = describe(gradients.dq, _NARROW, packed)
-        table = _launch_resident(_DQ, problem, mods, _NARROW, grad_out=grad_out, row_terms=row_terms, dq=dq)
+        given = {"grad_out": grad_out, "row_terms": row_terms, "dq": describe(gradients.dq, _NARROW, packed)}
+        table = _launch_resident(_DQ, problem, mods, (_NARROW, _NARROW), **given)
         row_passes.clear_padding(table, [gradients.dq])
         fixed_point.choose_units(mods, gradients.lse.numel())
-    _BACKWARD.launch(
+    particular: dict[str, Any]
+    if _has_wide_heads(problem):
+        template, options, particular = _DKDV, _options(sharing=1), {"DEPTH": product_depth(problem.key)}
+    elif dq_sum is None:
+        template, options, particular = _BACKWARD, _options(sharing=2), {"dq_sum": ()}
+    else:
+        part = describe(dq_sum, _NARROW, packed, width=tile_q * tile_width(problem.key) // _WIDE)
+        template, options, particular = _BACKWARD, _options(sharing=1), {"dq_sum": part}
+    template.launch(
         work.items,
         work.source,
-        _options(tile_kv),
+        options,
         query=describe(problem.query, tile_q, packed),
         grad_out=grad_out,
         key=describe(work.key, tile_kv, packed, problem.has_short_blocks),
@@ -70,7 +76,7 @@ def backward(problem: Problem, gradients: Gradients) -> None:
         dk=describe(gradients.dk, tile_kv, packed),
         dv=describe(gradients.dv, tile_kv, packed),
         row_terms=tuple(describe_row_terms(terms, tile_q) for terms in row_terms),
-        dq_sum=() if dq_sum is None else describe(dq_sum, _NARROW, packed, width=tile_q * width // _WIDE),
+        **particular,
         **work.arguments,
     )
     tabulation.finish(mods, gradients.captures)
@@ -79,21 +85,36 @@ def backward(problem: Problem, gradients: Gradients) -> None:
         row_passes.finish_dq(problem, dq_sum, gradients.dq)
 
 
-def _launch_resident(template: Template, problem: Problem, mods: CallMods, tile: int, **arguments: Any) -> Table:
+def _launch_resident(
+    template: Template, problem: Problem, mods: CallMods, tiles: tuple[int, int], **arguments: Any
+) -> Table:
     """A kernel whose blocks draw tiles of queries until none is left."""
-    work = planning.schedule(problem, mods, tile, tile, Kernel(False, True, _spare_tiles(problem)))
+    work = planning.schedule(problem, mods, *tiles, Kernel(False, True, _spare_tiles(problem)))
+    sharing = 1 if tiles[0] == _WIDE or _has_wide_heads(problem) else 2
+    blocks = min(work.items, target_of(problem.query.device).processors * sharing)
+    new_counter = problem.query.new_zeros if blocks < work.items else problem.query.new_empty
     template.launch(
-        min(work.items, target_of(problem.query.device).processors * _WIDE // tile),
+        blocks,
         work.source,
-        _options(tile),
+        _options(sharing),
         query=describe(problem.query, _NARROW, problem.is_packed),
-        key=describe(work.key, tile, problem.is_packed, problem.has_short_blocks),
-        value=describe(work.value, tile, problem.is_packed, problem.has_short_blocks),
-        drawn=problem.query.new_zeros(1, dtype=torch.int32),
+        key=describe(work.key, tiles[1], problem.is_packed, problem.has_short_blocks),
+        value=describe(work.value, tiles[1], problem.is_packed, problem.has_short_blocks),
+        drawn=new_counter(1, dtype=torch.int32),
         **arguments,
         **work.arguments,
+        DEPTH=product_depth(problem.key),
     )
     return work.table
+
+
+def _backward_tiles(problem: Problem, mods: Simplified) -> tuple[int, int]:
+    if problem.repeatable or _has_wide_heads(problem):
+        return _NARROW, _NARROW
+    tile_q, tile_kv = _widest_tiles(problem)
+    # Narrow heads leave registers for twice the queries, unless the score_mod or dropout needs them.
+    roomy = _head_width(problem) == 64 and _is_light(mods) and problem.extras.seeds is None
+    return tile_q if roomy and tile_kv == _WIDE else _NARROW, tile_kv
 
 
 @functools.lru_cache(maxsize=256)
@@ -107,11 +128,20 @@ def _is_light(mods: Simplified) -> bool:
 
 def _spare_tiles(problem: Problem) -> float:
     """The room that the accumulators leave in the registers: see `Kernel`."""
-    return 1 if max(tile_width(problem.key), tile_width(problem.value)) <= 64 else 0.5
+    return 1 if _head_width(problem) == 64 else 0.5
 
 
-def _options(rows: int) -> dict[str, int]:
-    return {"num_warps": 4, "maxnreg": LAUNCH_REGISTERS[rows // _NARROW]}
+def _head_width(problem: Problem) -> int:
+    return max(tile_width(problem.key), tile_width(problem.value))
+
+
+def _has_wide_heads(problem: Problem) -> bool:
+    """Shared memory then holds only narrow tiles of keys, and a group's registers only one result."""
+    return _head_width(problem) > 128
+
+
+def _options(sharing: int) -> dict[str, int]:
+    return {"num_warps": 4, "maxnreg": LAUNCH_REGISTERS[sharing]}
 
 
 def _widest_tiles(problem: Problem) -> tuple[int, int]:

@@ -55,6 +55,7 @@ from flexattn.templates.hopper.ring import (
     phase_of,
     release,
     slot_of,
+    start_product,
     take,
     width_of,
 )
@@ -99,16 +100,7 @@ def hopper_backward(query, key, value, grad_out, row_terms, dq_sum, dk, dv, size
             return
     TILE_Q: gl.constexpr = height_of(query.block_shape)
     GROUPS: gl.constexpr = height_of(key.block_shape) // GROUP_ROWS
-    shared = Shared(
-        new_tiles(key, 1),
-        new_tiles(value, 1),
-        new_barriers(1, 1),
-        new_ring(query, STAGES, GROUPS),
-        gl.allocate_shared_memory(gl.float32, [STAGES, TILE_Q], row_terms[0].layout),
-        new_ring(grad_out, STAGES, GROUPS),
-        gl.allocate_shared_memory(gl.float32, [STAGES, TILE_Q], row_terms[1].layout),
-        new_barriers(1, GROUPS),
-    )
+    shared = new_shared(query, key, value, grad_out, row_terms, GROUPS)
     if GROUPS == 1:
         gl.warp_specialize(
             [
@@ -134,6 +126,21 @@ def hopper_backward(query, key, value, grad_out, row_terms, dq_sum, dk, dv, size
             [4, 1],
             [COMPUTE_REGISTERS, LOADER_REGISTERS],
         )
+
+
+@gluon.jit
+def new_shared(query, key, value, grad_out, row_terms, GROUPS: gl.constexpr):
+    TILE_Q: gl.constexpr = height_of(query.block_shape)
+    return Shared(
+        new_tiles(key, 1),
+        new_tiles(value, 1),
+        new_barriers(1, 1),
+        new_ring(query, STAGES, GROUPS),
+        gl.allocate_shared_memory(gl.float32, [STAGES, TILE_Q], row_terms[0].layout),
+        new_ring(grad_out, STAGES, GROUPS),
+        gl.allocate_shared_memory(gl.float32, [STAGES, TILE_Q], row_terms[1].layout),
+        new_barriers(1, GROUPS),
+    )
 
 
 @gluon.jit
@@ -165,15 +172,13 @@ def load(shared, query, key, value, grad_out, row_terms, sizes, walk, plan, item
 
 
 @gluon.jit
-def start_product(tile, others, GROUP: gl.constexpr):
-    """This group's rows of `tile`, times `others` transposed."""
-    own = tile.slice(GROUP * GROUP_ROWS, GROUP_ROWS)
-    return warpgroup_mma(own, others.permute((1, 0)), new_accumulator(others.shape[0]), use_acc=False, is_async=True)
+def own_rows(tile, GROUP: gl.constexpr):
+    return tile.slice(GROUP * GROUP_ROWS, GROUP_ROWS)
 
 
 @gluon.jit
 def share(d_product, exchange, slot, GROUP: gl.constexpr):
-    exchange.d_products.index(slot).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(d_product)
+    own_rows(exchange.d_products.index(slot), GROUP).store(d_product)
     fence_async_shared()
     mbarrier.arrive(exchange.written.index(slot))
 
@@ -221,9 +226,9 @@ def visit(
         keys = matrix(shared.k, zero)
 
         queries = take(shared.q, step)
-        product = start_product(keys, queries, GROUP)
+        product = start_product((own_rows(keys, GROUP),), queries)
         grads = take(shared.grads, step)
-        d_weights = start_product(matrix(shared.v, zero), grads, GROUP)
+        d_weights = start_product((own_rows(matrix(shared.v, zero), GROUP),), grads)
         q = across((entry >> 1) * TILE_Q, gl.arange(0, TILE_Q, COLUMN_LAYOUT))
         place = place_of(q, kv, site, True)
         tile = (tile_terms(terms, place, context, MODS, MASKED), place, q[0])
@@ -289,9 +294,9 @@ def compute(shared, exchange, results, sizes, walk, plan, items, context, MODS, 
 
     place = corner(results[0], key_rows(sizes, item, item[1]), first_key)
     meet(shared.finished, 0)  # the other group has no more use for these keys
-    own_keys = matrix(shared.k, 0).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
+    own_keys = own_rows(matrix(shared.k, 0), GROUP)
     own_keys.store((state[1] * context[0]).to(own_keys.dtype))
-    matrix(shared.v, 0).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(with_gain(state[2], context).to(own_keys.dtype))
+    own_rows(matrix(shared.v, 0), GROUP).store(with_gain(state[2], context).to(own_keys.dtype))
     fence_async_shared()
     meet(shared.finished, 1)
     for number in gl.static_range(len(results)):

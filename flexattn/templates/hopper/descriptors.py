@@ -17,7 +17,12 @@ from flexattn.triton_private import TensorDescriptor, gl
 
 
 def tile_width(tensor: torch.Tensor) -> int:
-    return 64 if tensor.shape[3] <= 64 else 128
+    return 64 if tensor.shape[3] <= 64 else 128 if tensor.shape[3] <= 128 else 256
+
+
+def product_depth(key: torch.Tensor) -> int:
+    """The columns that q·k goes through: a tile's width, less a last quarter that is all padding."""
+    return 192 if 128 < key.shape[3] <= 192 else tile_width(key)
 
 
 def describe(tensor: torch.Tensor, height: int, packed: bool, bounded: bool = False, width: int | None = None) -> Any:

@@ -22,17 +22,20 @@ from flexattn.templates.common.scores import (
     steady_terms,
     tile_scores,
 )
-from flexattn.templates.hopper.feeding import announced, load, new_shared, send_result
+from flexattn.templates.hopper.feeding import announced, load, new_shared, release_queries, send_result
 from flexattn.templates.hopper.forward import open_tile
 from flexattn.templates.hopper.ring import (
     GROUP_ROWS,
     LOADER_REGISTERS,
     accumulator_layout,
+    in_registers,
     left_layout,
     matrix,
     new_accumulator,
     release,
+    start_product,
     take,
+    used_columns,
     width_of,
 )
 from flexattn.triton_private import gl, gluon, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
@@ -41,11 +44,13 @@ TILE = GROUP_ROWS
 
 
 @gluon.jit
-def hopper_dq(query, key, value, grad_out, row_terms, dq, drawn, sizes, walk, plan, items, context, MODS):
+def hopper_dq(
+    query, key, value, grad_out, row_terms, dq, drawn, sizes, walk, plan, items, context, DEPTH: gl.constexpr, MODS
+):
     shared = new_shared((query, grad_out), key, value, dq, 1)
     gl.warp_specialize(
         [
-            (compute, (shared, row_terms, dq, sizes, walk, plan, items, context, MODS)),
+            (compute, (shared, row_terms, dq, sizes, walk, plan, items, context, MODS, DEPTH)),
             (load, (shared, (query, grad_out), key, value, drawn, sizes, walk, plan, items, context)),
         ],
         [1],
@@ -54,15 +59,17 @@ def hopper_dq(query, key, value, grad_out, row_terms, dq, drawn, sizes, walk, pl
 
 
 @gluon.jit
-def start_product(left, right):
-    return warpgroup_mma(left, right.permute((1, 0)), new_accumulator(TILE), use_acc=False, is_async=True)
+def own_tiles(shared, zero, DEPTH: gl.constexpr):
+    return used_columns(matrix(shared.q.tiles, zero), DEPTH), (matrix(shared.grads, zero),)
 
 
 @gluon.jit
-def visit(state, begin, end, visits, held, shared, own, site, context, MODS, MASKED: gl.constexpr):
+def visit(state, begin, end, visits, held, shared, own, site, context, MODS, DEPTH: gl.constexpr, MASKED: gl.constexpr):
+    """`held` is the rows' lse and delta, and then the queries and the output's gradient if those are in registers."""
     step, result, sums = state
-    queries, grads, lse, delta = held
+    lse, delta = held[:2]
     for position in range(begin, end):
+        queries, grads = held[2:] if len(held) > 2 else own_tiles(shared, position >> 30, DEPTH)  # see `backward.visit`
         entry = entry_at(visits, position)
         keys = take(shared.k, step)
         product = start_product(queries, keys)
@@ -88,9 +95,9 @@ def visit(state, begin, end, visits, held, shared, own, site, context, MODS, MAS
 
 
 @gluon.jit
-def compute(shared, row_terms, dq, sizes, walk, plan, items, context, MODS):
-    # In registers, these tiles save bandwidth and make room for the next item's. But a mod needs the registers.
-    HELD: gl.constexpr = MODS[SCORE] is None
+def compute(shared, row_terms, dq, sizes, walk, plan, items, context, MODS, DEPTH: gl.constexpr):
+    # In registers, these tiles save bandwidth and make room for the next item's. But a mod or a wide head needs those.
+    HELD: gl.constexpr = MODS[SCORE] is None and DEPTH <= 128 and width_of(shared.grads.shape) <= 128
     turn = 0
     step = 0
     number = announced(shared, turn)
@@ -104,21 +111,23 @@ def compute(shared, row_terms, dq, sizes, walk, plan, items, context, MODS):
         own = (q, steady_terms(q, site, context, MODS, False))
         terms = first_row_term(sizes, item, b, h) + (row_tile * TILE + rows)
         lse, delta = gl.load(row_terms[0] + terms), gl.load(row_terms[1] + terms)
-        queries, grads = matrix(shared.q.tiles, 0), matrix(shared.grads, 0)
+        held = (lse, delta)
         if HELD:
-            queries, grads = queries.load(left_layout(TILE)), grads.load(left_layout(TILE))
+            queries, grads = own_tiles(shared, 0, DEPTH)
+            held += (in_registers(queries, TILE), in_registers(grads, TILE))
             release(shared.q, turn)
 
-        held, state = (queries, grads, lse, delta), (step, new_accumulator(width_of(dq.block_shape)), new_sums(q, MODS))
-        state = visit(state, 0, masked_count, visits, held, shared, own, site, context, MODS, True)
-        step, result, sums = visit(state, masked_count, count, visits, held, shared, own, site, context, MODS, False)
+        state = (step, new_accumulator(width_of(dq.block_shape)), new_sums(q, MODS))
+        state = visit(state, 0, masked_count, visits, held, shared, own, site, context, MODS, DEPTH, True)
+        state = visit(state, masked_count, count, visits, held, shared, own, site, context, MODS, DEPTH, False)
+        step, result, sums = state
         if not HELD:
-            release(shared.q, turn)
+            release_queries(shared, turn)
         add_carried(sums, q, site, context, MODS)
         # An empty row has visited a tile too, and its output gradient may be NaN.
         empty = gl.convert_layout(lse, gl.SliceLayout(1, result.type.layout))[:, None] == float("inf")
         result = gl.where(empty, 0.0, result * context[0])
-        send_result(shared, dq, result, query_rows(sizes, item, b, h), row_tile * TILE, 0)
+        send_result(shared, dq, result, query_rows(sizes, item, b, h), row_tile * TILE, turn, 0)
         turn += 1
         number = announced(shared, turn)
     tma_store_wait(0)

@@ -15,6 +15,7 @@ from flexattn.templates.hopper.ring import (
     new_barriers,
     new_ring,
     new_tiles,
+    release,
 )
 from flexattn.triton_private import fence_async_shared, gl, gluon, mbarrier, tma_load, tma_store, tma_store_wait
 
@@ -30,6 +31,12 @@ class Shared(NamedTuple):
     results: Any  # a tile for each group
 
 
+@gluon.constexpr_function
+def is_crowded(key_shape, value_shape):
+    """With the widest tiles no room is left for the results, which then take the queries' place."""
+    return key_shape[-1] + value_shape[-1] == 512
+
+
 @gluon.jit
 def new_shared(own, key, value, result, GROUPS: gl.constexpr):
     """`own` is what an item loads once: the query, and perhaps the output's gradient."""
@@ -40,7 +47,7 @@ def new_shared(own, key, value, result, GROUPS: gl.constexpr):
         gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         new_ring(key, STAGES, GROUPS),
         new_ring(value, STAGES, GROUPS),
-        new_tiles(result, GROUPS),
+        queries.tiles if is_crowded(key.block_shape, value.block_shape) else new_tiles(result, GROUPS),
     )
 
 
@@ -65,6 +72,15 @@ def unless_spare(number, walk, items):
 
 
 @gluon.jit
+def draw(drawn, walk):
+    """`drawn` counts the items taken beyond each block's first. It starts at 0, or is not read if there are none."""
+    number = gl.num_programs(0)
+    if number < walk[0] * walk[2]:
+        number += gl.atomic_add(drawn, 1, sem="relaxed")
+    return number
+
+
+@gluon.jit
 def fill_own(shared, own, rows, row_tile):
     GROUPS: gl.constexpr = shared.q.tiles.shape[0]
     filled = shared.q.filled.index(0)
@@ -78,7 +94,6 @@ def fill_own(shared, own, rows, row_tile):
 
 @gluon.jit
 def load(shared, own, key, value, drawn, sizes, walk, plan, items, context):
-    """`drawn` is a zeroed counter of the items taken, beyond each block's first."""
     TILE_KV: gl.constexpr = height_of(key.block_shape)
     KEYS_LEAD: gl.constexpr = len(own) == 1  # the forward uses each tile of values one turn after its keys
     number = unless_spare(gl.program_id(0), walk, items)
@@ -105,7 +120,7 @@ def load(shared, own, key, value, drawn, sizes, walk, plan, items, context):
             first, rows = following, following_rows
             step += 1
         fill(shared.v, step, value, rows, first)
-        number = unless_spare(gl.num_programs(0) + gl.atomic_add(drawn, 1, sem="relaxed"), walk, items)
+        number = unless_spare(draw(drawn, walk), walk, items)
         step += 1
         turn += 1
     announce(shared, turn, number)
@@ -113,8 +128,18 @@ def load(shared, own, key, value, drawn, sizes, walk, plan, items, context):
 
 
 @gluon.jit
-def send_result(shared, descriptor, result, rows, first, GROUP: gl.constexpr):
+def release_queries(shared, turn):
+    """After their last product. If the result needs their place, `send_result` releases it."""
+    if not is_crowded(shared.k.tiles.shape, shared.v.tiles.shape):
+        release(shared.q, turn)
+
+
+@gluon.jit
+def send_result(shared, descriptor, result, rows, first, turn, GROUP: gl.constexpr):
     tma_store_wait(0)  # the last item's result has left its buffer
     matrix(shared.results, GROUP).store(result.to(descriptor.dtype))
     fence_async_shared()
     tma_store(descriptor, corner(descriptor, rows, first), shared.results.index(GROUP))
+    if is_crowded(shared.k.tiles.shape, shared.v.tiles.shape):
+        tma_store_wait(0)
+        release(shared.q, turn)

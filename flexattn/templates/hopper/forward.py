@@ -21,30 +21,36 @@ from flexattn.templates.common.scores import (
     tile_scores,
     tile_terms,
 )
-from flexattn.templates.hopper.feeding import announced, load, new_shared, send_result
+from flexattn.templates.hopper.feeding import announced, load, new_shared, release_queries, send_result
 from flexattn.templates.hopper.ring import (
     COMPUTE_REGISTERS,
     GROUP_ROWS,
     LOADER_REGISTERS,
     accumulator_layout,
     height_of,
+    in_registers,
     left_layout,
     matrix,
     new_accumulator,
     release,
+    start_product,
     take,
+    used_columns,
     width_of,
 )
 from flexattn.triton_private import gl, gluon, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
 
 
 @gluon.jit
-def hopper_forward(query, key, value, out, stats, drawn, sizes, walk, plan, items, context, GROUPS: gl.constexpr, MODS):
+def hopper_forward(
+    query, key, value, out, stats, drawn, sizes, walk, plan, items, context,
+    GROUPS: gl.constexpr, DEPTH: gl.constexpr, MODS,
+):  # fmt: skip
     shared = new_shared((query,), key, value, out, GROUPS)
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, 0)),
+                (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH, 0)),
                 (load, (shared, (query,), key, value, drawn, sizes, walk, plan, items, context)),
             ],
             [1],
@@ -53,19 +59,13 @@ def hopper_forward(query, key, value, out, stats, drawn, sizes, walk, plan, item
     else:
         gl.warp_specialize(
             [
-                (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, 0)),
-                (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, 1)),
+                (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH, 0)),
+                (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH, 1)),
                 (load, (shared, (query,), key, value, drawn, sizes, walk, plan, items, context)),
             ],
             [4, 1],
             [COMPUTE_REGISTERS, LOADER_REGISTERS],
         )
-
-
-@gluon.jit
-def start_product(queries, shared, step):
-    keys = take(shared.k, step)
-    return warpgroup_mma(queries, keys.permute((1, 0)), new_accumulator(keys.shape[0]), use_acc=False, is_async=True)
 
 
 @gluon.jit
@@ -110,7 +110,7 @@ def visit(state, begin, end, visits, queries, shared, own, site, context, MODS, 
     for position in range(begin, end):
         weights = unpacked(words, shared.v.tiles.dtype, result.shape[1])
         entry = entry_at(visits, position)
-        product = start_product(queries, shared, step + 1)
+        product = start_product(queries, take(shared.k, step + 1))
         pending = warpgroup_mma(weights, take(shared.v, step), result, is_async=True)
         tile_site = real_site(site, (entry >> 1) * TILE_KV, context)
         tile = open_tile(entry, own, site, context, MODS, TILE_KV, MASKED)
@@ -126,21 +126,21 @@ def visit(state, begin, end, visits, queries, shared, own, site, context, MODS, 
 
 
 @gluon.jit
-def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, GROUP: gl.constexpr):
+def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH: gl.constexpr, GROUP: gl.constexpr):
     TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(TILE_KV))
     VALUE_DIM: gl.constexpr = width_of(out.block_shape)
     # Narrow tiles leave registers for the queries, and then the next item's can be loaded meanwhile.
-    HELD: gl.constexpr = TILE_KV == GROUP_ROWS
+    HELD: gl.constexpr = TILE_KV == GROUP_ROWS and VALUE_DIM <= 128
     turn = 0
     step = 0
     number = announced(shared, turn)
     while number < walk[0] * walk[2]:
-        queries = matrix(shared.q.tiles, GROUP)
+        queries = used_columns(matrix(shared.q.tiles, GROUP), DEPTH)
         if HELD:
-            queries = queries.load(left_layout(TILE_KV))
+            queries = in_registers(queries, TILE_KV)
             release(shared.q, turn)
-        product = start_product(queries, shared, step)
+        product = start_product(queries, take(shared.k, step))
         item = locate(number, sizes, walk, plan, items, False)
         b, h, row_tile = item[:3]
         visits, masked_count, count = visits_of(plan, walk, item, b, h)
@@ -164,14 +164,14 @@ def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, GROUP: 
         step, words, result, peak, total = state
         weights = unpacked(words, out.dtype, VALUE_DIM)
         if not HELD:
-            release(shared.q, turn)
+            release_queries(shared, turn)
 
         pending = warpgroup_mma(weights, take(shared.v, step), result, is_async=True)
         first = first_statistic(sizes, q_rows, len(items) > 1)
         factor = with_gain(finish_rows(stats, first, first_row + rows, peak, total, site, MODS[BASE_2]), context)
         result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
         release(shared.v, step)
-        send_result(shared, out, scale_rows(result, factor), q_rows, first_row, GROUP)
+        send_result(shared, out, scale_rows(result, factor), q_rows, first_row, turn, GROUP)
         step += 1
         turn += 1
         number = announced(shared, turn)

@@ -5,14 +5,14 @@
 
 from typing import Any, NamedTuple
 
-from flexattn.triton_private import gl, gluon, mbarrier, tma_load
+from flexattn.triton_private import gl, gluon, mbarrier, tma_load, warpgroup_mma
 
 #: A compute warp group's rows: the height of one wgmma.
 GROUP_ROWS = gl.constexpr(64)
 
-#: Registers a thread, by the number of compute groups. 2 * 128 * 240 + 128 * 24 is all that 384 threads of 168 may
-#: have between them. With one group, which is left 232, two blocks share a processor.
-LAUNCH_REGISTERS = {1: 128, 2: 168}
+#: Registers a thread, by the number of blocks that share a processor. 2 * 128 * 240 + 128 * 24 is all that 384 threads
+#: of 168 may have between them. Blocks that share have one compute group each, which is left 232.
+LAUNCH_REGISTERS = {1: 168, 2: 128}
 COMPUTE_REGISTERS = gl.constexpr(240)
 LOADER_REGISTERS = gl.constexpr(24)
 
@@ -55,6 +55,37 @@ def width_of(shape):
 @gluon.jit
 def new_accumulator(COLUMNS: gl.constexpr):
     return gl.zeros([GROUP_ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
+
+
+@gluon.jit
+def used_columns(tile, DEPTH: gl.constexpr):
+    """The first `DEPTH` columns, in slices whose widths are powers of two."""
+    HALF: gl.constexpr = tile.shape[1] // 2
+    if DEPTH == 2 * HALF:
+        return (tile,)
+    else:
+        return tile.slice(0, HALF, dim=1), tile.slice(HALF, DEPTH - HALF, dim=1)
+
+
+@gluon.jit
+def in_registers(slices, COLUMNS: gl.constexpr):
+    """As the left operand of a product with so many columns."""
+    held = ()
+    for number in gl.static_range(len(slices)):
+        held += (slices[number].load(left_layout(COLUMNS)),)
+    return held
+
+
+@gluon.jit
+def start_product(slices, tile):
+    """`slices`, from `used_columns`, times `tile` transposed."""
+    right = used_columns(tile, slices[0].shape[1] + (slices[1].shape[1] if len(slices) > 1 else 0))
+    product = new_accumulator(tile.shape[0])
+    for number in gl.static_range(len(slices)):
+        product = warpgroup_mma(
+            slices[number], right[number].permute((1, 0)), product, use_acc=number > 0, is_async=True
+        )
+    return product
 
 
 @gluon.jit
