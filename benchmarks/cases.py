@@ -22,6 +22,8 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
     tokens_first: bool = False  # the tensors are views of (B, L, H, D)
     mask_reads_batch: bool = False
+    flash_options: dict[str, Any] = dataclasses.field(default_factory=dict)  # the mods, as FlashAttention takes them
+    documents: tuple[int, ...] = ()  # likewise: the lengths of a packed batch
 
     @property
     def shapes(self) -> list[tuple[int, int, int, int]]:
@@ -49,15 +51,18 @@ def make_cases(device: str) -> dict[str, Case]:
     lengths = torch.tensor(DOCUMENT_LENGTHS)
     document = torch.repeat_interleave(torch.arange(len(lengths), dtype=torch.int32), lengths).to(device)
     slope = torch.exp2(-torch.arange(1, 17, device=device) / 2)
+    window = lambda b, h, q, kv: (q >= kv) & (q - kv <= 1024)
+    in_document = lambda b, h, q, kv: (q >= kv) & (document[q] == document[kv])
+    soft_cap = lambda s, b, h, q, kv: 30 * torch.tanh(s / 30)
     return {
         "full-8k": Case((2, 16, 8192, 128)),
         "causal-8k": Case((2, 16, 8192, 128), causal),
         "causal-2k": Case((8, 16, 2048, 128), causal),
         "causal-8k-d64": Case((2, 32, 8192, 64), causal),
-        "window-16k": Case((1, 16, 16384, 128), lambda b, h, q, kv: (q >= kv) & (q - kv <= 1024)),
-        "docs-32k": Case((1, 16, 32768, 128), lambda b, h, q, kv: (q >= kv) & (document[q] == document[kv])),
+        "window-16k": Case((1, 16, 16384, 128), window),
+        "docs-32k": Case((1, 16, 32768, 128), in_document, documents=DOCUMENT_LENGTHS),
         "alibi-8k": Case((2, 16, 8192, 128), causal, lambda s, b, h, q, kv: s + slope[h] * (kv - q)),
-        "softcap-8k": Case((2, 16, 8192, 128), causal, lambda s, b, h, q, kv: 30 * torch.tanh(s / 30)),
+        "softcap-8k": Case((2, 16, 8192, 128), causal, soft_cap, flash_options={"softcap": 30.0}),
     }
 
 

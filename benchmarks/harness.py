@@ -124,6 +124,16 @@ def wall_time(action: Callable[[], object], rounds: int, wait: Callable[[], None
     return statistics.median(times)
 
 
+def check_last_head(
+    contender: str, results: Sequence[torch.Tensor], truth: Sequence[torch.Tensor], tolerance: float = TOLERANCE
+) -> None:
+    """`results` are the output, and perhaps the gradients."""
+    for name, got, want in zip(("out", "dq", "dk", "dv"), results, truth, strict=False):
+        error = float((got[-1:, -want.shape[1] :] - want).norm() / want.norm())
+        if not error < tolerance:
+            raise RuntimeError(f"{contender}'s {name} is wrong: its relative error is {error:.2e}")
+
+
 def checked_actions(
     contender: str,
     attention: Attention,
@@ -132,9 +142,7 @@ def checked_actions(
     tolerance: float = TOLERANCE,
 ) -> list[Callable[[], object]]:
     """The forward and the backward, once their results for the last head have proved right."""
-    for name, got, want in zip(("out", "dq", "dk", "dv"), results_of(attention, inputs), truth, strict=True):
-        error = float((got[-1:, -want.shape[1] :] - want).norm() / want.norm())
-        if not error < tolerance:
-            raise RuntimeError(f"{contender}'s {name} is wrong: its relative error is {error:.2e}")
+    for _ in range(3):  # flexattn repeats a call's launches from the third time on
+        check_last_head(contender, results_of(attention, inputs), truth, tolerance)
     out = attention(*inputs[:3])
     return [lambda: attention(*inputs[:3]), lambda: torch.autograd.grad(out, inputs[:3], inputs[3], retain_graph=True)]

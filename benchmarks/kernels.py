@@ -11,9 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as torch_flex
 
 import flexattn
+from benchmarks import flash3
 from benchmarks.cases import Case, make_cases, make_further_cases
 from benchmarks.harness import (
     Attention,
+    check_last_head,
     checked_actions,
     configure,
     count_visible_pairs,
@@ -25,12 +27,12 @@ from benchmarks.harness import (
     truth_of_last_head,
 )
 
-CONTENDERS = ("flexattn", "flexattn TRITON", "deterministic", "PyTorch", "cuDNN")
+CONTENDERS = ("flexattn", "flexattn TRITON", "deterministic", "PyTorch", "cuDNN", "FA3")
 OURS = CONTENDERS[:3]
 SDPA_BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "SDPA flash": SDPBackend.FLASH_ATTENTION}
 
-#: By contender: a figure for the forward, and one for the backward
-Row = dict[str, tuple[float, float]]
+#: By contender: a figure for the forward, and one for the backward if it has one
+Row = dict[str, list[float]]
 
 
 def make_attention(contender: str, case: Case, device: str, compile_mode: str | None = None) -> Attention | None:
@@ -59,22 +61,28 @@ def make_attention(contender: str, case: Case, device: str, compile_mode: str | 
 
 def measure(case: Case, compile_mode: str | None) -> Row:
     """Milliseconds, after checking each contender's results."""
-    attentions = {name: found for name in CONTENDERS if (found := make_attention(name, case, "cuda", compile_mode))}
+    attentions = {
+        name: found for name in CONTENDERS[:-1] if (found := make_attention(name, case, "cuda", compile_mode))
+    }
     inputs = inputs_of(case, "cuda")
     request = torch.backends.cuda.SDPAParams(*inputs[:3], None, 0.0, case.mask_mod is not None, case.group > 1)
     if not torch.backends.cuda.can_use_cudnn_attention(request):  # the head dims that it takes depend on its version
         attentions.pop("cuDNN", None)
     truth = truth_of_last_head(case, inputs)
-    actions = [checked_actions(contender, attention, inputs, truth) for contender, attention in attentions.items()]
-    times = median_times([action for pair in actions for action in pair])
-    return dict(zip(attentions, zip(times[::2], times[1::2], strict=True), strict=True))
+    actions = {name: checked_actions(name, attention, inputs, truth) for name, attention in attentions.items()}
+    if forward := flash3.make_forward(case, "cuda"):
+        detached = [tensor.detach() for tensor in inputs[:3]]
+        check_last_head("FA3", [forward(*detached)], truth)
+        actions["FA3"] = [lambda: forward(*detached)]
+    times = iter(median_times([action for own in actions.values() for action in own]))
+    return {contender: [next(times) for _ in own] for contender, own in actions.items()}
 
 
 def teraflops(case: Case, times: Row, device: str) -> Row:
     """The forward has a product over each head dim, and the backward three over the keys' and two over the values'."""
     pairs, dim, value_dim = count_visible_pairs(case, device), case.shape[3], case.shapes[2][3]
-    forward, backward = 2 * pairs * (dim + value_dim) / 1e9, 2 * pairs * (3 * dim + 2 * value_dim) / 1e9
-    return {contender: (forward / own[0], backward / own[1]) for contender, own in times.items()}
+    work = (2 * pairs * (dim + value_dim) / 1e9, 2 * pairs * (3 * dim + 2 * value_dim) / 1e9)
+    return {contender: [work[n] / time for n, time in enumerate(own)] for contender, own in times.items()}
 
 
 def chart(rates: dict[str, Row], title: str) -> Figure:
@@ -82,7 +90,7 @@ def chart(rates: dict[str, Row], title: str) -> Figure:
     axes = figure.subplots(2, sharex=True, sharey=True)
     for direction, (ax, label) in enumerate(zip(axes, ("Forward", "Backward"), strict=True)):
         for place, contender in enumerate(CONTENDERS):
-            bars = {n: row[contender][direction] for n, row in enumerate(rates.values()) if contender in row}
+            bars = {n: own[0] for n, row in enumerate(rates.values()) if (own := row.get(contender, [])[direction:])}
             centres = [n - 0.4 + (place + 0.5) * width for n in bars]
             ax.bar(centres, list(bars.values()), width, label=contender, color=f"C{place}")
         ax.set_ylabel(f"{label}, TFLOP/s")
@@ -122,17 +130,17 @@ def main() -> None:
 
     print(describe_machine())
     print("TFLOP/s forward / backward, then speed over PyTorch's for forward plus backward\n")
-    print(f"| Case | {' | '.join(CONTENDERS)} | Gain | Gain, TRITON | Gain, deterministic |\n{'|---' * 9}|")
+    print(f"| Case | {' | '.join(CONTENDERS)} | Gain | Gain, TRITON | Gain, deterministic |\n{'|---' * 10}|")
     rates: dict[str, Row] = {}
     gains: list[list[float]] = []
     for name in arguments.cases:
         times = measure(cases[name], arguments.compile_mode)
         rates[name] = row = teraflops(cases[name], times, "cuda")
-        cells = [f"{row[c][0]:.0f} / {row[c][1]:.0f}" if c in row else "" for c in CONTENDERS]
+        cells = [" / ".join(f"{rate:.0f}" for rate in row.get(contender, ())) for contender in CONTENDERS]
         gains.append([sum(times["PyTorch"]) / sum(times[contender]) for contender in OURS])
         print(f"| {name} | {' | '.join(cells)} | {' | '.join(f'{gain:.2f}' for gain in gains[-1])} |", flush=True)
     means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*gains, strict=True))
-    print(f"| geometric mean | | | | | | {' | '.join(means)} |")
+    print(f"| geometric mean | | | | | | | {' | '.join(means)} |")
     if arguments.chart:
         chart(rates, describe_machine()).savefig(arguments.chart)
 
