@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flexattn import jagged
+from flexattn import jagged, recall
 from flexattn.collectives import is_dtensor
 from flexattn.higher_order_op import run_mods
 from flexattn.options import FlexKernelOptions
@@ -76,7 +76,10 @@ def flex_attention(
     masking = {"block_mask": block_mask, "mask_mod": mask_mod, "align": align}
     scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa, "sink": sink}
     running = {"kernel_options": kernel_options, "dropout_p": dropout_p, "deterministic": deterministic}
-    body, tensors = prepare(query, key, value, **masking, **scoring, **running)
+    keywords: dict[str, Any] = {**masking, **scoring, **running}
+    if not torch.compiler.is_compiling() and (recalled := recall.attend(query, key, value, keywords)):
+        return _requested(recalled, return_lse, return_aux)
+    body, tensors = prepare(query, key, value, **keywords)
     if is_dtensor(query):
         from flexattn.distributed.sharded import attend_sharded  # some builds of PyTorch cannot import it
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flexattn import selection
+from flexattn import selection, torch_private
 from flexattn.inductor import lowering
 from flexattn.inductor.target import on_device
 from flexattn.sparsity.offsets import most_blocks
@@ -36,6 +36,7 @@ class Grid(NamedTuple):
         return torch.empty((batch, heads, *blocks), dtype=torch.uint8, device=device)
 
 
+@torch.no_grad()
 def classify(mods: Mods, grid: Grid, device: torch.device) -> torch.Tensor:
     mods.check_operands()
     states, (_, _, q_len, kv_len), (height, width) = grid.empty_states(device), grid.shape, grid.block_size
@@ -63,8 +64,10 @@ def classify_or_recall(mods: Mods, grid: Grid, device: torch.device) -> tuple[to
     capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     if grid.offsets or capturing or blocks > _LARGEST_RECALLED or lowering.outline(mods).mask_reads_tensors:
         return classify(mods, grid, device), {}
-    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
-    slot = _slot(mods.program, repr((mods.ints, mods.floats, grid)), device, stream)
+    stream = torch_private.current_stream(device.index) if device.type == "cuda" else None
+    slot = _slot(
+        mods.program, repr(mods.floats), device, stream, grid.bottom_right, *grid.shape, *grid.block_size, *mods.ints
+    )
     if not slot:
         slot.append((classify(mods, grid, device), {}))
     return slot[0]

@@ -1,15 +1,17 @@
 """Runs a checked call: allocates its results, picks the backend and hands over."""
 
 import dataclasses
+import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from flexattn import options, selection, torch_private
+from flexattn import options, selection, tapes, torch_private
 from flexattn.errors import debugging
 from flexattn.inductor import lowering
-from flexattn.inductor.target import on_device
+from flexattn.inductor.target import interpreting, on_device
 from flexattn.sparsity import offsets, pages, states
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.states import count_blocks
@@ -19,7 +21,7 @@ from flexattn.templates.tiled.weights import fill_weights
 from flexattn.tracing.program import Mods
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)  # a frozen one takes five times as long to make
 class Call:
     """The arguments of the `flexattn::attention` operator."""
 
@@ -104,6 +106,52 @@ def empty_input_gradients(call: Call) -> list[torch.Tensor]:
 
 
 def forward(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    out, lse, max_scores = _on_tape(functools.partial(_forward, call), call)
+    return out, lse, max_scores
+
+
+def backward(
+    call: Call,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    grad_out: torch.Tensor,
+    grad_lse: torch.Tensor | None,
+    learnable: Sequence[bool],
+) -> list[torch.Tensor]:
+    """The gradients of query, key, value, the learnable captures, and the sink if there is one."""
+    given = (out, lse, grad_out, grad_lse)
+    return list(_on_tape(functools.partial(_backward, call, *given, learnable), call, given, learnable))
+
+
+def _on_tape(
+    work: tapes.Work, call: Call, given: Sequence[torch.Tensor | None] = (), learnable: Sequence[bool] = ()
+) -> Sequence[torch.Tensor]:
+    """Everything that the launches depend on has to be listed here. A backward has `given` tensors."""
+    query, mods, extras = call.query, call.mods, call.extras
+    device, stream = query.device, None
+    if torch_private.dispatch_is_watched() or not (query.is_cuda or interpreting()):
+        return work()
+    if query.is_cuda:
+        if device.index != torch.cuda.current_device() or torch.is_autocast_enabled("cuda"):
+            with on_device(device):
+                return _on_tape(work, call, given, learnable)
+        if torch.cuda.is_current_stream_capturing():  # a CUDA graph must not read kept work lists
+            return work()
+        stream = torch_private.current_stream(device.index)
+    optional = (*given, call.key_counts, *(call.offsets or ()), *extras[:-1])
+    tensors = [query, call.key, call.value, *call.mask, *mods.captures, *[t for t in optional if t is not None]]
+    settings = (
+        (device, stream, len(given), len(call.mask), call.plans is None, *[t is None for t in optional]),
+        (mods.program, repr(mods.floats), *mods.ints),  # as numbers, 0.0 and -0.0 would be equal
+        (call.scale, *call.block_size, call.bottom_right, call.options, extras.dropout_p, *learnable),
+        (os.environ.get("FLEXATTN_BACKEND"), debugging(), torch.are_deterministic_algorithms_enabled()),
+        query.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision,
+    )
+    reads_no_values = lambda: call.choose_backend(bool(given)).name != "TORCH" and not debugging()
+    return tapes.run(work, tensors, {} if call.plans is None else call.plans, settings, reads_no_values)
+
+
+def _forward(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     choice, results = call.choose_backend(), empty_results(call)
     if choice.name == "TORCH" or debugging():
         _check_values(call)
@@ -118,7 +166,7 @@ def forward(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     return results.out, results.lse, results.max_scores
 
 
-def backward(
+def _backward(
     call: Call,
     out: torch.Tensor,
     lse: torch.Tensor,
@@ -126,7 +174,6 @@ def backward(
     grad_lse: torch.Tensor | None,
     learnable: Sequence[bool],
 ) -> list[torch.Tensor]:
-    """The gradients of query, key, value, the learnable captures, and the sink if there is one."""
     choice, (dq, dk, dv) = call.choose_backend(backward=True), empty_input_gradients(call)
     captures, sink = call.mods.captures, call.extras.sink
     overlap = None if sink is None else lse.new_zeros(lse.shape)

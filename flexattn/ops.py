@@ -17,6 +17,7 @@ from flexattn.inductor import lowering
 from flexattn.inductor.target import interpreting
 from flexattn.sparsity.offsets import Offsets
 from flexattn.templates.problem import Extras
+from flexattn.tracing.closures import TENSOR_TYPES
 from flexattn.tracing.program import Mods
 
 Tensor = torch.Tensor
@@ -207,8 +208,10 @@ class _DirectAttention(torch.autograd.Function):
 
 
 def _is_plain(tensors: Sequence[Tensor]) -> bool:
-    plain = all(type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta for tensor in tensors)
-    return plain and not torch_private.dispatch_is_watched() and not torch.compiler.is_compiling()
+    for tensor in tensors:
+        if type(tensor) not in TENSOR_TYPES or tensor.is_meta:
+            return False
+    return not torch_private.dispatch_is_watched() and not torch.compiler.is_compiling()
 
 
 def _runs_directly(call: Call) -> bool:
@@ -217,9 +220,13 @@ def _runs_directly(call: Call) -> bool:
 
 def attention(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """The output, lse and maximum scores."""
-    if _runs_directly(call):
-        return _DirectAttention.apply(call, call.extras.sink, call.query, call.key, call.value, *call.mods.captures)
-    return _attention(*_unpack(call))
+    if not _runs_directly(call):
+        return _attention(*_unpack(call))
+    inputs = (call.extras.sink, call.query, call.key, call.value, *call.mods.captures)
+    learns = torch.is_grad_enabled() and True in [tensor is not None and tensor.requires_grad for tensor in inputs]
+    if learns or torch_private.transforms_autograd():
+        return _DirectAttention.apply(call, *inputs)
+    return execution.forward(call)
 
 
 def attention_weights(call: Call, heads: Tensor, rows: Tensor) -> Tensor:
@@ -236,9 +243,10 @@ def classify_blocks(mods: Mods, grid: Grid, device: torch.device) -> Tensor:
     return _classify_blocks(anchor, *_unpack_mods(mods), *settings, *grid.offsets)
 
 
-def blocks_for_call(mods: Mods, grid: Grid, query: Tensor) -> tuple[Tensor, dict[Any, Any]]:
-    """The states of a mask that the user never holds, and where its work lists are kept."""
+def blocks_for_call(mods: Mods, grid: Grid, query: Tensor) -> tuple[list[Tensor], dict[Any, Any]]:
+    """A mask that the user never holds, as `Call` takes it, and where its work lists are kept."""
     if _is_plain([query, *mods.captures, *grid.offsets]):
-        with torch.no_grad():
-            return classify_or_recall(mods, grid, query.device)
-    return classify_blocks(mods, grid, query.device), {}
+        states, plans = classify_or_recall(mods, grid, query.device)
+    else:
+        states, plans = classify_blocks(mods, grid, query.device), {}
+    return [states, *grid.offsets], plans

@@ -35,6 +35,7 @@ class Recording:
         self._while_recording = contextlib.ExitStack()
         self.plans = plans
         self.scale: float | None = None  # None saves the kernels a multiplication
+        self.grid: Grid | None = None  # of the mask, if the call built it
         self.groups: Sequence[str] | None = None  # the process groups that share the call, if its indices are global
 
     def __enter__(self) -> "Recording":
@@ -99,9 +100,8 @@ class Recording:
                 built = mask[0].shape if mask else (1, 1)
                 slices = [query.shape[axis] if varies[axis] else built[axis] if reads[axis] else 1 for axis in (0, 1)]
                 built_for = () if offsets is None else (offsets.cu_seqlens_q, offsets.cu_seqlens_k)
-                grid = Grid((*slices, query.shape[2], key.shape[2]), block_size, bottom_right, built_for)
-                states, plans = ops.blocks_for_call(mods, grid, query)
-                mask = [states, *built_for]
+                self.grid = Grid((*slices, query.shape[2], key.shape[2]), block_size, bottom_right, built_for)
+                mask, plans = ops.blocks_for_call(mods, self.grid, query)
         scale = None if PRESCALED in options.split() else self.scale
         settings = (scale, block_size, bottom_right, options)
         return Call(query, key, value, mask, mods, *settings, key_counts, offsets, extras, plans)

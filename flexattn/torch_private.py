@@ -10,8 +10,9 @@ from torch._dynamo.variables import higher_order_ops
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["FunctionalTensorMode", "HigherOrderOperator", "OpOverload", "pytree"]
+__all__ = ["FunctionalTensorMode", "HigherOrderOperator", "OpOverload", "TorchDispatchMode", "pytree"]
 
 
 def teach_dynamo(name: str, context: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -66,6 +67,17 @@ def saved_tensor_hooks() -> tuple[Any, Any] | None:
 def dispatch_is_watched() -> bool:
     """Whether a dispatch mode (tracing, selective checkpointing, a FLOP counter) expects to see each operator."""
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def transforms_autograd() -> bool:
+    """Whether forward-mode differentiation, `torch.func` or `torch.jit.trace` is at work. None needs grad mode."""
+    dual = torch.autograd.forward_ad._current_level >= 0
+    return dual or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+
+
+def current_stream(device_index: int) -> int:
+    """Its handle, in a tenth of the time that making a `torch.cuda.Stream` takes."""
+    return int(torch._C._cuda_getCurrentRawStream(device_index))
 
 
 def is_being_traced(argument: Any) -> bool:

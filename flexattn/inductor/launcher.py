@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flexattn import torch_private
+from flexattn import tapes, torch_private
 from flexattn.inductor import cache
 from flexattn.inductor.codegen import ModSource
 from flexattn.inductor.target import interpreting
@@ -63,7 +63,7 @@ def run(kernel: Any, programs: int, arguments: list[Any], options: dict[str, int
     if torch_private.is_being_traced(next((x for x in arguments if isinstance(x, torch.Tensor)), None)):
         torch.library.wrap_triton(kernel)[(programs,)](*arguments, **options)
     else:
-        kernel[(programs,)](*arguments, **options, enable_fp_fusion=True)
+        tapes.launch(kernel, programs, arguments, options | {"enable_fp_fusion": True})
 
 
 def _flatten(value: Any, flat: list[Any]) -> Any:

@@ -1,0 +1,213 @@
+"""From its third time a call skips the host's work. Whatever has changed by then must still be seen."""
+
+import functools
+import types
+from unittest import mock
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+from flexattn import BlockMask, and_masks, flex_attention, masks, mods, preparation, reference
+from flexattn.inductor.launcher import Template
+from flexattn.inductor.target import interpreting
+from tests.judge import assert_near, causal, check, on
+from tests.packed import check_packed, make_batch
+
+pytestmark = pytest.mark.filterwarnings("error:.*longer on the host:flexattn.PerformanceWarning")
+CPU = on("cpu")
+WINDOW = 3
+
+
+def spying(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def check_thrice(make_qkv, *args, **keywords):
+    """Returns whether the last call traced its mods, and whether it worked out its launches."""
+    for _ in range(2):
+        check(make_qkv(), *args, **keywords)
+    return checked_work(lambda: check(make_qkv(), *args, **keywords))
+
+
+def checked_work(action):
+    with spying(preparation.AttentionBody, "arguments") as traces, spying(Template, "launch") as launches:
+        action()
+    return traces.called, launches.called
+
+
+def test_third_call_only_repeats_the_launches(backend):
+    table, mask = backend.learnable(1, 9), backend.mask(masks.sliding_window(20), 40)
+    work = check_thrice(lambda: backend.qkv(1, 1, 40), mods.relative_bias(table), mask, learnable=[table])
+    assert work == (False, False)
+    table, mask = backend.learnable(1, 9), backend.mask(masks.sliding_window(20), 40)
+    for _ in range(2):  # a new mask has its work lists made, and then read
+        check(backend.qkv(1, 1, 40), mods.relative_bias(table), mask, learnable=[table])
+
+
+def test_repeated_launches_read_new_offsets(backend):
+    step = lambda lengths: check_packed(make_batch(backend, lengths, heads=(1, 1)))
+    step([9, 11])
+    step([20, 0])
+    assert checked_work(lambda: step([3, 17])) == (True, False)
+
+
+def test_launches_are_not_repeated_for_other_layouts_or_numbers(backend):
+    def call(q, k, v, zero=0.0, **keywords):
+        arguments = (q, k, v, lambda s, *_: s * (s.new_ones(()).copysign(s.new_full((), zero)) + 2))
+        assert_near(
+            flex_attention(*arguments, **keywords), reference.flex_attention(*arguments, **keywords), 2e-3, 0, ""
+        )
+
+    q, k, v = (tensor.detach() for tensor in backend.qkv(1, 1, 16))
+    for _ in range(3):
+        call(q, q, q)
+    for _ in range(3):
+        call(q, k, v)
+    call(q, k.mT, v)
+    call(q, torch.cat([k.new_zeros(1), k.flatten()])[1:].view_as(k), v)
+    call(q, k, v, zero=-1.0 if interpreting() else -0.0)  # the interpreter drops the sign of an argument of 0
+    call(q, k, v, scale=0.1)
+
+
+@pytest.mark.gpu
+def test_repeated_calls_on_other_streams_and_in_graphs(name):
+    gpu = on("cuda")
+    mask, stream = gpu.mask(causal, 300), torch.cuda.Stream()
+    assert check_thrice(lambda: gpu.qkv(1, 2, 300), block_mask=mask) == (False, False)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        assert check_thrice(lambda: gpu.qkv(1, 2, 300), block_mask=mask) == (False, False)
+        qkv, graph = gpu.qkv(1, 2, 300), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        out = flex_attention(*qkv, block_mask=mask)
+    mask._plans.clear()
+    torch.cuda.empty_cache()
+    graph.replay()
+    assert_near(out, reference.flex_attention(*qkv, block_mask=mask), 2e-3, 0, "out")
+
+
+@pytest.mark.gpu
+def test_repeated_calls_follow_the_switches(monkeypatch):
+    gpu = on("cuda")
+    qkv, bias = gpu.qkv(1, 2, 300), gpu.learnable(300)
+    step = lambda: check(qkv, lambda s, b, h, q, kv: s + bias[kv], learnable=[bias])
+    assert [checked_work(step)[1] for _ in range(3)][-1] is False
+    monkeypatch.setenv("FLEXATTN_BACKEND", "TRITON")
+    assert [checked_work(step)[1] for _ in range(3)] == [True, True, False]
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        assert checked_work(step)[1]
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.gpu
+def test_a_repeated_call_takes_no_more_memory(name):
+    gpu = on("cuda")
+    qkv, peaks = gpu.qkv(1, 3, 2048), []
+    for _ in range(3):
+        torch.cuda.reset_peak_memory_stats()
+        torch.autograd.grad(flex_attention(*qkv).sum(), qkv)
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert peaks[2] <= peaks[0]
+
+
+def small():
+    return CPU.qkv(1, 2, 8)
+
+
+def test_a_new_function_of_the_same_code_is_not_traced():
+    def step():
+        slopes, ids = CPU.learnable(2), torch.randint(2, (8,))
+        check(small(), mods.alibi(slopes), mask_mod=and_masks(causal, masks.documents(ids)), learnable=[slopes])
+
+    assert [checked_work(step)[0] for _ in range(4)] == [True, True, False, False]
+
+
+def test_changed_numbers_are_seen(monkeypatch):
+    closed, listed = 3, [3]
+
+    def inner(q, kv, default=3):
+        return (q - kv < closed) & (q - kv < listed[0]) & (q - kv < WINDOW) & (q - kv < default)
+
+    mask_mod = lambda b, h, q, kv: inner(q, kv)
+    assert check_thrice(small, mask_mod=mask_mod) == (False, False)
+    closed = 2
+    check(small(), mask_mod=mask_mod)
+    closed, listed[0] = 3, 2
+    check(small(), mask_mod=mask_mod)
+    listed[0], inner.__defaults__ = 3, (2,)
+    check(small(), mask_mod=mask_mod)
+    inner.__defaults__ = (3,)
+    monkeypatch.setitem(globals(), "WINDOW", 2)
+    check(small(), mask_mod=mask_mod)
+
+
+def as_attribute(size):
+    return lambda s, *_: s * size.value
+
+
+@pytest.mark.parametrize(
+    "make_mod",
+    [
+        lambda t: lambda s, b, h, q, kv: s * t.exp()[h],
+        lambda t: lambda s, b, h, q, kv: s * float(t[0]),
+        lambda t: lambda s, b, h, q, kv: s * t.tolist()[0],
+        lambda t: lambda s, b, h, q, kv: s if t[0] > 1 else -s,
+        lambda t: lambda s, b, h, q, kv: s * t[0],
+        lambda t: functools.partial(lambda factor, s, *_: s * factor.sum(), t),
+        lambda t: as_attribute(types.SimpleNamespace(value=t[0])),
+    ],
+)
+def test_mods_that_compute_on_their_own_are_always_traced(make_mod):
+    factors = torch.ones(2)
+    score_mod = make_mod(factors)
+    assert check_thrice(small, score_mod)[0]
+    factors += 1
+    check(small(), score_mod)
+
+
+def test_side_effects_happen_at_every_call():
+    calls = [0]
+
+    def counting(s, *_):
+        calls[0] += 1
+        return s
+
+    for _ in range(4):
+        calls[0] = 0
+        flex_attention(*small(), counting)
+        assert calls == [1]
+
+
+def test_a_changed_mask_is_seen():
+    mask = CPU.mask(causal, 8)
+    assert check_thrice(small, block_mask=mask) == (False, False)
+    mask.mask_mod = masks.sliding_window(2)
+    check(small(), block_mask=mask)
+    mask.mask_mod = causal
+    mask.kv_num_blocks.zero_()
+    assert not flex_attention(*small(), block_mask=mask).any()
+    with pytest.raises(ValueError, match="built for lengths"):
+        flex_attention(*small(), block_mask=CPU.mask(causal, 9))
+    check_thrice(small, block_mask=BlockMask.from_block_map(torch.ones(1, 1, 1, 1, dtype=torch.bool), 8))
+
+
+def test_dropout_autocast_and_checks_are_not_skipped():
+    qkv = small()
+    outs = [flex_attention(*qkv, dropout_p=0.5) for _ in range(4)]
+    assert not torch.equal(outs[2], outs[3])
+    assert check_thrice(small) == (False, False)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert [flex_attention(*qkv).dtype for _ in range(3)] == [torch.bfloat16] * 3
+    with pytest.raises(ValueError, match="cast them to one dtype"):
+        flex_attention(qkv[0], qkv[1].double(), qkv[2])
+
+
+def test_a_tangent_is_refused_and_never_dropped():
+    q, k, v = (tensor.detach() for tensor in small())
+    for _ in range(3):
+        flex_attention(q, k, v)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        flex_attention(forward_ad.make_dual(q, q), k, v)
