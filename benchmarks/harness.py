@@ -142,7 +142,7 @@ def checked_actions(
     tolerance: float = TOLERANCE,
 ) -> list[Callable[[], object]]:
     """The forward and the backward, once their results for the last head have proved right."""
-    for _ in range(3):  # flexattn repeats a call's launches from the third time on
+    for _ in range(4):  # by then flexattn only repeats its launches
         check_last_head(contender, results_of(attention, inputs), truth, tolerance)
     out = attention(*inputs[:3])
     return [lambda: attention(*inputs[:3]), lambda: torch.autograd.grad(out, inputs[:3], inputs[3], retain_graph=True)]

@@ -54,7 +54,10 @@ def test_every_backend_draws_the_same(backend):
     assert not torch.equal(first, drawn(backend, (2, 2, 150, 120), 0.3, seeded(flex_attention, 8), **BY_TORCH))
 
 
-@pytest.mark.parametrize(("dim", "block_size", "deterministic"), [(64, 128, False), (128, 128, False), (16, 48, True)])
+@pytest.mark.parametrize(
+    ("dim", "block_size", "deterministic"),
+    [(64, 128, False), (128, 128, False), (16, 48, True), pytest.param(192, 128, False, marks=pytest.mark.gpu)],
+)
 def test_gradients_match_the_reference_with_the_same_draw(backend, dim, block_size, deterministic):
     kept = drawn(backend, (2, 2, 150, 203), 0.3, seeded(flex_attention), **BY_TORCH)
     table, sink = backend.learnable(2, 65), backend.learnable(2)

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -22,7 +21,7 @@ from flexattn import (
     masks,
     reference,
 )
-from tests.judge import TOLERANCE, assert_near, captured, causal, check, on, seeded
+from tests.judge import TOLERANCE, assert_near, captured, causal, check, on
 from tests.packed import check_packed, make_batch
 
 pytestmark = pytest.mark.gpu
@@ -75,16 +74,12 @@ def test_wide_heads_with_many_items_for_each_block(dims):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("dims", [(256, 256), (192, 128)], ids=str)
-@pytest.mark.parametrize("feature", ["learnable", "repeatable", "dropout", "short blocks", "short", "long"])
+@pytest.mark.parametrize("feature", ["learnable", "repeatable", "short blocks", "short", "long"])
 def test_wide_heads_with(feature, dims):
     qkv, table, slope = GPU.qkv(2, 2, 320, dim=dims[0], value_dim=dims[1]), GPU.learnable(2, 640), GPU.learnable(2)
     score_mod = lambda s, b, h, q, kv: 5 * torch.tanh(s / 5) + table[h, q - kv] + slope[h] * (kv / 320)
     if feature in ("learnable", "repeatable"):
         check(qkv, score_mod, mask_mod=causal, learnable=[table, slope], deterministic=feature == "repeatable")
-    elif feature == "dropout":
-        sink = GPU.learnable(2)
-        with mock.patch.object(reference, "flex_attention", seeded(reference.flex_attention)):
-            check(qkv, attention=seeded(flex_attention), dropout_p=0.2, sink=sink, learnable=[sink])
     elif feature == "short blocks":
         block_map, sizes = GPU.tensor(torch.rand(2, 2, 5, 5) < 0.5), GPU.tensor([64, 40, 1, 0, 63])
         check(qkv, block_mask=BlockMask.from_block_map(block_map, 64, kv_block_sizes=sizes))

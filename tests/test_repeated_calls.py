@@ -1,4 +1,4 @@
-"""From its third time a call skips the host's work. Whatever has changed by then must still be seen."""
+"""A call that keeps coming skips the host's work. Whatever has changed must still be seen."""
 
 import functools
 import types
@@ -23,9 +23,9 @@ def spying(owner, name):
     return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
-def check_thrice(make_qkv, *args, **keywords):
+def check_repeatedly(make_qkv, *args, **keywords):
     """Returns whether the last call traced its mods, and whether it worked out its launches."""
-    for _ in range(2):
+    for _ in range(3 if make_qkv()[0].is_cuda else 2):  # there the first call leaves a mask with work lists
         check(make_qkv(), *args, **keywords)
     return checked_work(lambda: check(make_qkv(), *args, **keywords))
 
@@ -36,9 +36,9 @@ def checked_work(action):
     return traces.called, launches.called
 
 
-def test_third_call_only_repeats_the_launches(backend):
+def test_a_later_call_only_repeats_the_launches(backend):
     table, mask = backend.learnable(1, 9), backend.mask(masks.sliding_window(20), 40)
-    work = check_thrice(lambda: backend.qkv(1, 1, 40), mods.relative_bias(table), mask, learnable=[table])
+    work = check_repeatedly(lambda: backend.qkv(1, 1, 40), mods.relative_bias(table), mask, learnable=[table])
     assert work == (False, False)
     table, mask = backend.learnable(1, 9), backend.mask(masks.sliding_window(20), 40)
     for _ in range(2):  # a new mask has its work lists made, and then read
@@ -74,10 +74,10 @@ def test_launches_are_not_repeated_for_other_layouts_or_numbers(backend):
 def test_repeated_calls_on_other_streams_and_in_graphs(name):
     gpu = on("cuda")
     mask, stream = gpu.mask(causal, 300), torch.cuda.Stream()
-    assert check_thrice(lambda: gpu.qkv(1, 2, 300), block_mask=mask) == (False, False)
+    assert check_repeatedly(lambda: gpu.qkv(1, 2, 300), block_mask=mask) == (False, False)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        assert check_thrice(lambda: gpu.qkv(1, 2, 300), block_mask=mask) == (False, False)
+        assert check_repeatedly(lambda: gpu.qkv(1, 2, 300), block_mask=mask) == (False, False)
         qkv, graph = gpu.qkv(1, 2, 300), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         out = flex_attention(*qkv, block_mask=mask)
@@ -132,7 +132,7 @@ def test_changed_numbers_are_seen(monkeypatch):
         return (q - kv < closed) & (q - kv < listed[0]) & (q - kv < WINDOW) & (q - kv < default)
 
     mask_mod = lambda b, h, q, kv: inner(q, kv)
-    assert check_thrice(small, mask_mod=mask_mod) == (False, False)
+    assert check_repeatedly(small, mask_mod=mask_mod) == (False, False)
     closed = 2
     check(small(), mask_mod=mask_mod)
     closed, listed[0] = 3, 2
@@ -163,7 +163,7 @@ def as_attribute(size):
 def test_mods_that_compute_on_their_own_are_always_traced(make_mod):
     factors = torch.ones(2)
     score_mod = make_mod(factors)
-    assert check_thrice(small, score_mod)[0]
+    assert check_repeatedly(small, score_mod)[0]
     factors += 1
     check(small(), score_mod)
 
@@ -183,7 +183,7 @@ def test_side_effects_happen_at_every_call():
 
 def test_a_changed_mask_is_seen():
     mask = CPU.mask(causal, 8)
-    assert check_thrice(small, block_mask=mask) == (False, False)
+    assert check_repeatedly(small, block_mask=mask) == (False, False)
     mask.mask_mod = masks.sliding_window(2)
     check(small(), block_mask=mask)
     mask.mask_mod = causal
@@ -191,14 +191,14 @@ def test_a_changed_mask_is_seen():
     assert not flex_attention(*small(), block_mask=mask).any()
     with pytest.raises(ValueError, match="built for lengths"):
         flex_attention(*small(), block_mask=CPU.mask(causal, 9))
-    check_thrice(small, block_mask=BlockMask.from_block_map(torch.ones(1, 1, 1, 1, dtype=torch.bool), 8))
+    check_repeatedly(small, block_mask=BlockMask.from_block_map(torch.ones(1, 1, 1, 1, dtype=torch.bool), 8))
 
 
 def test_dropout_autocast_and_checks_are_not_skipped():
     qkv = small()
     outs = [flex_attention(*qkv, dropout_p=0.5) for _ in range(4)]
     assert not torch.equal(outs[2], outs[3])
-    assert check_thrice(small) == (False, False)
+    assert check_repeatedly(small) == (False, False)
     with torch.autocast("cpu", torch.bfloat16):
         assert [flex_attention(*qkv).dtype for _ in range(3)] == [torch.bfloat16] * 3
     with pytest.raises(ValueError, match="cast them to one dtype"):

@@ -136,7 +136,8 @@ def _read_in_tiles(roots: tuple[Node | None, ...]) -> set[int]:
 def _row_unit(capture: torch.Tensor) -> int:
     """The elements in 16 bytes, if the rows are contiguous and a whole number of those."""
     unit, (*strides, last_stride) = 16 // capture.element_size(), capture.stride()
-    return unit if last_stride == 1 and all(n % unit == 0 for n in (*strides, capture.shape[-1])) else 1
+    # Innermost first: under `torch.compile` each test becomes a guard, and the outer strides vary with more sizes.
+    return unit if last_stride == 1 and all(n % unit == 0 for n in (capture.shape[-1], *strides[::-1])) else 1
 
 
 @functools.lru_cache(maxsize=256)

@@ -143,7 +143,6 @@ def attention_backward_dkdv(
                 grads = load_rows(grad_out, q_rows, first, TILE_Q, not plain)
                 kept = kept_pairs(tile[1], site, context)
                 rounded_weights = only_kept(weights, kept, context).to(grads.dtype)
-                d_values = tl.dot(rounded_weights, grads, d_values, input_precision=PRECISION)
                 d_weights = tl.dot(values, tl.trans(grads), input_precision=PRECISION)
                 delta = load_row_term(row_terms[1] + start, first, site[2], TILE_Q)
                 spread = spread_of(d_weights, delta[None, :], kept, context)
@@ -151,6 +150,8 @@ def attention_backward_dkdv(
                     sums, weights, spread, product, tile, context, MODS, not plain, add_diagonals
                 )
                 d_product = product_gradient(factor, spread, product, tile, context, MODS, not plain)
+                # Any earlier, this product would hold the weights' registers through the next one, and spill.
+                d_values = tl.dot(rounded_weights, grads, d_values, input_precision=PRECISION)
                 d_keys = tl.dot(d_product.to(queries.dtype), queries, d_keys, input_precision=PRECISION)
                 entry = entry_after(visits, position, entry, adjacent, plain == 1)
         add_carried(sums, kv, site, context, MODS)
