@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +38,7 @@ class Call:
     offsets: Offsets | None = None
     extras: Extras = dataclasses.field(default_factory=Extras)
     plans: dict[Any, Any] | None = None
+    likeness: Hashable = None  # forwards that share one differ only in their tensors' values
 
     def choose_backend(self, backward: bool = False) -> selection.Choice:
         job = self._job()._replace(decodes=not backward and self._decodes())
@@ -127,28 +128,30 @@ def _on_tape(
     work: tapes.Work, call: Call, given: Sequence[torch.Tensor | None] = (), learnable: Sequence[bool] = ()
 ) -> Sequence[torch.Tensor]:
     """Everything that the launches depend on has to be listed here. A backward has `given` tensors."""
-    query, mods, extras = call.query, call.mods, call.extras
-    device, stream = query.device, None
+    query, stream = call.query, None
     if torch_private.dispatch_is_watched() or not (query.is_cuda or interpreting()):
         return work()
     if query.is_cuda:
-        if device.index != torch.cuda.current_device() or torch.is_autocast_enabled("cuda"):
-            with on_device(device):
+        index = query.get_device()
+        if index != torch.cuda.current_device() or torch.is_autocast_enabled("cuda"):
+            with on_device(query.device):
                 return _on_tape(work, call, given, learnable)
         if torch.cuda.is_current_stream_capturing():  # a CUDA graph must not read kept work lists
             return work()
-        stream = torch_private.current_stream(device.index)
-    optional = (*given, call.key_counts, *(call.offsets or ()), *extras[:-1])
-    tensors = [query, call.key, call.value, *call.mask, *mods.captures, *[t for t in optional if t is not None]]
-    settings = (
-        (device, stream, len(given), len(call.mask), call.plans is None, *[t is None for t in optional]),
-        (mods.program, repr(mods.floats), *mods.ints),  # as numbers, 0.0 and -0.0 would be equal
-        (call.scale, *call.block_size, call.bottom_right, call.options, extras.dropout_p, *learnable),
-        (os.environ.get("FLEXATTN_BACKEND"), debugging(), torch.are_deterministic_algorithms_enabled()),
-        query.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision,
-    )
+        stream = torch_private.current_stream(index)
+    tensors = [query, call.key, call.value, *call.mask, *call.mods.captures]
+    if (likeness := call.likeness) is None:
+        optional = (*given, call.key_counts, *(call.offsets or ()), *call.extras[:-1])
+        tensors += [tensor for tensor in optional if tensor is not None]
+        present = (len(given), len(call.mask), call.plans is None, *[tensor is None for tensor in optional])
+        mods = (call.mods.program, repr(call.mods.floats), *call.mods.ints)  # as numbers, 0.0 and -0.0 would be equal
+        settings = (call.scale, *call.block_size, call.bottom_right, call.options, call.extras.dropout_p, *learnable)
+        likeness = (query.device, tapes.layouts(tensors), present, mods, settings)
+    switches = (os.environ.get("FLEXATTN_BACKEND"), debugging(), torch.are_deterministic_algorithms_enabled())
+    precision = query.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision
     reads_no_values = lambda: call.choose_backend(bool(given)).name != "TORCH" and not debugging()
-    return tapes.run(work, tensors, {} if call.plans is None else call.plans, settings, reads_no_values)
+    kept = {} if call.plans is None else call.plans
+    return tapes.run(work, tensors, kept, (likeness, stream, switches, precision), reads_no_values)
 
 
 def _forward(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -222,12 +225,13 @@ def _blocks(call: Call) -> Blocks | None:
     blocks, size = states.stored(call.mask[0]), (call.block_size[0], call.block_size[1])
     if call.offsets is not None:
         return Blocks(blocks, size, built_for=call.mask[1:])
+    is_built = len(call.mask) == 1 and blocks.dtype != torch.bool
     if len(call.mask) > 1:
         listed = states.from_lists(call.mask, count_blocks(call.key.shape[2], size[1]))
         blocks = listed[(None,) * (4 - listed.ndim)]
     elif blocks.dtype == torch.bool:
         blocks = states.from_map(blocks, has_mod=lowering.outline(call.mods).mask is not None)
-    return Blocks(blocks, size, call.plans, call.key_counts)
+    return Blocks(blocks, size, call.plans, call.key_counts, is_built=is_built)
 
 
 def _check_values(call: Call) -> None:

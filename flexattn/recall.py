@@ -30,7 +30,7 @@ class _Checked(NamedTuple):
     grid: Grid | None  # if each call builds its mask
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _History:
     calls: int = 0
     checked: _Checked | None = None
@@ -68,14 +68,14 @@ def attend(query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any]) 
     mask, plans = ([], None) if block_mask is None else ([block_mask._states], block_mask._plans)
     if grid is not None:
         mask, plans = ops.blocks_for_call(mods, grid, query)
-    return ops.attention(Call(query, key, value, mask, mods, *settings, None, None, _NO_EXTRAS, plans))
+    return ops.attention(Call(query, key, value, mask, mods, *settings, None, None, _NO_EXTRAS, plans, history))
 
 
 def _signature(
     query: Tensor, key: Tensor, value: Tensor, tensors: list[Tensor], *,
     score_mod: Any, block_mask: Any, mask_mod: Any, sink: Any, kernel_options: Any, **plain: Any,
 ) -> list[Hashable]:  # fmt: skip
-    """All that `preparation.prepare` and the mods' traces depend on."""
+    """All that `preparation.prepare` and the mods' traces depend on, and the tensors' layouts."""
     ordinary = type(query) in TENSOR_TYPES and type(key) in TENSOR_TYPES and type(value) in TENSOR_TYPES
     if not ordinary or sink is not None or torch_private.dispatch_is_watched() or torch_private.transforms_autograd():
         raise NotPlainError
@@ -107,4 +107,5 @@ def _attend_and_learn(
         mods = dataclasses.replace(call.mods, captures=())
         settings = (call.scale, call.block_size, call.bottom_right, call.options)
         history.checked = _Checked(mods, [places[id(capture)] for capture in call.mods.captures], settings, stage.grid)
+        call.likeness = history
     return ops.attention(call)

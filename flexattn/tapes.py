@@ -27,6 +27,14 @@ Getter = Callable[[list[Any]], Any]
 _ALLOCATIONS = (torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.empty_permuted)
 
 
+@dataclasses.dataclass(frozen=True)
+class Derived:
+    """An argument that is made from a tensor, as a TMA descriptor is."""
+
+    tensor: Tensor
+    function: Callable[..., Any]
+
+
 class _Step(NamedTuple):
     function: Callable[..., Any]
     arguments: list[Any]  # with None wherever a getter has the place
@@ -107,34 +115,24 @@ class _Recorder(torch_private.TorchDispatchMode):
         if isinstance(argument, (tuple, list)) and any(isinstance(item, Tensor) for item in argument):
             slots = [None if item is None else self._slot(item) for item in argument]
             return lambda tensors: [None if slot is None else tensors[slot] for slot in slots]
-        if dataclasses.is_dataclass(argument):  # a TMA descriptor
-            fields = vars(argument) | {"base": None}
-            return functools.partial(_rebased, type(argument), fields, self._slot(vars(argument)["base"]))
+        if isinstance(argument, Derived):
+            derive, source = argument.function, self._slot(argument.tensor)
+            return lambda tensors: derive(tensors[source])
         return None
-
-
-def _rebased(kind: type, fields: dict[str, Any], slot: int, tensors: list[Any]) -> Any:
-    """Without the constructor, whose checks have passed for this layout."""
-    descriptor: Any = object.__new__(kind)
-    descriptor.__dict__ = {**fields, "base": tensors[slot]}
-    return descriptor
 
 
 _recorder: contextvars.ContextVar[_Recorder | None] = contextvars.ContextVar("flexattn_recorder", default=None)
 
 
-def launch(kernel: Any, programs: int, arguments: list[Any], options: dict[str, Any]) -> None:
-    """Launch a Triton kernel, and put that on the tape if one is being recorded."""
-    again = functools.partial(kernel[(programs,)], **options)
+def take_step(step: Callable[[], Any], repetition: Callable[[Any], tuple[Callable[..., None], list[Any]]]) -> None:
+    """For a step that is no operator. A tape gets the function and arguments that `repetition` makes of its result."""
     if (recorder := _recorder.get()) is None:
-        again(*arguments)
+        step()
         return
-    recorder.paused = True  # the interpreter works with tensors of its own, and gives no compiled kernel
-    compiled = again(*arguments)
+    recorder.paused = True  # Triton's interpreter works with tensors of its own
+    result = step()
     recorder.paused = False
-    if compiled is not None:
-        again = functools.partial(compiled[(programs, 1, 1)], stream=torch.cuda.current_stream().cuda_stream)
-    recorder.note(again, arguments)
+    recorder.note(*repetition(result))
 
 
 @dataclasses.dataclass
@@ -148,13 +146,18 @@ def _history(*signature: Hashable) -> _History:
     return _History()
 
 
+def layouts(tensors: list[Tensor]) -> tuple[Hashable, ...]:
+    """With their alignment, and which of them are the same."""
+    identities = [*map(id, tensors)]
+    return tuple([(t.shape, t.stride(), t.dtype, t.data_ptr() & 15, identities.index(id(t))) for t in tensors])
+
+
 def run(
-    work: Work, tensors: list[Tensor], kept: Kept, settings: Hashable, suits: Callable[[], bool]
+    work: Work, tensors: list[Tensor], kept: Kept, signature: tuple[Hashable, ...], suits: Callable[[], bool]
 ) -> Sequence[Tensor]:
-    """`work()`, which may depend only on `settings`, the layouts of `tensors` and the keys of `kept`, if it `suits`."""
-    lists, identities = kept.copy(), [*map(id, tensors)]  # another thread may be adding to the lists
-    layouts = [(t.shape, t.stride(), t.dtype, t.data_ptr() & 15, identities.index(id(t))) for t in tensors]
-    history = _history(settings, *layouts, *lists)
+    """`work()`. If it `suits`, its steps must follow from the signature and from the keys of `kept`."""
+    lists = kept.copy()  # another thread may be adding to them
+    history = _history(*signature, *lists)
     tensors = [*tensors, *[tensor for plan in lists.values() for tensor in plan]]
     if history.tape is not None:
         return history.tape.play(tensors, kept)

@@ -1,9 +1,12 @@
 """Every private, experimental or renamed Triton name that the library uses."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+import triton
 import triton.language as tl
 from triton._C.libtriton import ir
 from triton.experimental import gluon
@@ -18,6 +21,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from flexattn.tapes import Derived
+
 __all__ = [
     "TensorDescriptor",
     "fence_async_shared",
@@ -25,6 +30,7 @@ __all__ = [
     "gluon",
     "interpreted_libdevice",
     "mbarrier",
+    "ready_launch",
     "tma_add",
     "tma_load",
     "tma_store",
@@ -47,6 +53,48 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_add = getattr(tma, "async_atomic_add", _tma_add_by_builder)
 tma_store_wait = tma.store_wait
+
+
+def ready_launch(compiled: Any, programs: int, arguments: list[Any]) -> tuple[Callable[..., None], list[Any]]:
+    """A function that launches a compiled kernel on the current stream, and its arguments, as a tape takes them."""
+    grid, stream = (programs, 1, 1), torch.cuda.current_stream().cuda_stream
+    if triton.__version__.startswith("3.6.") and any(isinstance(x, TensorDescriptor) for x in arguments):
+        return _flat_launch(compiled, grid, stream, arguments)
+    derived = [_from_base(x) if isinstance(x, TensorDescriptor) else x for x in arguments]
+    return functools.partial(compiled[grid], stream=stream), derived
+
+
+def _flat_launch(compiled: Any, grid: Any, stream: int, arguments: list[Any]) -> tuple[Callable[..., None], list[Any]]:
+    """Triton 3.6 spends longer on unpacking descriptors in Python than on the launch. No kernel here has scratch."""
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    run, knobs = compiled.run, triton.knobs.runtime
+    flat = [*grid, stream, compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None]
+    flat += [compiled.packed_metadata, compiled.launch_metadata(grid, stream)]
+    flat += [knobs.launch_enter_hook, knobs.launch_exit_hook]
+    encode, layouts = triton.runtime.driver.active.utils.fill_tma_descriptor, iter(compiled.metadata.tensordesc_meta)
+    for argument in arguments:
+        if isinstance(argument, TensorDescriptor):
+            layout, extents = next(layouts), (argument.shape, argument.strides)
+            element = (layout["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[layout["elem_type"]])
+            fields = (layout["swizzle"], *element, layout["block_size"], *extents, 0)  # the last pads with zeros
+            flat.append(Derived(argument.base, lambda base, fields=fields: encode(base.data_ptr(), *fields)))
+            flat += [*argument.shape, *argument.strides]
+        else:
+            flat.append(argument)
+    return inspect.getclosurevars(run.launch).nonlocals["launcher"], flat
+
+
+def _from_base(descriptor: Any) -> Derived:
+    fields = vars(descriptor) | {"base": None}
+
+    def rebased(base: torch.Tensor) -> Any:
+        """Without the constructor, whose checks have passed for this layout."""
+        copy = object.__new__(TensorDescriptor)
+        copy.__dict__ = {**fields, "base": base}
+        return copy
+
+    return Derived(descriptor.base, rebased)
 
 
 class _InterpretedLibdevice:

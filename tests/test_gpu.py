@@ -19,6 +19,7 @@ from flexattn import (
     flex_attention,
     flex_attention_varlen,
     masks,
+    mods,
     reference,
 )
 from tests.judge import TOLERANCE, assert_near, captured, causal, check, on
@@ -86,6 +87,30 @@ def test_wide_heads_with(feature, dims):
     else:
         lengths = [70, 0, 129, 1] if feature == "short" else [2100, 0, 1300]
         check_packed(make_batch(GPU, lengths, padding=[3] * len(lengths), dims=dims), mask_mod=causal)
+
+
+@pytest.mark.parametrize("masking", ["none", "causal", "prefix", "aligned", "by hand"])
+def test_long_sequences_with_narrow_heads(name, masking):
+    """HOPPER's tiles are then 192 queries high, and straddle the blocks."""
+    lengths, mask = (4200, 1000), None
+    if masking == "prefix":
+        mask = GPU.mask(masks.prefix_lm(GPU.tensor([0, 700], torch.int32)), *lengths, batch=2)
+    elif masking != "none":
+        mask = GPU.mask(causal, *lengths, align="bottom_right" if masking == "aligned" else None)
+    if masking == "by hand":  # the blocks show and hide what the mod would not
+        mask._states.copy_(torch.randint(3, mask._states.shape))
+    check(GPU.qkv(2, 8, *lengths, 64, kv_heads=4), block_mask=mask, enable_gqa=True)
+
+
+def test_few_key_heads_for_many_queries(name):
+    """HOPPER's backward then repeats them."""
+    table, sink = GPU.learnable(12, 65), GPU.learnable(12)
+    scoring = {"score_mod": mods.relative_bias(table), "sink": sink, "learnable": [table, sink], "enable_gqa": True}
+    for kv_batch in (1, 2):
+        qkv = GPU.qkv(2, 12, 2100, 300, 64, kv_heads=2, kv_batch=kv_batch)
+        check(qkv, block_mask=GPU.mask(lambda b, h, q, kv: q >= kv + 100 * h, 2100, 300, heads=12), **scoring)
+    batch = make_batch(GPU, [3000, 1500], [900, 1000], padding=[3, 5], heads=(8, 2))
+    check_packed(batch, mask_mod=causal, enable_gqa=True)
 
 
 def test_more_sequences_heads_and_tiles_than_the_planning_takes_at_once(name):

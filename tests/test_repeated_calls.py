@@ -25,7 +25,7 @@ def spying(owner, name):
 
 def check_repeatedly(make_qkv, *args, **keywords):
     """Returns whether the last call traced its mods, and whether it worked out its launches."""
-    for _ in range(3 if make_qkv()[0].is_cuda else 2):  # there the first call leaves a mask with work lists
+    for _ in range(3):
         check(make_qkv(), *args, **keywords)
     return checked_work(lambda: check(make_qkv(), *args, **keywords))
 
@@ -60,9 +60,9 @@ def test_launches_are_not_repeated_for_other_layouts_or_numbers(backend):
         )
 
     q, k, v = (tensor.detach() for tensor in backend.qkv(1, 1, 16))
-    for _ in range(3):
+    for _ in range(4):
         call(q, q, q)
-    for _ in range(3):
+    for _ in range(4):
         call(q, k, v)
     call(q, k.mT, v)
     call(q, torch.cat([k.new_zeros(1), k.flatten()])[1:].view_as(k), v)
@@ -92,7 +92,7 @@ def test_repeated_calls_follow_the_switches(monkeypatch):
     gpu = on("cuda")
     qkv, bias = gpu.qkv(1, 2, 300), gpu.learnable(300)
     step = lambda: check(qkv, lambda s, b, h, q, kv: s + bias[kv], learnable=[bias])
-    assert [checked_work(step)[1] for _ in range(3)][-1] is False
+    assert [checked_work(step)[1] for _ in range(4)][-1] is False
     monkeypatch.setenv("FLEXATTN_BACKEND", "TRITON")
     assert [checked_work(step)[1] for _ in range(3)] == [True, True, False]
     torch.use_deterministic_algorithms(True, warn_only=True)
@@ -106,11 +106,11 @@ def test_repeated_calls_follow_the_switches(monkeypatch):
 def test_a_repeated_call_takes_no_more_memory(name):
     gpu = on("cuda")
     qkv, peaks = gpu.qkv(1, 3, 2048), []
-    for _ in range(3):
+    for _ in range(4):
         torch.cuda.reset_peak_memory_stats()
         torch.autograd.grad(flex_attention(*qkv).sum(), qkv)
         peaks.append(torch.cuda.max_memory_allocated())
-    assert peaks[2] <= peaks[0]
+    assert peaks[3] <= peaks[0]
 
 
 def small():

@@ -62,8 +62,15 @@ class Template:
 def run(kernel: Any, programs: int, arguments: list[Any], options: dict[str, int]) -> None:
     if torch_private.is_being_traced(next((x for x in arguments if isinstance(x, torch.Tensor)), None)):
         torch.library.wrap_triton(kernel)[(programs,)](*arguments, **options)
-    else:
-        tapes.launch(kernel, programs, arguments, options | {"enable_fp_fusion": True})
+        return
+    launch = functools.partial(kernel[(programs,)], **options, enable_fp_fusion=True)
+
+    def repetition(compiled: Any) -> tuple[Callable[..., None], list[Any]]:
+        from flexattn.triton_private import ready_launch  # this module is also imported where Triton is missing
+
+        return (launch, arguments) if interpreting() else ready_launch(compiled, programs, arguments)
+
+    tapes.take_step(lambda: launch(*arguments), repetition)
 
 
 def _flatten(value: Any, flat: list[Any]) -> Any:

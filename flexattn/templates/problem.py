@@ -19,6 +19,7 @@ class Blocks:
     plans: dict[Any, Any] | None = None  # where to keep work lists, if `states` can never change
     key_counts: torch.Tensor | None = None  # (key blocks,): how many leading keys of each are real
     built_for: Sequence[torch.Tensor] = ()  # a packed mask's own offsets; `sparsity.offsets` gives its states' layout
+    is_built: bool = False  # from the mod, in a dense batch
 
 
 class Extras(NamedTuple):

@@ -41,12 +41,12 @@ def describe(thing: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
     kind = type(thing)
     if kind in _VALUE_TYPES:
         return kind, thing
-    if kind in TENSOR_TYPES and not thing.is_nested:
+    if kind in TENSOR_TYPES and not thing.is_nested and thing.layout is torch.strided:
         for place, known in enumerate(tensors):
             if known is thing:
                 return place
         tensors.append(thing)
-        return thing.shape, thing.dtype, thing.device, thing.layout
+        return thing.shape, thing.stride(), thing.dtype, thing.device, thing.is_cuda and thing.data_ptr() & 15
     if kind is float:
         return thing.hex()  # 0.0 is not -0.0
     if id(thing) in _FIXTURES:

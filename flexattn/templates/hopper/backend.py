@@ -1,5 +1,6 @@
 """Launches the Hopper kernels."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -11,13 +12,14 @@ from flexattn.inductor.ir import BOTH, ancestors
 from flexattn.inductor.launcher import Template
 from flexattn.inductor.simplify import BY_PAIR, GENERAL, Simplified
 from flexattn.inductor.target import target_of
+from flexattn.sparsity.states import count_blocks
 from flexattn.templates import fixed_point, planning, row_passes, tabulation
 from flexattn.templates.hopper.backward import hopper_backward
 from flexattn.templates.hopper.descriptors import describe, describe_row_terms, product_depth, tile_width
 from flexattn.templates.hopper.dkdv import hopper_dkdv
 from flexattn.templates.hopper.dq import hopper_dq
 from flexattn.templates.hopper.forward import hopper_forward
-from flexattn.templates.hopper.ring import GROUP_ROWS, LAUNCH_REGISTERS
+from flexattn.templates.hopper.ring import GROUP_ROWS, LAUNCH_REGISTERS, TRIO_LAUNCH_REGISTERS
 from flexattn.templates.packing import Table
 from flexattn.templates.problem import Gradients, Problem, Results
 
@@ -28,24 +30,52 @@ _BACKWARD = Template(
 _DKDV = Template(hopper_dkdv, aligned=("query", "key", "value", "grad_out", "row_terms", "dk", "dv"), gluon=True)
 _DQ = Template(hopper_dq, aligned=("query", "key", "value", "grad_out", "dq"), gluon=True)
 
-#: Tiles for one compute group, of which two blocks share a processor, and for two groups.
+#: Tiles for one compute group, of which two blocks share a processor, and for two and three groups.
 _NARROW: int = GROUP_ROWS.value
-_WIDE = 2 * _NARROW
+_WIDE, _TALL = 2 * _NARROW, 3 * _NARROW
 
 #: Up to this mean length, a packed batch gains more from the narrow tiles' overlapping items than it loses in the loop.
 _SHORT_SEQUENCE = 768
 
+#: From this length, three groups gain more in the loop than their tall tiles lose on the diagonal and at the end.
+_LONG_SEQUENCE = 4096
+
+#: The backward shares out a key head's query heads until there are this many items for each processor, or until an
+#: item is left with this many queries.
+_ENOUGH_ITEMS, _FEWEST_QUERIES = 8, 4096
+
 
 def forward(problem: Problem, results: Results) -> None:
     mods = tabulation.prepare(problem)
-    tile_q, stats = min(_widest_tiles(problem)), row_passes.stats_of(problem, results)
-    tiles = (tile_q, _NARROW if _has_wide_heads(problem) else tile_q)
+    tiles, stats = _forward_tiles(problem, mods.simplified), row_passes.stats_of(problem, results)
     out = describe(results.out, _NARROW, problem.is_packed)
-    table = _launch_resident(_FORWARD, problem, mods, tiles, out=out, stats=stats, GROUPS=tile_q // _NARROW)
+    table = _launch_resident(_FORWARD, problem, mods, tiles, out=out, stats=stats, GROUPS=tiles[0] // _NARROW)
     row_passes.clear_padding(table, [results.out], stats=stats)
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
+    """A block has one tile of keys, so few key heads would leave processors idle. They are repeated as needed."""
+    copies = _key_head_copies(problem)
+    if copies == 1:
+        return _backward(problem, gradients)
+    key, value = (tensor.repeat_interleave(copies, 1) for tensor in (problem.key, problem.value))
+    parts = dataclasses.replace(gradients, dk=key.new_empty(key.shape), dv=value.new_empty(value.shape))
+    _backward(dataclasses.replace(problem, key=key, value=value), parts)
+    for total, part in ((gradients.dk, parts.dk), (gradients.dv, parts.dv)):
+        total.copy_(part.unflatten(1, (-1, copies)).sum(2))
+
+
+def _key_head_copies(problem: Problem) -> int:
+    """Each is left at least two query heads, since the kernel for one is compiled apart."""
+    (batch, kv_heads, kv_len, _), (_, heads, q_len, _) = problem.key.shape, problem.query.shape
+    group, items = heads // kv_heads, batch * kv_heads * count_blocks(kv_len, _WIDE)
+    queries = group * q_len // (1 if problem.offsets is None else problem.offsets.sequences)
+    wanted = _ENOUGH_ITEMS * target_of(problem.query.device).processors // items
+    most = max(1, min(group // 2, wanted, queries // _FEWEST_QUERIES))
+    return max(copies for copies in range(1, most + 1) if group % copies == 0)
+
+
+def _backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
     (tile_q, tile_kv), packed = _backward_tiles(problem, mods.simplified), problem.is_packed
     work = planning.schedule(problem, mods, tile_q, tile_kv, Kernel(True, True, _spare_tiles(problem)))
@@ -90,13 +120,13 @@ def _launch_resident(
 ) -> Table:
     """A kernel whose blocks draw tiles of queries until none is left."""
     work = planning.schedule(problem, mods, *tiles, Kernel(False, True, _spare_tiles(problem)))
-    sharing = 1 if tiles[0] == _WIDE or _has_wide_heads(problem) else 2
+    sharing = 1 if tiles[0] > _NARROW or _has_wide_heads(problem) else 2
     blocks = min(work.items, target_of(problem.query.device).processors * sharing)
     new_counter = problem.query.new_zeros if blocks < work.items else problem.query.new_empty
     template.launch(
         blocks,
         work.source,
-        _options(sharing),
+        {"num_warps": 4, "maxnreg": TRIO_LAUNCH_REGISTERS} if tiles[0] == _TALL else _options(sharing),
         query=describe(problem.query, _NARROW, problem.is_packed),
         key=describe(work.key, tiles[1], problem.is_packed, problem.has_short_blocks),
         value=describe(work.value, tiles[1], problem.is_packed, problem.has_short_blocks),
@@ -106,6 +136,19 @@ def _launch_resident(
         DEPTH=product_depth(problem.key),
     )
     return work.table
+
+
+def _forward_tiles(problem: Problem, mods: Simplified) -> tuple[int, int]:
+    tile = min(_widest_tiles(problem))
+    if _has_wide_heads(problem):
+        return tile, _NARROW
+    # With narrow heads the exponentials set the pace, and a third group hides more of them. It leaves no registers for
+    # a mod, and its tile straddles blocks, so neighbouring rows had better see the same keys, as under a causal mask.
+    mask, blocks = mods.masks["kv"], problem.blocks
+    alike = blocks is None or (blocks.is_built and mask.first is None and mask.rest is None)
+    bare = mods.score is None and problem.extras.seeds is None and _head_width(problem) == 64
+    long = not problem.is_packed and problem.query.shape[2] >= _LONG_SEQUENCE
+    return _TALL if tile == _WIDE and alike and bare and long else tile, tile
 
 
 def _backward_tiles(problem: Problem, mods: Simplified) -> tuple[int, int]:

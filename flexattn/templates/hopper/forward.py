@@ -26,6 +26,7 @@ from flexattn.templates.hopper.ring import (
     COMPUTE_REGISTERS,
     GROUP_ROWS,
     LOADER_REGISTERS,
+    TRIO_REGISTERS,
     accumulator_layout,
     height_of,
     in_registers,
@@ -56,7 +57,7 @@ def hopper_forward(
             [1],
             [LOADER_REGISTERS],
         )
-    else:
+    elif GROUPS == 2:
         gl.warp_specialize(
             [
                 (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH, 0)),
@@ -66,6 +67,29 @@ def hopper_forward(
             [4, 1],
             [COMPUTE_REGISTERS, LOADER_REGISTERS],
         )
+    else:
+        gl.warp_specialize(
+            [
+                (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH, 0)),
+                (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH, 1)),
+                (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH, 2)),
+                (load, (shared, (query,), key, value, drawn, sizes, walk, plan, items, context)),
+            ],
+            [4, 4, 1],
+            [TRIO_REGISTERS, TRIO_REGISTERS, LOADER_REGISTERS],
+        )
+
+
+@gluon.constexpr_function
+def baton_instruction(verb, group):
+    return f"bar.{verb} {8 + group % 3}, 256;"  # Triton's own barriers have lower numbers
+
+
+@gluon.jit
+def baton(shared, VERB: gl.constexpr, GROUP: gl.constexpr):
+    """Three groups start their products in turn: each syncs on its own barrier, and then arrives at the next one's."""
+    if shared.q.tiles.shape[0] == 3:
+        gl.inline_asm_elementwise(baton_instruction(VERB, GROUP), "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -103,15 +127,20 @@ def scale_rows(result, factor):
 
 
 @gluon.jit
-def visit(state, begin, end, visits, queries, shared, own, site, context, MODS, MASKED: gl.constexpr):
+def visit(
+    state, begin, end, visits, queries, shared, own, site, context, MODS, GROUP: gl.constexpr, MASKED: gl.constexpr
+):
     """Each turn computes one tile's softmax while the tensor cores multiply the tile before by its values."""
     TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
     step, words, result, peak, total = state
     for position in range(begin, end):
         weights = unpacked(words, shared.v.tiles.dtype, result.shape[1])
         entry = entry_at(visits, position)
-        product = start_product(queries, take(shared.k, step + 1))
+        keys = take(shared.k, step + 1)
+        baton(shared, "sync", GROUP)
+        product = start_product(queries, keys)
         pending = warpgroup_mma(weights, take(shared.v, step), result, is_async=True)
+        baton(shared, "arrive", GROUP + 1)
         tile_site = real_site(site, (entry >> 1) * TILE_KV, context)
         tile = open_tile(entry, own, site, context, MODS, TILE_KV, MASKED)
         product = warpgroup_mma_wait(1, deps=[product])
@@ -132,6 +161,8 @@ def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH: 
     VALUE_DIM: gl.constexpr = width_of(out.block_shape)
     # Narrow tiles leave registers for the queries, and then the next item's can be loaded meanwhile.
     HELD: gl.constexpr = TILE_KV == GROUP_ROWS and VALUE_DIM <= 128
+    if GROUP == 2:
+        baton(shared, "arrive", 0)
     turn = 0
     step = 0
     number = announced(shared, turn)
@@ -158,9 +189,9 @@ def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH: 
         exact, _, peak, total = weigh(product, tile, entry, peak, gl.zeros_like(peak), tile_site, context, MODS, True)
         state = (step, packed(exact, out.dtype), new_accumulator(VALUE_DIM), peak, total)
         if len(plan) > 1:
-            state = visit(state, 1, masked_count, visits, queries, shared, own, site, context, MODS, True)
+            state = visit(state, 1, masked_count, visits, queries, shared, own, site, context, MODS, GROUP, True)
         first_plain = gl.maximum(masked_count, 1)
-        state = visit(state, first_plain, count, visits, queries, shared, own, site, context, MODS, False)
+        state = visit(state, first_plain, count, visits, queries, shared, own, site, context, MODS, GROUP, False)
         step, words, result, peak, total = state
         weights = unpacked(words, out.dtype, VALUE_DIM)
         if not HELD:

@@ -16,6 +16,10 @@ LAUNCH_REGISTERS = {1: 168, 2: 128}
 COMPUTE_REGISTERS = gl.constexpr(240)
 LOADER_REGISTERS = gl.constexpr(24)
 
+#: The same for a block of three compute groups, which has 512 threads.
+TRIO_LAUNCH_REGISTERS = 128
+TRIO_REGISTERS = gl.constexpr(160)
+
 #: No sequence is longer.
 FAR = gl.constexpr(1 << 30)
 
