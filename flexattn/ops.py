@@ -220,10 +220,13 @@ def _runs_directly(call: Call) -> bool:
 
 def attention(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """The output, lse and maximum scores."""
-    if not _runs_directly(call):
-        return _attention(*_unpack(call))
+    return direct_attention(call) if _runs_directly(call) else _attention(*_unpack(call))
+
+
+def direct_attention(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """For plain tensors, where no mode has to see an operator."""
     inputs = (call.extras.sink, call.query, call.key, call.value, *call.mods.captures)
-    learns = torch.is_grad_enabled() and True in [tensor is not None and tensor.requires_grad for tensor in inputs]
+    learns = torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in inputs])
     if learns or torch_private.transforms_autograd():
         return _DirectAttention.apply(call, *inputs)
     return execution.forward(call)

@@ -68,7 +68,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any]) 
     mask, plans = ([], None) if block_mask is None else ([block_mask._states], block_mask._plans)
     if grid is not None:
         mask, plans = ops.blocks_for_call(mods, grid, query)
-    return ops.attention(Call(query, key, value, mask, mods, *settings, None, None, _NO_EXTRAS, plans, history))
+    return ops.direct_attention(Call(query, key, value, mask, mods, *settings, None, None, _NO_EXTRAS, plans, history))
 
 
 def _signature(
@@ -76,11 +76,13 @@ def _signature(
     score_mod: Any, block_mask: Any, mask_mod: Any, sink: Any, kernel_options: Any, **plain: Any,
 ) -> list[Hashable]:  # fmt: skip
     """All that `preparation.prepare` and the mods' traces depend on, and the tensors' layouts."""
-    ordinary = type(query) in TENSOR_TYPES and type(key) in TENSOR_TYPES and type(value) in TENSOR_TYPES
-    if not ordinary or sink is not None or torch_private.dispatch_is_watched() or torch_private.transforms_autograd():
+    if type(query) not in TENSOR_TYPES or query.is_meta or sink is not None:
         raise NotPlainError
-    signature = [describe(query, tensors), describe(key, tensors), describe(value, tensors)]
-    signature += (describe(score_mod, tensors), describe(mask_mod, tensors), repr((*plain.values(), kernel_options)))
+    if torch_private.dispatch_is_watched() or torch_private.transforms_autograd():
+        raise NotPlainError
+    signature = [describe(part, tensors) for part in (query, key, value)]
+    signature += [None if mod is None else describe(mod, tensors) for mod in (score_mod, mask_mod)]
+    signature.append(repr((*plain.values(), kernel_options)))
     if kernel_options is not None and type(kernel_options) is not dict:
         raise NotPlainError
     if block_mask is not None:
@@ -89,7 +91,7 @@ def _signature(
         signature += (describe(block_mask._states, tensors), describe(block_mask._mask_mod, tensors))
         signature += (block_mask._seq_lengths, *block_mask.BLOCK_SIZE, block_mask.align, *block_mask._open)
     device = "cuda" if query.is_cuda else query.device.type
-    autocast = device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
     return [*signature, autocast, torch.get_default_dtype(), torch.is_grad_enabled()]
 
 

@@ -9,6 +9,7 @@ from flexattn.inductor import codegen
 from flexattn.inductor.binding import CallMods
 from flexattn.inductor.codegen import Kernel, ModSource
 from flexattn.inductor.launcher import Float32, Literal, Template
+from flexattn.inductor.target import target_of
 from flexattn.inductor.writer import reads_a_tile
 from flexattn.sparsity.offsets import most_blocks
 from flexattn.sparsity.states import count_blocks
@@ -21,6 +22,10 @@ _LIST_TILES = Template(kernels.list_tiles, aligned=())
 
 #: How much of what the programs stream through may be in use at once, and still come from the L2 cache.
 _L2_BUDGET = 24 << 20
+
+#: The last group of heads has this many items for each processor, so that its light ones fill the time that its heavy
+#: ones take. With fewer, most processors would wait for a heavy item that was started late.
+_LAST_ROUNDS = 3
 
 #: A mask keeps no work list of more bytes. To make one of that size again is nothing beside the attention.
 _LARGEST_KEPT_PLAN = 16 << 20
@@ -111,14 +116,17 @@ def _dense_work(problem: Problem, tiling: _Tiling) -> dict[str, Any]:
     batch, heads = (problem.key if key_rows else problem.query).shape[:2]
     row_tiles, column_tiles = count_blocks(row_length, tiles[0]), count_blocks(column_length, tiles[1])
     columns_in_cache, sharing = _cache_room(problem, key_rows)
+    together = torch.sym_max(1, torch.sym_min(columns_in_cache // column_length * sharing, batch * heads))
+    last_items = _LAST_ROUNDS * target_of(problem.query.device).processors
     walk = (
         row_tiles,
         column_tiles,
         batch * heads,
         heads,
-        torch.sym_max(1, torch.sym_min(columns_in_cache // column_length * sharing, batch * heads)),
+        together,
         column_tiles - column_length // tiles[1],
         row_length // tiles[0] if key_rows else row_tiles,
+        torch.sym_max(0, batch * heads - torch.sym_max(together, count_blocks(last_items, row_tiles))),
     )
     plan: tuple[Any, ...] = ()
     if problem.blocks is not None:

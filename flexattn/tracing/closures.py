@@ -42,9 +42,9 @@ def describe(thing: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
     if kind in _VALUE_TYPES:
         return kind, thing
     if kind in TENSOR_TYPES and not thing.is_nested and thing.layout is torch.strided:
-        for place, known in enumerate(tensors):
+        for known in tensors:
             if known is thing:
-                return place
+                return [*map(id, tensors)].index(id(thing))
         tensors.append(thing)
         return thing.shape, thing.stride(), thing.dtype, thing.device, thing.is_cuda and thing.data_ptr() & 15
     if kind is float:

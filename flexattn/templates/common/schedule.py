@@ -5,7 +5,8 @@ Rows are queries in the forward and for dq, and keys for dk and dv. A packed bat
     sizes  (batch, heads, q_len, kv_len, kv batch, query heads for each kv head, what the alignment adds to q,
             how many (batch entry, query head) pairs read each slice of K and V)
     walk   (row tiles, column tiles, batch * heads on the rows' side, those heads, how many heads share the L2 cache,
-            whether the last column tile overhangs, the first row tile whose every visit needs bounds),
+            whether the last column tile overhangs, the first row tile whose every visit needs bounds,
+            how many heads come before the last group),
            and then the batch size if a head's batch entries should run side by side
     plan   (counts, entries, order, batch stride, head stride): see `planning.Plan`; absent when there is no mask.
            In a packed batch: (counts, entries, the head stride of each)
@@ -52,20 +53,21 @@ def has_rows(number, items, KEY_ROWS: tl.constexpr):
 
 @triton.jit
 def locate(number, sizes, walk, plan, items, KEY_ROWS: tl.constexpr):
-    """Heavy tiles go first, within heads that fit in L2 together."""
+    """Heavy tiles go first, within groups of heads: those that fit in L2 together, and then a last group."""
     if len(items) > 1:
         record = items[0] + number.to(tl.int64) * ITEM_FIELDS
         return recorded(record, SEQUENCE), recorded(record, HEAD), recorded(record, ROW_TILE), record
     else:
         row_tiles, _, slices, heads, together = walk[:5]
-        first = number // (together * row_tiles) * together
+        is_last = number >= walk[7] * row_tiles
+        first = tl.where(is_last, walk[7], number // (together * row_tiles) * together)
         rest = number - first * row_tiles
-        count = tl.minimum(together, slices - first)
+        count = tl.where(is_last, slices - first, tl.minimum(together, walk[7] - first))
         row_tile = rest // count
         which = first + rest - row_tile * count
-        if len(walk) > 7:
-            h = which // walk[7]
-            b = which - h * walk[7]
+        if len(walk) > 8:
+            h = which // walk[8]
+            b = which - h * walk[8]
         else:
             b = which // heads
             h = which - b * heads

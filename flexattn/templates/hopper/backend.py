@@ -36,6 +36,7 @@ _WIDE, _TALL = 2 * _NARROW, 3 * _NARROW
 
 #: Up to this mean length, a packed batch gains more from the narrow tiles' overlapping items than it loses in the loop.
 _SHORT_SEQUENCE = 768
+_L2_BYTES = 50 << 20
 
 #: From this length, three groups gain more in the loop than their tall tiles lose on the diagonal and at the end.
 _LONG_SEQUENCE = 4096
@@ -152,7 +153,9 @@ def _forward_tiles(problem: Problem, mods: Simplified) -> tuple[int, int]:
 
 
 def _backward_tiles(problem: Problem, mods: Simplified) -> tuple[int, int]:
-    if problem.repeatable or _has_wide_heads(problem):
+    # Over few keys, a second pass costs less than dq's float32 sum, once that is too large for the L2 cache.
+    bound_by_memory = problem.key.shape[2] <= _SHORT_SEQUENCE and 4 * problem.query.numel() > _L2_BYTES
+    if problem.repeatable or bound_by_memory or _has_wide_heads(problem):
         return _NARROW, _NARROW
     tile_q, tile_kv = _widest_tiles(problem)
     # Narrow heads leave registers for twice the queries, unless the score_mod or dropout needs them.

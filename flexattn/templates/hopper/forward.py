@@ -12,6 +12,8 @@ from flexattn.templates.common.schedule import (
 )
 from flexattn.templates.common.scores import (
     BASE_2,
+    FETCH,
+    SCORE,
     across,
     down,
     finish_rows,
@@ -154,13 +156,21 @@ def visit(
     return step, words, result, peak, total
 
 
+@gluon.constexpr_function
+def can_hold_queries(shape, tile_kv, value_dim, needy):
+    """`needy`: a mod, a look-up of states or dropout wants the registers that a wide tile of scores leaves."""
+    groups = shape[0]
+    return groups < 3 and value_dim <= 128 and (tile_kv == 64 or not needy)
+
+
 @gluon.jit
 def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH: gl.constexpr, GROUP: gl.constexpr):
     TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(TILE_KV))
     VALUE_DIM: gl.constexpr = width_of(out.block_shape)
-    # Narrow tiles leave registers for the queries, and then the next item's can be loaded meanwhile.
-    HELD: gl.constexpr = TILE_KV == GROUP_ROWS and VALUE_DIM <= 128
+    # In registers, the queries save shared memory's bandwidth, and the next item's can be loaded meanwhile.
+    NEEDY: gl.constexpr = MODS[SCORE] is not None or MODS[FETCH] is not None or len(context[2]) + len(context[4]) > 2
+    HELD: gl.constexpr = can_hold_queries(shared.q.tiles.shape, TILE_KV, VALUE_DIM, NEEDY)
     if GROUP == 2:
         baton(shared, "arrive", 0)
     turn = 0
