@@ -10,7 +10,7 @@ from torch.nn.attention import flex_attention as pytorch_flex
 import flexattn
 from examples.train_gpt import GPT, SIZES, train
 
-STEPS = 300
+STEPS = 100
 CURVES = Path("build/training.png")
 
 

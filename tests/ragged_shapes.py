@@ -14,8 +14,8 @@ from flexattn import (
 )
 
 
-def run(label, attention, q_shape, kv_shape, backend, **keywords):
-    shapes = ((*q_shape, 80), (*kv_shape, 80), (*kv_shape, 40))
+def run(label, attention, q_shape, kv_shape, backend, dims=(80, 40), **keywords):
+    shapes = ((*q_shape, dims[0]), (*kv_shape, dims[0]), (*kv_shape, dims[1]))
     q, k, v = (torch.randn(shape).to("cuda", torch.bfloat16).requires_grad_() for shape in shapes)
     table = torch.randn(2, 50).cuda().requires_grad_()
     score_mod = lambda s, b, h, q, kv: s * table[h, kv] + table[h, q - kv]  # mostly out of range
@@ -33,6 +33,13 @@ def dense(backend):
         mask_mod = lambda b, h, q, kv, flags=flags: flags[kv] & (q >= kv)
         mask = create_block_mask(mask_mod, None, None, q_len, kv_len, BLOCK_SIZE=size, align="bottom_right")
         run((q_len, kv_len, size), flex_attention, (2, 2, q_len), (2, 1, kv_len), backend, block_mask=mask)
+
+
+def other_tiles(backend):
+    """Those for wide heads, and the tall ones for long sequences of narrow heads."""
+    causal = lambda b, h, q, kv: q >= kv
+    run("wide", flex_attention, (2, 2, 131), (2, 1, 67), backend, (136, 200), mask_mod=causal)
+    run("tall", flex_attention, (1, 2, 8200), (1, 1, 131), backend, (40, 40), mask_mod=causal, score_mod=None)
 
 
 def pair_biases(backend):
@@ -92,6 +99,6 @@ def regularised(backend):
 
 
 if __name__ == "__main__":
-    groups = (dense, pair_biases, packed, mapped, few_queries, paged, regularised)
+    groups = (dense, other_tiles, pair_biases, packed, mapped, few_queries, paged, regularised)
     for backend, cases in itertools.product(("HOPPER", "TRITON"), groups):
         cases(backend)

@@ -92,7 +92,7 @@ def test_wide_heads_with(feature, dims):
 @pytest.mark.parametrize("masking", ["none", "causal", "prefix", "aligned", "by hand"])
 def test_long_sequences_with_narrow_heads(name, masking):
     """HOPPER's tiles are then 192 queries high, and straddle the blocks."""
-    lengths, mask = (4200, 1000), None
+    lengths, mask = (8250, 600), None
     if masking == "prefix":
         mask = GPU.mask(masks.prefix_lm(GPU.tensor([0, 700], torch.int32)), *lengths, batch=2)
     elif masking != "none":
@@ -100,6 +100,11 @@ def test_long_sequences_with_narrow_heads(name, masking):
     if masking == "by hand":  # the blocks show and hide what the mod would not
         mask._states.copy_(torch.randint(3, mask._states.shape))
     check(GPU.qkv(2, 8, *lengths, 64, kv_heads=4), block_mask=mask, enable_gqa=True)
+
+
+def test_many_short_sequences(name):
+    """HOPPER's backward then takes two passes."""
+    check(GPU.qkv(60, 16, 130, dim=128), mask_mod=causal)
 
 
 def test_few_key_heads_for_many_queries(name):

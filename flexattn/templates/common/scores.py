@@ -106,7 +106,7 @@ def visible_pairs(tile, entry, site, context, MODS, KEY_ROWS: tl.constexpr):
     last = tl.where(place[5] < site[3], site[2] + site[4] - 1 - base, -1) if KEY_ROWS else site[3] - 1 - base
     if len(context[2]) > 1:
         kv = place[5]
-        if not KEY_ROWS and len(context[3]) == 1 and context[2][6] % place[5].shape[1] == 0:
+        if not KEY_ROWS and len(context[3]) == 1 and tl.constexpr(context[2][6]) % place[5].shape[1] == 0:
             kv = (entry >> 1) * place[5].shape[1]  # only the rows straddle blocks, so a row has one state
         state = pair_states(q, kv, site, context)
         last = tl.where(state != 0, last, -1)
