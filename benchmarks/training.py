@@ -1,7 +1,9 @@
 """The example's GPT on flexattn and on PyTorch's flex: `python -m benchmarks.training`. It needs a GPU."""
 
+import functools
 import statistics
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from matplotlib.figure import Figure
@@ -13,12 +15,18 @@ from examples.train_gpt import GPT, SIZES, train
 STEPS = 100
 CURVES = Path("build/training.png")
 
+#: With a relative bias, its default of three stages does not fit in shared memory.
+PYTORCH = SimpleNamespace(
+    create_block_mask=pytorch_flex.create_block_mask,
+    flex_attention=functools.partial(pytorch_flex.flex_attention, kernel_options={"num_stages": 2}),
+)
+
 
 def main(device: str = "cuda") -> None:
     """Both start from the same weights and see the same batches. Mask building is compiled with the step, and timed."""
     figure, rows = Figure((6, 4), layout="constrained"), []
     ax = figure.subplots()
-    for name, library in (("flexattn", flexattn), ("PyTorch's flex", pytorch_flex)):
+    for name, library in (("flexattn", flexattn), ("PyTorch's flex", PYTORCH)):
         torch.manual_seed(0)
         losses, seconds = train(GPT(SIZES[device]).to(device), STEPS, device, library)
         ax.plot(losses, label=name, linewidth=1)

@@ -23,7 +23,7 @@ KNOWN_SPILLS = {
 
 @pytest.mark.parametrize("case_name", CASES)
 def test_inner_loops_gain_no_spills(case_name):
-    case, length = CASES[case_name], 4096
+    case, length = CASES[case_name], 8192
     mask = case.mask_mod and create_block_mask(case.mask_mod, None, None, length, length, "cpu")
     with offline.compiling("sm90", "HOPPER") as kernels:
         attention = lambda *qkv: flex_attention(*qkv, case.score_mod, mask)

@@ -25,7 +25,7 @@ _L2_BUDGET = 24 << 20
 
 #: The last group of heads has this many items for each processor, so that its light ones fill the time that its heavy
 #: ones take. With fewer, most processors would wait for a heavy item that was started late.
-_LAST_ROUNDS = 3
+_LAST_ROUNDS = 4
 
 #: A mask keeps no work list of more bytes. To make one of that size again is nothing beside the attention.
 _LARGEST_KEPT_PLAN = 16 << 20

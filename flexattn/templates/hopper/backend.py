@@ -38,8 +38,9 @@ _WIDE, _TALL = 2 * _NARROW, 3 * _NARROW
 _SHORT_SEQUENCE = 768
 _L2_BYTES = 50 << 20
 
-#: From this length, three groups gain more in the loop than their tall tiles lose on the diagonal and at the end.
-_LONG_SEQUENCE = 4096
+#: From these lengths, without a mask and with one, three groups gain more in the loop than their tall tiles lose at the
+#: end and on the diagonal.
+_LONG_SEQUENCE, _LONG_MASKED_SEQUENCE = 2048, 6144
 
 #: The backward shares out a key head's query heads until there are this many items for each processor, or until an
 #: item is left with this many queries.
@@ -148,7 +149,7 @@ def _forward_tiles(problem: Problem, mods: Simplified) -> tuple[int, int]:
     mask, blocks = mods.masks["kv"], problem.blocks
     alike = blocks is None or (blocks.is_built and mask.first is None and mask.rest is None)
     bare = mods.score is None and problem.extras.seeds is None and _head_width(problem) == 64
-    long = not problem.is_packed and problem.query.shape[2] >= _LONG_SEQUENCE
+    long = not problem.is_packed and problem.query.shape[2] >= (_LONG_MASKED_SEQUENCE if blocks else _LONG_SEQUENCE)
     return _TALL if tile == _WIDE and alike and bare and long else tile, tile
 
 
