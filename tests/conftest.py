@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 
+from flexattn import recall, tapes
 from flexattn.inductor.target import has_triton, interpreting
 from tests.judge import Backend, on
 
@@ -67,6 +68,8 @@ def pytest_collection_modifyitems(config, items):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+    recall._history.cache_clear()
+    tapes._history.cache_clear()  # some tests patch what a tape takes for constant
 
 
 @pytest.fixture(params=BACKENDS)

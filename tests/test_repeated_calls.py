@@ -1,7 +1,9 @@
 """A call that keeps coming skips the host's work. Whatever has changed must still be seen."""
 
 import functools
+import gc
 import types
+import weakref
 from unittest import mock
 
 import pytest
@@ -111,6 +113,19 @@ def test_a_repeated_call_takes_no_more_memory(name):
         torch.autograd.grad(flex_attention(*qkv).sum(), qkv)
         peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[3] <= peaks[0]
+
+
+def test_no_tensor_is_kept(backend):
+    gc.disable()
+    try:
+        for _ in range(4):
+            qkv, slopes = backend.qkv(1, 1, 16), backend.learnable(1)
+            out = flex_attention(*qkv, mods.alibi(slopes))
+            references = [*map(weakref.ref, (*qkv, slopes, out, *torch.autograd.grad(out.sum(), [*qkv, slopes])))]
+            del qkv, slopes, out
+            assert [reference() for reference in references] == [None] * 9
+    finally:
+        gc.enable()
 
 
 def small():
