@@ -56,6 +56,8 @@ def private_names():
 
 @pytest.mark.parametrize("name", private_names())
 def test_private_name_is_still_there(name):
+    if "._cuda_" in name and not torch.backends.cuda.is_built():
+        pytest.skip("only a build for GPUs has it, or needs it")
     found = torch
     for part in name.split(".")[1:]:
         if inspect.ismodule(found) and not hasattr(found, part):
