@@ -116,7 +116,9 @@ def test_a_repeated_call_takes_no_more_memory(name):
 
 
 def test_no_tensor_is_kept(backend):
+    """Without autograd's thread for a GPU, which lets go of the gradients a little after it hands them over."""
     gc.disable()
+    torch.autograd.set_multithreading_enabled(False)
     try:
         for _ in range(4):
             qkv, slopes = backend.qkv(1, 1, 16), backend.learnable(1)
@@ -125,6 +127,7 @@ def test_no_tensor_is_kept(backend):
             del qkv, slopes, out
             assert [reference() for reference in references] == [None] * 9
     finally:
+        torch.autograd.set_multithreading_enabled(True)
         gc.enable()
 
 

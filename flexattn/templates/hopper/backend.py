@@ -71,7 +71,7 @@ def _key_head_copies(problem: Problem) -> int:
     """Each is left at least two query heads, since the kernel for one is compiled apart."""
     (batch, kv_heads, kv_len, _), (_, heads, q_len, _) = problem.key.shape, problem.query.shape
     group, items = heads // kv_heads, batch * kv_heads * count_blocks(kv_len, _WIDE)
-    queries = group * q_len // (1 if problem.offsets is None else problem.offsets.sequences)
+    queries = group * q_len // (1 if problem.offsets is None else max(1, problem.offsets.sequences))
     wanted = _ENOUGH_ITEMS * target_of(problem.query.device).processors // items
     most = max(1, min(group // 2, wanted, queries // _FEWEST_QUERIES))
     return max(copies for copies in range(1, most + 1) if group % copies == 0)
