@@ -27,6 +27,7 @@ def main(device: str = "cuda") -> None:
     figure, rows = Figure((6, 4), layout="constrained"), []
     ax = figure.subplots()
     for name, library in (("flexattn", flexattn), ("PyTorch's flex", PYTORCH)):
+        torch.compiler.reset()  # Dynamo puts no guard on a module that is an argument, and would reuse its graph
         torch.manual_seed(0)
         losses, seconds = train(GPT(SIZES[device]).to(device), STEPS, device, library)
         ax.plot(losses, label=name, linewidth=1)
