@@ -24,8 +24,7 @@ def make_forward(case: Case, device: str) -> Attention | None:
     layout = (offsets, offsets, max(case.documents), max(case.documents))
 
     def packed(*qkv: torch.Tensor) -> torch.Tensor:
-        return flash.flash_attn_varlen_func(*(x[0].transpose(0, 1) for x in qkv), *layout, **options).transpose(0, 1)[
-            None
-        ]
+        out = flash.flash_attn_varlen_func(*(x[0].transpose(0, 1) for x in qkv), *layout, **options)
+        return out.transpose(0, 1)[None]
 
     return packed

@@ -21,7 +21,7 @@ from flexattn.templates.tiled.weights import fill_weights
 from flexattn.tracing.program import Mods
 
 
-@dataclasses.dataclass(slots=True)  # a frozen one takes five times as long to make
+@dataclasses.dataclass(slots=True)  # not frozen, which would be slower to make at each call
 class Call:
     """The arguments of the `flexattn::attention` operator."""
 

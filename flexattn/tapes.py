@@ -79,7 +79,7 @@ class _Recorder(torch_private.TorchDispatchMode):
         keywords = torch_private.pytree.tree_leaves(kwargs)
         if not all(isinstance(part, Tensor) for part in parts) or any(isinstance(x, Tensor) for x in keywords):
             self.obstacle = f"they call {func}"
-        elif func.overloadpacket in _ALLOCATIONS:  # which this function makes in half the time
+        elif func.overloadpacket in _ALLOCATIONS:  # made without an operator's generic argument parsing
             allocate = functools.partial(torch.empty_strided, dtype=made.dtype, device=made.device)
             self.note(allocate, (made.shape, made.stride()), parts)
         else:

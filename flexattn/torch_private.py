@@ -76,7 +76,7 @@ def transforms_autograd() -> bool:
 
 
 def current_stream(device_index: int) -> int:
-    """Its handle, in a tenth of the time that making a `torch.cuda.Stream` takes."""
+    """Its handle, without the cost of making a `torch.cuda.Stream`."""
     return int(torch._C._cuda_getCurrentRawStream(device_index))
 
 
