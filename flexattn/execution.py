@@ -39,6 +39,11 @@ class Call:
     extras: Extras = dataclasses.field(default_factory=Extras)
     plans: dict[Any, Any] | None = None
     likeness: Hashable = None  # forwards that share one differ only in their tensors' values
+    rehearsed_for: torch.device | None = None  # the tensors are then meta tensors
+
+    @property
+    def device(self) -> torch.device:
+        return self.rehearsed_for or self.query.device
 
     def choose_backend(self, backward: bool = False) -> selection.Choice:
         job = self._job()._replace(decodes=not backward and self._decodes())
@@ -51,7 +56,7 @@ class Call:
 
     def _job(self) -> selection.Job:
         head_dims = (self.key.shape[3], self.value.shape[3])
-        return selection.Job(self.query.device, self.query.dtype, head_dims, packaged=self._is_packaged())
+        return selection.Job(self.device, self.query.dtype, head_dims, packaged=self._is_packaged())
 
     def _is_packaged(self) -> bool:
         """Only the portable templates can become part of a package, which then runs without this library."""
@@ -107,7 +112,7 @@ def empty_input_gradients(call: Call) -> list[torch.Tensor]:
 
 
 def forward(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    out, lse, max_scores = _on_tape(functools.partial(_forward, call), call)
+    out, lse, max_scores = _on_tape(functools.partial(run_forward, call), call)
     return out, lse, max_scores
 
 
@@ -121,7 +126,7 @@ def backward(
 ) -> list[torch.Tensor]:
     """The gradients of query, key, value, the learnable captures, and the sink if there is one."""
     given = (out, lse, grad_out, grad_lse)
-    return list(_on_tape(functools.partial(_backward, call, *given, learnable), call, given, learnable))
+    return list(_on_tape(functools.partial(run_backward, call, *given, learnable), call, given, learnable))
 
 
 def _on_tape(
@@ -154,14 +159,14 @@ def _on_tape(
     return tapes.run(work, tensors, kept, (likeness, stream, switches, precision), reads_no_values)
 
 
-def _forward(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def run_forward(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     choice, results = call.choose_backend(), empty_results(call)
     if choice.name == "TORCH" or debugging():
         _check_values(call)
     if call.is_empty:
         results.clear(call.extras.sink, call.offsets)
         return results.out, results.lse, results.max_scores
-    with on_device(call.query.device):
+    with on_device(call.device):
         problem = problem_of(call, backward=False)
         if debugging() and choice.name != "TORCH":
             tiled.forward(problem, results)  # for its checks of the mods' indices
@@ -169,7 +174,7 @@ def _forward(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     return results.out, results.lse, results.max_scores
 
 
-def _backward(
+def run_backward(
     call: Call,
     out: torch.Tensor,
     lse: torch.Tensor,
@@ -186,7 +191,7 @@ def _backward(
     else:
         grad_lse = None if grad_lse is None else grad_lse.contiguous()
         gradients = Gradients(out, lse.contiguous(), grad_out, grad_lse, dq, dk, dv, sums, overlap)
-        with on_device(call.query.device):
+        with on_device(call.device):
             choice.load().backward(problem_of(call, backward=True), gradients)
     results = [dq, dk, dv, *(total.to(captures[slot].dtype) for slot, total in sums.items())]
     if sink is not None and overlap is not None:
@@ -205,18 +210,16 @@ def weights(call: Call, heads: torch.Tensor, rows: torch.Tensor) -> torch.Tensor
     _check_values(call)
     result = empty_weights(call.query, call.key, heads, rows).zero_()
     if result.numel():
-        with on_device(call.query.device):
+        with on_device(call.device):
             fill_weights(problem_of(call, backward=False), heads, rows, result)
     return result
 
 
 def problem_of(call: Call, backward: bool) -> Problem:
     call.mods.check_operands()
-    inputs, chosen = (call.query, call.key, call.value), options.decode(call.options, backward)
-    masking = (_blocks(call), call.bottom_right)
-    return Problem(
-        *inputs, call.mods, call.scale, *masking, chosen.tuning, chosen.repeatable, call.offsets, call.extras
-    )
+    chosen = options.decode(call.options, backward)
+    inputs = (call.query, call.key, call.value, call.mods, call.scale, _blocks(call), call.bottom_right)
+    return Problem(*inputs, chosen.tuning, chosen.repeatable, call.offsets, call.extras, call.rehearsed_for)
 
 
 def _blocks(call: Call) -> Blocks | None:

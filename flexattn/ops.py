@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from flexattn import execution, selection, torch_private
+from flexattn import execution, rehearsal, selection, torch_private
 from flexattn.classification import Grid, classify, classify_or_recall
 from flexattn.errors import debugging, warn_once
 from flexattn.execution import Call
@@ -227,6 +227,8 @@ def direct_attention(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """For plain tensors, where no mode has to see an operator."""
     inputs = (call.extras.sink, call.query, call.key, call.value, *call.mods.captures)
     learns = torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in inputs])
+    if learns and call.query.is_cuda:
+        rehearsal.compile_ahead(call)
     if learns or torch_private.transforms_autograd():
         return _DirectAttention.apply(call, *inputs)
     return execution.forward(call)

@@ -31,6 +31,7 @@ __all__ = [
     "interpreted_libdevice",
     "mbarrier",
     "ready_launch",
+    "start_driver",
     "tma_add",
     "tma_load",
     "tma_store",
@@ -53,6 +54,11 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_add = getattr(tma, "async_atomic_add", _tma_add_by_builder)
 tma_store_wait = tma.store_wait
+
+
+def start_driver() -> None:
+    """Triton does so at its first use, without a lock."""
+    triton.runtime.driver.active.get_current_target()
 
 
 def ready_launch(compiled: Any, programs: int, arguments: list[Any]) -> tuple[Callable[..., None], list[Any]]:

@@ -28,7 +28,8 @@ SLOWEST = (
     "test_second_process_compiles_nothing",
 )
 
-collect_ignore = [] if has_triton() else ["test_gpu.py", "test_hopper_registers.py", "test_offline_compilation.py"]
+NEED_TRITON = ["test_first_call.py", "test_gpu.py", "test_hopper_registers.py", "test_offline_compilation.py"]
+collect_ignore = [] if has_triton() else NEED_TRITON
 
 
 def pytest_configure(config):

@@ -55,7 +55,7 @@ def compiling(card, backend):
     kernels = []
 
     def compile_only(kernel, programs, arguments, options):
-        kernels.append(kernel.run(*arguments, grid=(programs,), warmup=True, enable_fp_fusion=True, **options))
+        kernels.append(kernel.run(*arguments, grid=(programs,), warmup=True, **options, enable_fp_fusion=True))
 
     with pretending(card, backend), mock.patch.object(launcher, "run", compile_only):
         yield kernels

@@ -4,6 +4,8 @@ Templates take tuples and functions. Inductor only takes kernels with flat argum
 generated entry kernel that packs those up again and names the mods.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -14,7 +16,7 @@ import torch
 from flexattn import tapes, torch_private
 from flexattn.inductor import cache
 from flexattn.inductor.codegen import ModSource
-from flexattn.inductor.target import interpreting
+from flexattn.inductor.target import interpreting, on_device
 
 
 class Literal(NamedTuple):
@@ -56,7 +58,36 @@ class Template:
         layout = tuple(
             (name, Literal(value) if name.isupper() else _flatten(value, flat)) for name, value in arguments.items()
         )
-        run(_entry(self, mods, layout), programs, flat, options)
+        if (launches := _collected.get()) is None:
+            run(_entry(self, mods, layout), programs, flat, options)
+        else:
+            launches.append(Launch(_entry(self, mods, layout), flat, options))
+
+
+class Launch(NamedTuple):
+    """One that was collected instead of being run."""
+
+    kernel: Any
+    arguments: list[Any]
+    options: dict[str, int]
+
+    def compile(self, device: torch.device) -> None:
+        with on_device(device):
+            compiled = self.kernel.run(*self.arguments, grid=None, warmup=True, **self.options, enable_fp_fusion=True)
+            compiled[(1, 1, 1)]  # loads it, for which Triton 3.6 builds a launcher in C
+
+
+_collected: contextvars.ContextVar[list[Launch] | None] = contextvars.ContextVar("flexattn_launches", default=None)
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[Launch]]:
+    launches: list[Launch] = []
+    token = _collected.set(launches)
+    try:
+        yield launches
+    finally:
+        _collected.reset(token)
 
 
 def run(kernel: Any, programs: int, arguments: list[Any], options: dict[str, int]) -> None:

@@ -9,7 +9,6 @@ from flexattn.inductor import codegen
 from flexattn.inductor.binding import CallMods
 from flexattn.inductor.codegen import Kernel, ModSource
 from flexattn.inductor.launcher import Float32, Literal, Template
-from flexattn.inductor.target import target_of
 from flexattn.inductor.writer import reads_a_tile
 from flexattn.sparsity.offsets import most_blocks
 from flexattn.sparsity.states import count_blocks
@@ -117,7 +116,7 @@ def _dense_work(problem: Problem, tiling: _Tiling) -> dict[str, Any]:
     row_tiles, column_tiles = count_blocks(row_length, tiles[0]), count_blocks(column_length, tiles[1])
     columns_in_cache, sharing = _cache_room(problem, key_rows)
     together = torch.sym_max(1, torch.sym_min(columns_in_cache // column_length * sharing, batch * heads))
-    last_items = _LAST_ROUNDS * target_of(problem.query.device).processors
+    last_items = _LAST_ROUNDS * problem.target.processors
     walk = (
         row_tiles,
         column_tiles,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from flexattn.inductor.binding import Extent
+from flexattn.inductor.target import Target, target_of
 from flexattn.sparsity.offsets import Offsets, real_queries
 from flexattn.sparsity.states import real_keys
 from flexattn.tracing.program import Mods
@@ -57,7 +58,12 @@ class Problem:
     repeatable: bool  # the gradients must be, bit for bit
     offsets: Offsets | None = None
     extras: Extras = dataclasses.field(default_factory=Extras)
+    rehearsed_for: torch.device | None = None  # the tensors are then meta tensors
     sequence: int = 0  # the mods' `b`, for a sequence that was cut out of a packed batch
+
+    @property
+    def target(self) -> Target:
+        return target_of(self.rehearsed_for or self.query.device)
 
     @property
     def is_paged(self) -> bool:

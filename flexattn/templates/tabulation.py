@@ -9,7 +9,6 @@ from flexattn.inductor.binding import CallMods
 from flexattn.inductor.codegen import ModSource
 from flexattn.inductor.ir import Node
 from flexattn.inductor.launcher import Template
-from flexattn.inductor.target import target_of
 from flexattn.inductor.writer import TABLE_UNIT
 from flexattn.templates import fixed_point
 from flexattn.templates.common.rows import each_position
@@ -22,7 +21,7 @@ def prepare(problem: Problem, gradients: Mapping[int, torch.Tensor] | None = Non
     query = problem.query
     exact = fixed_point.new_buffers(gradients) if gradients and problem.repeatable else {}
     sums = exact.get("gradient", gradients)
-    mods = binding.for_call(problem.mods, target_of(query.device), query.dtype, problem.extent, sums)
+    mods = binding.for_call(problem.mods, problem.target, query.dtype, problem.extent, sums)
     mods.buffers.update(exact)
     terms = [table.term for table in mods.simplified.tables]
     mods.buffers["table"] = {n: query.new_empty(_shape(mods, [t]), dtype=t.dtype) for n, t in enumerate(terms)}

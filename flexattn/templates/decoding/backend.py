@@ -6,7 +6,7 @@ import torch
 
 from flexattn.inductor import codegen, tiles
 from flexattn.inductor.launcher import Literal, Template
-from flexattn.inductor.target import Target, target_of
+from flexattn.inductor.target import Target
 from flexattn.options import MOST_SPLITS
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing, planning, row_passes, tabulation
@@ -40,7 +40,7 @@ class _Sharing(NamedTuple):
 
 
 def forward(problem: Problem, results: Results) -> None:
-    mods, target = tabulation.prepare(problem), target_of(problem.query.device)
+    mods, target = tabulation.prepare(problem), problem.target
     kv_heads, packed = problem.key.shape[1], problem.is_packed
     rows = problem.query.shape[2] * (problem.query.shape[1] // kv_heads)
     mean_rows = count_blocks(rows, max(1, problem.extent.batch) if packed else 1)

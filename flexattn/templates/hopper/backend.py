@@ -11,7 +11,6 @@ from flexattn.inductor.codegen import Kernel
 from flexattn.inductor.ir import BOTH, ancestors
 from flexattn.inductor.launcher import Template
 from flexattn.inductor.simplify import BY_PAIR, GENERAL, Simplified
-from flexattn.inductor.target import target_of
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import fixed_point, planning, row_passes, tabulation
 from flexattn.templates.hopper.backward import hopper_backward
@@ -72,7 +71,7 @@ def _key_head_copies(problem: Problem) -> int:
     (batch, kv_heads, kv_len, _), (_, heads, q_len, _) = problem.key.shape, problem.query.shape
     group, items = heads // kv_heads, batch * kv_heads * count_blocks(kv_len, _WIDE)
     queries = group * q_len // (1 if problem.offsets is None else max(1, problem.offsets.sequences))
-    wanted = _ENOUGH_ITEMS * target_of(problem.query.device).processors // items
+    wanted = _ENOUGH_ITEMS * problem.target.processors // items
     most = max(1, min(group // 2, wanted, queries // _FEWEST_QUERIES))
     return max(copies for copies in range(1, most + 1) if group % copies == 0)
 
@@ -123,7 +122,7 @@ def _launch_resident(
     """A kernel whose blocks draw tiles of queries until none is left."""
     work = planning.schedule(problem, mods, *tiles, Kernel(False, True, _spare_tiles(problem)))
     sharing = 1 if tiles[0] > _NARROW or _has_wide_heads(problem) else 2
-    blocks = min(work.items, target_of(problem.query.device).processors * sharing)
+    blocks = min(work.items, problem.target.processors * sharing)
     new_counter = problem.query.new_zeros if blocks < work.items else problem.query.new_empty
     template.launch(
         blocks,

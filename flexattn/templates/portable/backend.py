@@ -8,7 +8,6 @@ from flexattn.inductor import codegen, tiles
 from flexattn.inductor.binding import CallMods
 from flexattn.inductor.ir import BOTH, COMPUTED
 from flexattn.inductor.launcher import Template
-from flexattn.inductor.target import target_of
 from flexattn.templates import fixed_point, planning, row_passes, tabulation
 from flexattn.templates.planning import Work
 from flexattn.templates.portable.backward import attention_backward_dkdv, attention_backward_dq
@@ -47,7 +46,7 @@ def backward(problem: Problem, gradients: Gradients) -> None:
 
 def _plan(kernel: str, problem: Problem, mods: CallMods) -> tuple[tiles.Tiling, Work]:
     role = codegen.Kernel(key_rows=kernel == tiles.DKDV)
-    tiling = tiles.choose(kernel, target_of(problem.query.device), demand_of(problem, mods, role), problem.tuning)
+    tiling = tiles.choose(kernel, problem.target, demand_of(problem, mods, role), problem.tuning)
     return tiling, planning.schedule(problem, mods, tiling.q, tiling.kv, role)
 
 
@@ -79,6 +78,6 @@ def _launch(kernel: str, problem: Problem, tiling: tiles.Tiling, work: Work, **g
 
 
 def precision_of(problem: Problem) -> str:
-    possible = target_of(problem.query.device).nvidia and problem.query.dtype == torch.float32
+    possible = problem.target.nvidia and problem.query.dtype == torch.float32
     # The older getters raise once `fp32_precision` has been set, while the older setters write to it too.
     return "tf32" if possible and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
