@@ -5,7 +5,6 @@ their kernels. One that was not foreseen, as for an unusual gradient of the outp
 """
 
 import dataclasses
-import warnings
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +14,7 @@ from flexattn import execution, torch_private
 from flexattn.errors import debugging, warn_once
 from flexattn.execution import Call
 from flexattn.inductor import launcher
+from flexattn.inductor.target import on_device
 
 _rehearsed: set[Hashable] = set()
 
@@ -27,18 +27,15 @@ def compile_ahead(call: Call) -> None:
         return
     _rehearsed.add(kind)
     try:
-        launches = _launches_of(call, learnable)
+        if not debugging() and all(call.choose_backend(backward).name != "TORCH" for backward in (False, True)):
+            _compile(_launches_of(call, learnable), query.device)
     except ValueError:
-        return  # the call raises it too, in the direction that it belongs to
+        pass  # the call raises it too, in the direction that it belongs to
     except Exception as error:
-        return warn_once(f"flexattn: compiling kernels one at a time, since looking ahead failed with {error!r}")
-    if launches:
-        _compile(launches, query.device)
+        warn_once(f"flexattn: compiling kernels one at a time, since looking ahead failed with {error!r}")
 
 
 def _launches_of(call: Call, learnable: list[bool]) -> list[launcher.Launch]:
-    if debugging() or any(call.choose_backend(backward).name == "TORCH" for backward in (False, True)):
-        return []
     call = _without_values(call)
     with torch.no_grad(), launcher.collecting() as launches:
         out, lse, _ = execution.run_forward(call)
@@ -59,10 +56,9 @@ def _without_values(call: Call) -> Call:
 
 def _compile(launches: list[launcher.Launch], device: torch.device) -> None:
     """A kernel that fails here fails again at its launch, which raises the error."""
-    from flexattn.triton_private import start_driver  # this module is also imported where Triton is missing
+    from flexattn.triton_private import write_in_turn  # this module is also imported where Triton is missing
 
-    start_driver()
-    # Triton changes the warning filters and puts them back, which goes wrong when threads take turns at it.
-    with warnings.catch_warnings(), ThreadPoolExecutor(thread_name_prefix="flexattn") as threads:
-        for launch in launches:
+    with on_device(device), ThreadPoolExecutor(thread_name_prefix="flexattn") as threads:
+        for launch in sorted(launches, key=lambda launch: not launch.has_mods):  # those take the longest
+            write_in_turn(launch.kernel)
             threads.submit(launch.compile, device)

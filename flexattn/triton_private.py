@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -31,13 +32,13 @@ __all__ = [
     "interpreted_libdevice",
     "mbarrier",
     "ready_launch",
-    "start_driver",
     "tma_add",
     "tma_load",
     "tma_store",
     "tma_store_wait",
     "warpgroup_mma",
     "warpgroup_mma_wait",
+    "write_in_turn",
 ]
 
 
@@ -56,9 +57,24 @@ tma_add = getattr(tma, "async_atomic_add", _tma_add_by_builder)
 tma_store_wait = tma.store_wait
 
 
-def start_driver() -> None:
-    """Triton does so at its first use, without a lock."""
-    triton.runtime.driver.active.get_current_target()
+_WRITING = threading.Lock()
+
+
+def write_in_turn(kernel: Any) -> None:
+    """Have threads take turns at the first stage of compiling this kernel, which writes its IR.
+
+    That stage is Python, so side by side each would end as late as the last. It also swaps the warning filters.
+    """
+    kernel.device_caches[triton.runtime.driver.active.get_current_device()]  # makes the driver, and `ASTSource`
+    if kernel.ASTSource.__module__ == __name__:
+        return
+
+    class Source(kernel.ASTSource):
+        def make_ir(self, *arguments: Any) -> Any:
+            with _WRITING:
+                return super().make_ir(*arguments)
+
+    kernel.ASTSource = Source
 
 
 def ready_launch(compiled: Any, programs: int, arguments: list[Any]) -> tuple[Callable[..., None], list[Any]]:

@@ -61,7 +61,7 @@ class Template:
         if (launches := _collected.get()) is None:
             run(_entry(self, mods, layout), programs, flat, options)
         else:
-            launches.append(Launch(_entry(self, mods, layout), flat, options))
+            launches.append(Launch(_entry(self, mods, layout), flat, options, mods is not None))
 
 
 class Launch(NamedTuple):
@@ -70,6 +70,7 @@ class Launch(NamedTuple):
     kernel: Any
     arguments: list[Any]
     options: dict[str, int]
+    has_mods: bool
 
     def compile(self, device: torch.device) -> None:
         with on_device(device):

@@ -22,7 +22,8 @@ def tile_width(tensor: torch.Tensor) -> int:
 
 def product_depth(key: torch.Tensor) -> int:
     """The columns that q·k goes through: a tile's width, less a last quarter that is all padding."""
-    return 192 if 128 < key.shape[3] <= 192 else tile_width(key)
+    width = tile_width(key)
+    return 3 * width // 4 if width > 64 and 4 * key.shape[3] <= 3 * width else width
 
 
 def describe(tensor: torch.Tensor, height: int, packed: bool, bounded: bool = False, width: int | None = None) -> Any:

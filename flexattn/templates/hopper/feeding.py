@@ -16,6 +16,7 @@ from flexattn.templates.hopper.ring import (
     new_ring,
     new_tiles,
     release,
+    slot_of,
 )
 from flexattn.triton_private import fence_async_shared, gl, gluon, mbarrier, tma_load, tma_store, tma_store_wait
 
@@ -23,9 +24,9 @@ STAGES = gl.constexpr(2)
 
 
 class Shared(NamedTuple):
-    q: Any  # a ring of one stage, which holds a tile for each group
+    q: Any  # a ring of one or two stages, each of which holds a tile for each group
     grads: Any  # in the pass for dq, the output's gradient, which comes and goes with the queries
-    item: Any  # the number of the work item that those queries belong to
+    item: Any  # for each stage, the number of the work item that its queries belong to
     k: Any
     v: Any
     results: Any  # a tile for each group
@@ -38,13 +39,14 @@ def is_crowded(key_shape, value_shape):
 
 
 @gluon.jit
-def new_shared(own, key, value, result, GROUPS: gl.constexpr):
+def new_shared(own, key, value, result, GROUPS: gl.constexpr, OWN_STAGES: gl.constexpr = 1):
     """`own` is what an item loads once: the query, and perhaps the output's gradient."""
-    queries = Ring(new_tiles(own[0], GROUPS), new_barriers(1, 1), new_barriers(1, GROUPS))
+    TILES: gl.constexpr = OWN_STAGES * GROUPS
+    queries = Ring(new_tiles(own[0], TILES), new_barriers(OWN_STAGES, 1), new_barriers(OWN_STAGES, GROUPS))
     return Shared(
         queries,
-        new_tiles(own[1], GROUPS) if len(own) > 1 else queries.tiles,
-        gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        new_tiles(own[1], TILES) if len(own) > 1 else queries.tiles,
+        gl.allocate_shared_memory(gl.int32, [OWN_STAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         new_ring(key, STAGES, GROUPS),
         new_ring(value, STAGES, GROUPS),
         queries.tiles if is_crowded(key.block_shape, value.block_shape) else new_tiles(result, GROUPS),
@@ -54,13 +56,14 @@ def new_shared(own, key, value, result, GROUPS: gl.constexpr):
 @gluon.jit
 def announce(shared, turn, number):
     await_free(shared.q, turn)
-    shared.item.store(gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    notice = gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+    shared.item.index(slot_of(shared.q, turn)).store(notice)
 
 
 @gluon.jit
 def announced(shared, turn):
     await_filled(shared.q, turn)
-    return gl.max(shared.item.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    return gl.max(shared.item.index(slot_of(shared.q, turn)).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
 
 @gluon.jit
@@ -81,15 +84,21 @@ def draw(drawn, walk):
 
 
 @gluon.jit
-def fill_own(shared, own, rows, row_tile):
-    GROUPS: gl.constexpr = shared.q.tiles.shape[0]
-    filled = shared.q.filled.index(0)
+def own_place(shared, turn, GROUP: gl.constexpr):
+    """Of a group's tile among the queries."""
+    return slot_of(shared.q, turn) * shared.results.shape[0] + GROUP
+
+
+@gluon.jit
+def fill_own(shared, own, rows, row_tile, turn):
+    GROUPS: gl.constexpr = shared.results.shape[0]
+    filled = shared.q.filled.index(slot_of(shared.q, turn))
     mbarrier.expect(filled, GROUPS * (own[0].block_type.nbytes + (own[1].block_type.nbytes if len(own) > 1 else 0)))
     for group in gl.static_range(GROUPS):
-        first = (row_tile * GROUPS + group) * GROUP_ROWS
-        tma_load(own[0], corner(own[0], rows, first), filled, shared.q.tiles.index(group))
+        first, place = (row_tile * GROUPS + group) * GROUP_ROWS, own_place(shared, turn, group)
+        tma_load(own[0], corner(own[0], rows, first), filled, shared.q.tiles.index(place))
         if len(own) > 1:
-            tma_load(own[1], corner(own[1], rows, first), filled, shared.grads.index(group))
+            tma_load(own[1], corner(own[1], rows, first), filled, shared.grads.index(place))
 
 
 @gluon.jit
@@ -108,7 +117,7 @@ def load(shared, own, key, value, drawn, sizes, walk, plan, items, context):
         rows = real_rows(kv_rows, first, context)
         fill(shared.k, step, key, rows, first)
         announce(shared, turn, number)
-        fill_own(shared, own, q_rows, row_tile)
+        fill_own(shared, own, q_rows, row_tile, turn)
         for position in range(1, count):
             following = (entry_at(visits, position) >> 1) * TILE_KV
             following_rows = real_rows(kv_rows, following, context)
@@ -119,12 +128,15 @@ def load(shared, own, key, value, drawn, sizes, walk, plan, items, context):
                 fill(shared.k, step + 1, key, following_rows, following)
             first, rows = following, following_rows
             step += 1
+        if KEYS_LEAD:  # the last values have time to spare, and the next item has none
+            number = unless_spare(draw(drawn, walk), walk, items)
         fill(shared.v, step, value, rows, first)
-        number = unless_spare(draw(drawn, walk), walk, items)
+        if not KEYS_LEAD:
+            number = unless_spare(draw(drawn, walk), walk, items)
         step += 1
         turn += 1
     announce(shared, turn, number)
-    mbarrier.arrive(shared.q.filled.index(0))
+    mbarrier.arrive(shared.q.filled.index(slot_of(shared.q, turn)))
 
 
 @gluon.jit

@@ -23,7 +23,7 @@ from flexattn.templates.common.scores import (
     tile_scores,
     tile_terms,
 )
-from flexattn.templates.hopper.feeding import announced, load, new_shared, release_queries, send_result
+from flexattn.templates.hopper.feeding import announced, load, new_shared, own_place, release_queries, send_result
 from flexattn.templates.hopper.ring import (
     COMPUTE_REGISTERS,
     GROUP_ROWS,
@@ -49,7 +49,9 @@ def hopper_forward(
     query, key, value, out, stats, drawn, sizes, walk, plan, items, context,
     GROUPS: gl.constexpr, DEPTH: gl.constexpr, MODS,
 ):  # fmt: skip
-    shared = new_shared((query,), key, value, out, GROUPS)
+    # A mod, a look-up of states or dropout wants the registers that a wide tile of scores leaves.
+    NEEDY: gl.constexpr = MODS[SCORE] is not None or MODS[FETCH] is not None or len(context[2]) + len(context[4]) > 2
+    shared = new_shared((query,), key, value, out, GROUPS, query_stages(GROUPS, key.block_shape, NEEDY))
     if GROUPS == 1:
         gl.warp_specialize(
             [
@@ -83,6 +85,15 @@ def hopper_forward(
 
 
 @gluon.constexpr_function
+def query_stages(groups, key_shape, needy):
+    """The next item's queries should arrive early. Where no registers are left for this one's, they get a second stage.
+
+    Groups that wait for them together go on in step, and then want the tensor cores at the same moments.
+    """
+    return 2 if key_shape[-2] == 128 and (needy or groups == 3) else 1
+
+
+@gluon.constexpr_function
 def baton_instruction(verb, group):
     return f"bar.{verb} {8 + group % 3}, 256;"  # Triton's own barriers have lower numbers
 
@@ -90,7 +101,7 @@ def baton_instruction(verb, group):
 @gluon.jit
 def baton(shared, VERB: gl.constexpr, GROUP: gl.constexpr):
     """Three groups start their products in turn: each syncs on its own barrier, and then arrives at the next one's."""
-    if shared.q.tiles.shape[0] == 3:
+    if shared.results.shape[0] == 3:
         gl.inline_asm_elementwise(baton_instruction(VERB, GROUP), "=r", [], gl.int32, False, 1)
 
 
@@ -156,28 +167,20 @@ def visit(
     return step, words, result, peak, total
 
 
-@gluon.constexpr_function
-def can_hold_queries(shape, tile_kv, value_dim, needy):
-    """`needy`: a mod, a look-up of states or dropout wants the registers that a wide tile of scores leaves."""
-    groups = shape[0]
-    return groups < 3 and value_dim <= 128 and (tile_kv == 64 or not needy)
-
-
 @gluon.jit
 def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH: gl.constexpr, GROUP: gl.constexpr):
     TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(TILE_KV))
     VALUE_DIM: gl.constexpr = width_of(out.block_shape)
     # In registers, the queries save shared memory's bandwidth, and the next item's can be loaded meanwhile.
-    NEEDY: gl.constexpr = MODS[SCORE] is not None or MODS[FETCH] is not None or len(context[2]) + len(context[4]) > 2
-    HELD: gl.constexpr = can_hold_queries(shared.q.tiles.shape, TILE_KV, VALUE_DIM, NEEDY)
+    HELD: gl.constexpr = shared.q.filled.shape[0] == 1 and VALUE_DIM <= 128
     if GROUP == 2:
         baton(shared, "arrive", 0)
     turn = 0
     step = 0
     number = announced(shared, turn)
     while number < walk[0] * walk[2]:
-        queries = used_columns(matrix(shared.q.tiles, GROUP), DEPTH)
+        queries = used_columns(matrix(shared.q.tiles, own_place(shared, turn, GROUP)), DEPTH)
         if HELD:
             queries = in_registers(queries, TILE_KV)
             release(shared.q, turn)
@@ -186,7 +189,7 @@ def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH: 
         b, h, row_tile = item[:3]
         visits, masked_count, count = visits_of(plan, walk, item, b, h)
         site, q_rows = site_of(sizes, item, b, h), query_rows(sizes, item, b, h)
-        first_row = (row_tile * shared.q.tiles.shape[0] + GROUP) * GROUP_ROWS
+        first_row = (row_tile * shared.results.shape[0] + GROUP) * GROUP_ROWS
         rows = gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
         own = (down(first_row, rows), steady_terms(down(first_row, rows), site, context, MODS, False))
         entry = entry_at(visits, 0)
