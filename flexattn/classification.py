@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from flexattn import selection, torch_private
+from flexattn import selection, tapes, torch_private
 from flexattn.inductor import lowering
 from flexattn.inductor.target import on_device
 from flexattn.sparsity.offsets import most_blocks
@@ -38,6 +38,22 @@ class Grid(NamedTuple):
 
 @torch.no_grad()
 def classify(mods: Mods, grid: Grid, device: torch.device) -> torch.Tensor:
+    build = lambda: [_built_states(mods, grid, device)]
+    with on_device(device):
+        if torch_private.dispatch_is_watched() or not selection.builds_masks_with_triton(device):
+            return build()[0]
+        tensors = [*mods.captures, *grid.offsets]
+        signature = (tapes.layouts(tensors), *_settings(mods, grid, device))
+        return tapes.run(build, tensors, {}, signature, lambda: lowering.outline(mods).mask is not None)[0]
+
+
+def _settings(mods: Mods, grid: Grid, device: torch.device) -> tuple[Hashable, ...]:
+    """All that building a mask depends on besides tensors."""
+    stream = torch_private.current_stream(device.index) if device.type == "cuda" else None
+    return mods.program, repr(mods.floats), device, stream, grid.bottom_right, *grid.shape, *grid.block_size, *mods.ints
+
+
+def _built_states(mods: Mods, grid: Grid, device: torch.device) -> torch.Tensor:
     mods.check_operands()
     states, (_, _, q_len, kv_len), (height, width) = grid.empty_states(device), grid.shape, grid.block_size
     if not states.numel():
@@ -52,8 +68,7 @@ def classify(mods: Mods, grid: Grid, device: torch.device) -> torch.Tensor:
     builder: Callable[..., None] = masks.classify
     if selection.builds_masks_with_triton(device):
         from flexattn.templates.classifier import classify as builder
-    with on_device(device):
-        builder(Blocks(states, (height, width), built_for=grid.offsets), mods, (q_len, kv_len), grid.bottom_right)
+    builder(Blocks(states, (height, width), built_for=grid.offsets), mods, (q_len, kv_len), grid.bottom_right)
     return states
 
 
@@ -64,10 +79,7 @@ def classify_or_recall(mods: Mods, grid: Grid, device: torch.device) -> tuple[to
     capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     if grid.offsets or capturing or blocks > _LARGEST_RECALLED or lowering.outline(mods).mask_reads_tensors:
         return classify(mods, grid, device), {}
-    stream = torch_private.current_stream(device.index) if device.type == "cuda" else None
-    slot = _slot(
-        mods.program, repr(mods.floats), device, stream, grid.bottom_right, *grid.shape, *grid.block_size, *mods.ints
-    )
+    slot = _slot(*_settings(mods, grid, device))
     if not slot:
         slot.append((classify(mods, grid, device), {}))
     return slot[0]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from flexattn import checks
+from flexattn import checks, recall
 from flexattn.higher_order_op import Body, run_mods
 from flexattn.sparsity import offsets
 from flexattn.sparsity.block_mask import BlockMask, as_pair
@@ -53,8 +53,8 @@ def create_block_mask(
     shape = [1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN]
     _check_sizes(("B", "H", "Q_LEN", "KV_LEN"), shape)
     block_size, open_dimensions = as_pair(BLOCK_SIZE), (B is None, H is None)
-    body = _MaskBody(mask_mod, shape, list(block_size), align == "bottom_right", list(open_dimensions), None, None)
-    states = run_mods(body, torch.empty(0, dtype=torch.float32, device=_default_device() if device is None else device))
+    grid = (shape, list(block_size), align == "bottom_right", list(open_dimensions), None, None)
+    states = _block_states(mask_mod, _default_device() if device is None else device, *grid)
     if not separate_full_blocks:
         states = on_stored(lambda own: own.clamp(max=PARTIAL), states)
     return BlockMask._assemble(states, (), (Q_LEN, KV_LEN), block_size, mask_mod, align or "top_left", open_dimensions)
@@ -89,8 +89,8 @@ def create_varlen_block_mask(
     _check_sizes(("H", "total_q", "total_k"), shape[1:])
     size, open_dimensions = as_pair(BLOCK_SIZE), (False, H is None)
     built_for = (cu_seqlens_q.clone(), cu_seqlens_k.clone())
-    body = _MaskBody(mask_mod, shape, list(size), align == "bottom_right", list(open_dimensions), *built_for)
-    states = run_mods(body, torch.empty(0, dtype=torch.float32, device=cu_seqlens_q.device))
+    grid = (shape, list(size), align == "bottom_right", list(open_dimensions), *built_for)
+    states = _block_states(mask_mod, cu_seqlens_q.device, *grid)
     settings = {"seq_lengths": shape[2:], "block_size": size, "align": align or "top_left", "open": open_dimensions}
     return VarlenBlockMask._from_parts([states, *built_for], settings, mask_mod)
 
@@ -99,6 +99,13 @@ def _check_sizes(names: Sequence[str], sizes: Sequence[int]) -> None:
     for name, size in zip(names, sizes, strict=True):
         if not isinstance(size, (int, torch.SymInt)) or size < 0:
             raise ValueError(f"{name} is {size!r}, but must be an int that is not negative")
+
+
+def _block_states(mask_mod: MaskMod, device: Device, *settings: Any) -> torch.Tensor:
+    """`settings` are those of `stages.block_states`."""
+    anchor = torch.empty(0, dtype=torch.float32, device=device)
+    states = None if torch.compiler.is_compiling() else recall.classify(mask_mod, anchor, *settings)
+    return run_mods(_MaskBody(mask_mod, *settings), anchor) if states is None else states
 
 
 class _MaskBody(Body):

@@ -1,4 +1,4 @@
-"""Spares an eager `flex_attention` its checks and its tracing, if only tensors' values are new since earlier calls."""
+"""Spares an eager `flex_attention` or mask its tracing, if only tensors' values are new since earlier calls."""
 
 import dataclasses
 import functools
@@ -12,28 +12,33 @@ from flexattn.classification import Grid
 from flexattn.execution import Call
 from flexattn.preparation import prepare
 from flexattn.sparsity.block_mask import BlockMask
-from flexattn.stages import Recording
+from flexattn.stages import Recording, block_states
 from flexattn.templates.problem import Extras
 from flexattn.tracing.closures import TENSOR_TYPES, NotPlainError, describe
 from flexattn.tracing.program import Mods
+from flexattn.tracing.user_mods import run_mask_mod
 
 Tensor = torch.Tensor
 _NO_EXTRAS = Extras()
 
 
-class _Checked(NamedTuple):
-    """A `Call` without its tensors."""
+class _Trace(NamedTuple):
+    """`Mods` without their tensors."""
 
     mods: Mods
-    captures: list[int]  # their places among the tensors that were described
-    settings: tuple[float | None, Sequence[int], bool, str]
-    grid: Grid | None  # if each call builds its mask
+    places: list[int]  # of the captures, among the tensors that were described
+
+    def reading(self, tensors: list[Tensor]) -> Mods:
+        mods, places = self
+        return Mods(mods.program, [tensors[place] for place in places], mods.ints, mods.floats) if places else mods
 
 
 @dataclasses.dataclass(eq=False)
 class _History:
     calls: int = 0
-    checked: _Checked | None = None
+    trace: _Trace | None = None
+    settings: tuple[float | None, Sequence[int], bool, str] = (None, (), False, "")  # of an attention's `Call`
+    grid: Grid | None = None  # if each attention builds its mask
 
 
 @functools.lru_cache(maxsize=512)
@@ -50,6 +55,13 @@ class _Watch(torch_private.TorchDispatchMode):
         self.ran_operators = True
         return func(*args, **(kwargs or {}))
 
+    def trace_of(self, mods: Mods, tensors: list[Tensor]) -> _Trace | None:
+        """None if other values in the described `tensors` could give other mods."""
+        places = {id(tensor): place for place, tensor in enumerate(tensors)}
+        if self.ran_operators or not all(id(capture) in places for capture in mods.captures):
+            return None
+        return _Trace(dataclasses.replace(mods, captures=()), [places[id(capture)] for capture in mods.captures])
+
 
 @torch.compiler.disable  # as in `higher_order_op`
 def attend(query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any]) -> Sequence[Tensor] | None:
@@ -59,16 +71,46 @@ def attend(query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any]) 
         history = _history(*_signature(query, key, value, tensors, **keywords))
     except NotPlainError:
         return None
-    if history.checked is None:
+    if history.trace is None:
         history.calls += 1
         return _attend_and_learn(query, key, value, keywords, tensors, history) if history.calls == 2 else None
-    (mods, places, settings, grid), block_mask = history.checked, keywords["block_mask"]
-    if places:
-        mods = Mods(mods.program, [tensors[place] for place in places], mods.ints, mods.floats)
+    mods, settings, block_mask = history.trace.reading(tensors), history.settings, keywords["block_mask"]
     mask, plans = ([], None) if block_mask is None else ([block_mask._states], block_mask._plans)
-    if grid is not None:
-        mask, plans = ops.blocks_for_call(mods, grid, query)
+    if history.grid is not None:
+        mask, plans = ops.blocks_for_call(mods, history.grid, query)
     return ops.direct_attention(Call(query, key, value, mask, mods, *settings, None, None, _NO_EXTRAS, plans, history))
+
+
+@torch.compiler.disable
+def classify(mask_mod: Any, anchor: Tensor, *settings: Any) -> Tensor | None:
+    """As `stages.block_states`, on `anchor`'s device. None if the mod is new, or is never recalled."""
+    tensors: list[Tensor] = []
+    try:
+        history = _history(*_surroundings(anchor), anchor.device, describe(mask_mod, tensors))
+    except NotPlainError:
+        return None
+    if history.trace is not None:
+        return block_states(history.trace.reading(tensors), anchor.device, *settings)
+    history.calls += 1
+    if history.calls != 2:
+        return None
+    with Recording(anchor) as stage:
+        with _Watch() as watch:
+            visible = run_mask_mod(mask_mod, stage.parameter)
+        mods = stage.finish_mask(visible)
+    history.trace = watch.trace_of(mods, tensors)
+    return block_states(mods, anchor.device, *settings)
+
+
+def _surroundings(anchor: Tensor) -> list[Hashable]:
+    """What a trace depends on besides the mods and their arguments."""
+    if type(anchor) not in TENSOR_TYPES or anchor.is_meta:
+        raise NotPlainError
+    if torch_private.dispatch_is_watched() or torch_private.transforms_autograd():
+        raise NotPlainError
+    device = "cuda" if anchor.is_cuda else anchor.device.type
+    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    return [autocast, torch.get_default_dtype(), torch.is_grad_enabled()]
 
 
 def _signature(
@@ -76,11 +118,9 @@ def _signature(
     score_mod: Any, block_mask: Any, mask_mod: Any, sink: Any, kernel_options: Any, **plain: Any,
 ) -> list[Hashable]:  # fmt: skip
     """All that `preparation.prepare` and the mods' traces depend on, and the tensors' layouts."""
-    if type(query) not in TENSOR_TYPES or query.is_meta or sink is not None:
+    if sink is not None:
         raise NotPlainError
-    if torch_private.dispatch_is_watched() or torch_private.transforms_autograd():
-        raise NotPlainError
-    signature = [describe(part, tensors) for part in (query, key, value)]
+    signature = _surroundings(query) + [describe(part, tensors) for part in (query, key, value)]
     signature += [None if mod is None else describe(mod, tensors) for mod in (score_mod, mask_mod)]
     signature.append(repr((*plain.values(), kernel_options)))
     if kernel_options is not None and type(kernel_options) is not dict:
@@ -90,9 +130,7 @@ def _signature(
             raise NotPlainError
         signature += (describe(block_mask._states, tensors), describe(block_mask._mask_mod, tensors))
         signature += (block_mask._seq_lengths, *block_mask.BLOCK_SIZE, block_mask.align, *block_mask._open)
-    device = "cuda" if query.is_cuda else query.device.type
-    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    return [*signature, autocast, torch.get_default_dtype(), torch.is_grad_enabled()]
+    return signature
 
 
 def _attend_and_learn(
@@ -104,10 +142,7 @@ def _attend_and_learn(
         with watch:
             arguments = body.arguments(stage, *inputs)
         call = stage.call(*arguments)
-    places = {id(tensor): place for place, tensor in enumerate(tensors)}
-    if not watch.ran_operators and all(id(capture) in places for capture in call.mods.captures):
-        mods = dataclasses.replace(call.mods, captures=())
-        settings = (call.scale, call.block_size, call.bottom_right, call.options)
-        history.checked = _Checked(mods, [places[id(capture)] for capture in call.mods.captures], settings, stage.grid)
-        call.likeness = history
+    if trace := watch.trace_of(call.mods, tensors):
+        history.settings, history.grid = (call.scale, call.block_size, call.bottom_right, call.options), stage.grid
+        history.trace, call.likeness = trace, history  # last, since another thread may then read the rest
     return ops.attention(call)

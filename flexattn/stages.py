@@ -106,25 +106,12 @@ class Recording:
         settings = (scale, block_size, bottom_right, options)
         return Call(query, key, value, mask, mods, *settings, key_counts, offsets, extras, plans)
 
-    def classify(
-        self,
-        visible: Tensor,
-        shape: Sequence[int],
-        block_size: Sequence[int],
-        bottom_right: bool,
-        open_dimensions: Sequence[bool],
-        *offsets: Tensor | None,
-    ) -> Tensor:
+    def classify(self, visible: Tensor, *settings: Any) -> Tensor:
+        return block_states(self.finish_mask(visible), self.recorder.device, *settings)
+
+    def finish_mask(self, visible: Tensor) -> Mods:
         self.groups = ()  # a mask is built for the whole call, so its mod may read DTensors
-        mods, device = self._finish(None, visible), self.recorder.device
-        reads = _indices_read(mods)
-        stored = [size if read else 1 for size, read in zip(shape, reads, strict=False)]
-        grid = ops.pack_grid([*stored, *shape[2:]], block_size, bottom_right, *offsets)
-        if any(is_open and read for is_open, read in zip(open_dimensions, reads, strict=True)):
-            states = grid.empty_states(device).fill_(PARTIAL)  # right for any b and h; each call will build its own
-        else:
-            states = ops.classify_blocks(mods, grid, device)
-        return states.expand(*shape[:2], -1, -1)
+        return self._finish(None, visible)
 
     def _finish(self, score: Tensor | None, visible: Tensor | None) -> Mods:
         mods, device = self.recorder.finish(score, visible), self.recorder.device
@@ -136,6 +123,25 @@ class Recording:
         if all(capture.device == device for capture in mods.captures):
             return mods
         return dataclasses.replace(mods, captures=[_brought_to(device, capture) for capture in mods.captures])
+
+
+def block_states(
+    mods: Mods,
+    device: torch.device,
+    shape: Sequence[int],
+    block_size: Sequence[int],
+    bottom_right: bool,
+    open_dimensions: Sequence[bool],
+    *offsets: Tensor | None,
+) -> Tensor:
+    reads = _indices_read(mods)
+    stored = [size if read else 1 for size, read in zip(shape, reads, strict=False)]
+    grid = ops.pack_grid([*stored, *shape[2:]], block_size, bottom_right, *offsets)
+    if any(is_open and read for is_open, read in zip(open_dimensions, reads, strict=True)):
+        states = grid.empty_states(device).fill_(PARTIAL)  # right for any b and h; each call will build its own
+    else:
+        states = ops.classify_blocks(mods, grid, device)
+    return states.expand(*shape[:2], -1, -1)
 
 
 def _refuse_gradients(call: Call) -> None:

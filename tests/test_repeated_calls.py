@@ -10,11 +10,13 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from flexattn import BlockMask, and_masks, flex_attention, masks, mods, preparation, reference
+from flexattn import BlockMask, and_masks, flex_attention, masks, mods, reference
 from flexattn.inductor.launcher import Template
 from flexattn.inductor.target import interpreting
+from flexattn.tracing.recorder import Recorder
 from tests.judge import assert_near, causal, check, on
 from tests.packed import check_packed, make_batch
+from tests.test_mask_analysis import brute_force
 
 pytestmark = pytest.mark.filterwarnings("error:.*longer on the host:flexattn.PerformanceWarning")
 CPU = on("cpu")
@@ -33,7 +35,7 @@ def check_repeatedly(make_qkv, *args, **keywords):
 
 
 def checked_work(action):
-    with spying(preparation.AttentionBody, "arguments") as traces, spying(Template, "launch") as launches:
+    with spying(Recorder, "finish") as traces, spying(Template, "launch") as launches:
         action()
     return traces.called, launches.called
 
@@ -52,6 +54,36 @@ def test_repeated_launches_read_new_offsets(backend):
     step([9, 11])
     step([20, 0])
     assert checked_work(lambda: step([3, 17])) == (True, False)
+
+
+def test_a_mask_that_is_built_again_reads_new_tensors_numbers_and_sizes(backend):
+    def build(width=9, length=48, **keywords):
+        ids = torch.randint(4, (48,)).sort().values
+        mod_on = lambda ids: lambda b, h, q, kv: (ids[q] == ids[kv]) & (q - kv < width)
+        mask = backend.mask(mod_on(ids.to(backend.device)), length, 48, BLOCK_SIZE=16, **keywords)
+        assert torch.equal(mask._states.cpu(), brute_force(mod_on(ids), (1, 1, length, 48), (16, 16), **keywords))
+
+    assert [checked_work(build) for _ in range(3)][-1] == (False, False)
+    assert not checked_work(lambda: build(length=20))[0]
+    build(length=20)
+    build(length=20, align="bottom_right")
+    build(width=-20)
+
+
+def test_a_packed_mask_that_is_built_again_reads_new_offsets(backend):
+    for lengths in ([9, 31], [40, 0], [17, 23]):
+        batch = make_batch(backend, lengths, heads=(1, 1))
+        work = checked_work(lambda batch=batch: batch.mask(causal, BLOCK_SIZE=16))
+    assert work == (False, False)
+    check_packed(batch, block_mask=batch.mask(causal, BLOCK_SIZE=16))
+
+
+def test_a_mask_that_computes_on_its_own_is_always_traced():
+    limit = torch.zeros(1)
+    for blocks in range(1, 5):
+        limit.add_(4)
+        mask = CPU.mask(lambda b, h, q, kv: kv < limit.sum(), 4, 16, BLOCK_SIZE=4)
+        assert mask.to_dense().sum() == blocks
 
 
 def test_launches_are_not_repeated_for_other_layouts_or_numbers(backend):
