@@ -14,8 +14,11 @@ from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.varlen import varlen_attn
 
 import flexattn
+from benchmarks import flash3
 from benchmarks.cases import DOCUMENT_LENGTHS, Case, causal
 from benchmarks.harness import (
+    Attention,
+    check_last_head,
     checked_actions,
     configure,
     describe_machine,
@@ -44,6 +47,7 @@ class Race(NamedTuple):
     pairs: int  # visible, in all heads
     contenders: dict[str, Contender]
     truth: Callable[[Sequence[Tensor]], list[Tensor]]  # out, dq, dk and dv of the last head
+    flash_forward: Attention | None = None
 
 
 def tiles(forward: tuple[int, int, int, int], backward: tuple[int, int, int, int]) -> dict[str, int]:
@@ -100,9 +104,8 @@ def causal_documents(lengths: Sequence[int]) -> Race:
         **pytorch(build_mask, ANY_TILES),
         "varlen_attn": Contender(lambda: None, flash, tokens_first=True),
     }
-    return Race(
-        (1, HEADS, total, DIM), HEADS * sum(length * (length + 1) // 2 for length in lengths), contenders, truth
-    )
+    case, pairs = Case((1, HEADS, total, DIM), causal, documents=tuple(lengths)), sum(n * (n + 1) // 2 for n in lengths)
+    return Race(case.shape, HEADS * pairs, contenders, truth, flash3.make_forward(case, "cuda"))
 
 
 def top_k_map(short_blocks: bool, tokens: int = 32768, size: int = 64, density: float = 0.1) -> Race:
@@ -187,17 +190,20 @@ def warm_caches(case: str, number: int) -> None:
 
 
 def measure(race: Race) -> dict[str, list[float]]:
-    """Each contender's milliseconds to build the mask, for the forward, and for the backward."""
+    """Each contender's milliseconds to build the mask, for the forward, and for the backward. FA3 has one."""
     inputs = inputs_of(Case(race.shape), "cuda")
     truth, packed, actions = race.truth(inputs), tokens_first(inputs), []
     for name, contender in race.contenders.items():
         attention = functools.partial(contender.attend, contender.build_mask())
         actions += [contender.build_mask]
         actions += checked_actions(name, attention, packed if contender.tokens_first else inputs, truth)
+    if race.flash_forward:
+        actions.append(functools.partial(race.flash_forward, *(tensor.detach() for tensor in packed[:3])))
+        check_last_head("FA3", [actions[-1]()], truth)
     medians = iter(median_times(actions))
     times = {name: list(itertools.islice(medians, 3)) for name in race.contenders}
     tried = [times.pop(name) for name in race.contenders if name.startswith("PyTorch")]
-    return times | {"PyTorch": [min(column) for column in zip(*tried, strict=True)]}
+    return times | {"PyTorch": [min(column) for column in zip(*tried, strict=True)], "FA3": list(medians)}
 
 
 def main() -> None:
@@ -210,11 +216,14 @@ def main() -> None:
     for case in cases:
         race = start(case)
         times = measure(race)
+        flash_times = times.pop("FA3")
         for name, own in times.items():
             rate, ours = 14 * DIM * race.pairs / sum(own) / 1e9, sum(times["flexattn"])
             cells = [*(f"{time:.2f}" for time in own), f"{rate:.0f}"]
             cells += ["", ""] if name == "flexattn" else [f"{sum(own) / ours:.2f}", f"{sum(own[1:]) / ours:.2f}"]
             print(f"| {case} | {name} | {' | '.join(cells)} |", flush=True)
+        for time in flash_times:
+            print(f"| {case} | FA3, forward only | | {time:.2f} | | | {time / times['flexattn'][1]:.2f} | |")
 
 
 if __name__ == "__main__":
