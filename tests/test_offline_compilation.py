@@ -100,6 +100,7 @@ def compile_and_check(card, backend, attention, *shape):
         ("sm86", plain, torch.bfloat16, 512),
         ("sm86", plain, torch.float32, 512),
         ("sm90", indexed_by_score, torch.float16, 16),
+        ("sm90", plain, torch.float16, 256),
         ("sm80", mapped, torch.float16, 64),
         ("sm86", relative, torch.float16, 128),
         ("gfx942", regularised, torch.float16, 16),

@@ -18,10 +18,13 @@ _OPTION_NAMES = {FORWARD: ("BLOCK_M", "BLOCK_N"), DKDV: ("BLOCK_M1", "BLOCK_N1")
 _MEASURED_ON_HOPPER = {
     (FORWARD, 64): (128, 64, 4, 3),
     (FORWARD, 128): (64, 64, 4, 3),
+    (FORWARD, 256): (128, 64, 8, 2),
     (DQ, 64): (64, 64, 4, 3),
     (DQ, 128): (128, 64, 8, 3),
+    (DQ, 256): (128, 32, 8, 2),
     (DKDV, 64): (64, 64, 4, 3),
     (DKDV, 128): (128, 64, 8, 3),
+    (DKDV, 256): (64, 64, 8, 2),
 }
 
 #: Columns and stages of the decoding kernel, for half precision and heads up to 128 wide. A step over a paged cache
@@ -82,7 +85,9 @@ def choose_for_decoding(rows: int, is_paged: bool, target: Target, demand: Deman
     height = min(height, max(_SMALLEST, 1 << (rows - 1).bit_length()))
     if target.kind == "interpreter":
         width = 64  # so that short tests have tiles to split
-    elif target.nvidia and demand.itemsize == 2 and max(demand.key_width, demand.value_width) <= 128:
+    elif max(demand.key_width, demand.value_width) > 128:
+        height, width = min(height, 64), min(width, 32)
+    elif target.nvidia and demand.itemsize == 2:
         width, stages = _PAGED_STEP if is_paged and height == _SMALLEST else _DECODING
     preferred = {"BLOCK_M": height, "BLOCK_N": width, "num_stages": stages}
     return choose(FORWARD, target, demand, preferred | dict(tuning))
@@ -95,7 +100,7 @@ def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, i
         return 128, 128, 4, 1
     if demand.itemsize == 4:
         return (64, 32, 4, 2) if width <= 64 else (32, 32, 4, 2) if width == 128 else (16, 16, 8, 1)
-    if width > 128:
+    if width > (256 if target.nvidia and target.capability == (9, 0) else 128):
         return (64, 32, 8, 2) if kernel == FORWARD and width == 256 else (32, 32, 8, 2)
     if not target.nvidia:
         return (128, 64, 4, 1) if kernel == FORWARD else (64, 64, 4, 1)
