@@ -30,7 +30,7 @@ def main(device: str = "cuda") -> None:
         torch.compiler.reset()  # Dynamo puts no guard on a module that is an argument, and would reuse its graph
         torch.manual_seed(0)
         losses, seconds = train(GPT(SIZES[device]).to(device), STEPS, device, library)
-        ax.plot(losses, label=name, linewidth=1)
+        ax.plot(losses, "-" if library is flexattn else "--", label=name)  # the curves coincide
         rows.append(f"| {name} | {1e3 * statistics.median(seconds):.2f} | {statistics.mean(losses[-20:]):.3f} |")
     ax.set(xlabel="step", ylabel="loss")
     ax.legend()
