@@ -14,11 +14,10 @@ pytestmark = pytest.mark.offline
 CASES = {name: case for name, case in make_cases("cpu").items() if name != "causal-2k"}
 CASES |= {name: case for name, case in make_further_cases("cpu").items() if case.shape[3] > 128}
 
-#: Loads and stores of local memory in the inner loops, by Triton's version and the kernel, where there are any
+#: Loads and stores of local memory in the backward's inner loops, by Triton's version, where there are any
 KNOWN_SPILLS = {
-    ("3.6", "backward"): {"softcap-8k": 2},
-    ("3.9", "forward"): {"causal-8k-d64": 2, "d256": 2},  # in two groups' loops over masked tiles
-    ("3.9", "backward"): {"window-16k": 3, "docs-32k": 20, "alibi-8k": 3, "softcap-8k": 112},
+    "3.6": {"softcap-8k": 2},
+    "3.9": {"window-16k": 3, "docs-32k": 20, "alibi-8k": 3, "softcap-8k": 112},
 }
 
 
@@ -31,12 +30,11 @@ def test_inner_loops_gain_no_spills(case_name):
         offline.forward_and_backward(attention, torch.bfloat16, case.shape[3], case.value_dim, length, heads=(16, 16))
     kernels = [kernel for kernel in kernels if "hopper" in kernel.name]
     assert len(kernels) == (3 if case.shape[3] > 128 else 2)
-    version = ".".join(triton.__version__.split(".")[:2])
+    known = KNOWN_SPILLS.get(".".join(triton.__version__.split(".")[:2]), {}).get(case_name, 0)
     for kernel in kernels:
-        known = KNOWN_SPILLS.get((version, kernel.name.rpartition("_")[2]), {}).get(case_name, 0)
         spills = sass.spills_in_inner_loops(sass.disassemble(kernel))
         assert len(spills) >= 2, "there is a loop for each compute group, or for masked and unmasked tiles"
-        assert sum(spills) <= known, kernel.name
+        assert sum(spills) <= (known if kernel.name.endswith("backward") else 0), kernel.name
         assert not offline.serialises_wgmma(kernel), kernel.name
 
 
