@@ -86,7 +86,7 @@ def choose_for_decoding(rows: int, is_paged: bool, target: Target, demand: Deman
     if target.kind == "interpreter":
         width = 64  # so that short tests have tiles to split
     elif max(demand.key_width, demand.value_width) > 128:
-        height, width = min(height, 64), min(width, 32)
+        height, width = min(height, 64), min(width, 32)  # the forward's larger tiles are unmeasured here
     elif target.nvidia and demand.itemsize == 2:
         width, stages = _PAGED_STEP if is_paged and height == _SMALLEST else _DECODING
     preferred = {"BLOCK_M": height, "BLOCK_N": width, "num_stages": stages}
