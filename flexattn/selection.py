@@ -80,7 +80,7 @@ def builds_masks_with_triton(device: torch.device) -> bool:
 
 
 def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and target_of(device).nvidia and target_of(device).capability == (9, 0)
+    return device.type == "cuda" and target_of(device).hopper
 
 
 def _triton_obstacle(job: Job) -> str | None:

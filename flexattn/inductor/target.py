@@ -22,6 +22,10 @@ class Target:
     def nvidia(self) -> bool:
         return self.kind == "cuda"
 
+    @property
+    def hopper(self) -> bool:
+        return self.nvidia and self.capability == (9, 0)
+
 
 @functools.cache
 def has_triton() -> bool:

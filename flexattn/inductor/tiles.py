@@ -100,7 +100,7 @@ def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, i
         return 128, 128, 4, 1
     if demand.itemsize == 4:
         return (64, 32, 4, 2) if width <= 64 else (32, 32, 4, 2) if width == 128 else (16, 16, 8, 1)
-    if width > (256 if target.nvidia and target.capability == (9, 0) else 128):
+    if width > (256 if target.hopper else 128):
         return (64, 32, 8, 2) if kernel == FORWARD and width == 256 else (32, 32, 8, 2)
     if not target.nvidia:
         return (128, 64, 4, 1) if kernel == FORWARD else (64, 64, 4, 1)
