@@ -22,6 +22,9 @@ _LIST_TILES = Template(kernels.list_tiles, aligned=())
 #: How much of what the programs stream through may be in use at once, and still come from the L2 cache.
 _L2_BUDGET = 24 << 20
 
+#: Blocks that stay resident are up to 2% faster if they go through a dense batch with fewer heads at a time.
+_RESIDENT_L2_BUDGET = 4 << 20
+
 #: The last group of heads has this many items for each processor, so that its light ones fill the time that its heavy
 #: ones take. With fewer, most processors would wait for a heavy item that was started late.
 _LAST_ROUNDS = 4
@@ -73,10 +76,14 @@ def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel
     blocks, lengths = problem.blocks, (problem.query.shape[2], problem.key.shape[2])
     tiling = _Tiling(lengths[::-1], (tile_kv, tile_q), True) if key_rows else _Tiling(lengths, (tile_q, tile_kv), False)
     table = () if problem.offsets is None else packing.lay_out(problem.offsets, lengths, blocks, *tiling[1:])
-    arguments = _packed_work(problem, tiling, table) if table else _dense_work(problem, tiling)
     loads = codegen.loads_in_loop(mods.simplified, kernel)
-    if not table and any(reads_a_tile(load) and "b" not in load.inputs for load in loads):
+    if table:
+        arguments = _packed_work(problem, tiling, table)
+    elif any(reads_a_tile(load) and "b" not in load.inputs for load in loads):
+        arguments = _dense_work(problem, tiling, _L2_BUDGET)
         arguments["walk"] += ((problem.key if key_rows else problem.query).shape[0],)  # they share those tiles in L2
+    else:
+        arguments = _dense_work(problem, tiling, _RESIDENT_L2_BUDGET if kernel.gluon and not key_rows else _L2_BUDGET)
     lookup = blocks is not None and bool(blocks.size[0] % tile_q or blocks.size[1] % tile_kv)
     arguments |= {"sizes": sizes_of(problem), "context": context_of(problem, bound.operands, lookup)}
     # A tile's loads can stop at one bound, and not at one for each block.
@@ -103,18 +110,18 @@ def _counts(blocks: Blocks | None) -> tuple[Any, ...]:
     return blocks.key_counts.contiguous(), Literal(blocks.size[1])
 
 
-def _cache_room(problem: Problem, key_rows: bool) -> tuple[int, int]:
-    """How many columns fit in the L2 cache, and how many heads on the rows' side read the same ones."""
+def _cache_room(problem: Problem, key_rows: bool, budget: int) -> tuple[int, int]:
+    """How many columns fit in that much of the L2 cache, and how many heads on the rows' side read the same ones."""
     group = problem.query.shape[1] // problem.key.shape[1]
     column_bytes = (problem.key.shape[3] + problem.value.shape[3]) * problem.key.element_size()
-    return (_L2_BUDGET // (4 * column_bytes * group), 1) if key_rows else (_L2_BUDGET // column_bytes, group)
+    return (budget // (4 * column_bytes * group), 1) if key_rows else (budget // column_bytes, group)
 
 
-def _dense_work(problem: Problem, tiling: _Tiling) -> dict[str, Any]:
+def _dense_work(problem: Problem, tiling: _Tiling, budget: int) -> dict[str, Any]:
     (row_length, column_length), tiles, key_rows = tiling
     batch, heads = (problem.key if key_rows else problem.query).shape[:2]
     row_tiles, column_tiles = count_blocks(row_length, tiles[0]), count_blocks(column_length, tiles[1])
-    columns_in_cache, sharing = _cache_room(problem, key_rows)
+    columns_in_cache, sharing = _cache_room(problem, key_rows, budget)
     together = torch.sym_max(1, torch.sym_min(columns_in_cache // column_length * sharing, batch * heads))
     last_items = _LAST_ROUNDS * problem.target.processors
     walk = (
@@ -145,7 +152,7 @@ def _packed_work(problem: Problem, tiling: _Tiling, table: Table) -> dict[str, A
         room = most_blocks(problem.offsets.sequences, lengths, tiles) + row_tiles
         counts, entries = _list_tiles(problem.blocks, tiling, table, row_tiles, room)
         plan = (counts, entries, _broadcast_strides(counts)[1], _broadcast_strides(entries)[1])
-    sizes = (heads, *_cache_room(problem, key_rows), int(problem.bottom_right))
+    sizes = (heads, *_cache_room(problem, key_rows, _L2_BUDGET), int(problem.bottom_right))
     items = packing.list_items(table, plan, row_tiles, sizes, tiles, key_rows)
     return {"walk": (row_tiles, 0, heads), "plan": plan, "items": items}
 
