@@ -122,6 +122,16 @@ def test_repeated_calls_on_other_streams_and_in_graphs(name):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
+def test_repeated_calls_through_the_launcher_of_later_tritons(monkeypatch):
+    gpu = on("cuda")
+    mask = gpu.mask(causal, 300)
+    check(gpu.qkv(1, 2, 300), block_mask=mask)  # compiles under the true version
+    monkeypatch.setattr("triton.__version__", "3.8.0")
+    assert check_repeatedly(lambda: gpu.qkv(1, 2, 300), block_mask=mask) == (False, False)
+
+
+@pytest.mark.gpu
 def test_repeated_calls_follow_the_switches(monkeypatch):
     gpu = on("cuda")
     qkv, bias = gpu.qkv(1, 2, 300), gpu.learnable(300)
