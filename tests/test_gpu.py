@@ -89,11 +89,14 @@ def test_wide_heads_with(feature, dims):
         check_packed(make_batch(GPU, lengths, padding=[3] * len(lengths), dims=dims), mask_mod=causal)
 
 
-@pytest.mark.parametrize("masking", ["none", "causal", "prefix", "aligned", "by hand"])
-def test_long_sequences_with_narrow_heads(name, masking):
-    """HOPPER's tiles are then 192 queries high, and straddle the blocks."""
-    lengths, mask = (8250, 600), None
-    if masking == "prefix":
+@pytest.mark.parametrize("q_len", [8250, 6145])
+@pytest.mark.parametrize("masking", ["none", "causal", "prefix", "aligned", "by hand", "tall blocks"])
+def test_long_sequences_with_narrow_heads(name, masking, q_len):
+    """HOPPER's tiles are then 192 queries high, and straddle the blocks. Of 6145, the last tile holds one."""
+    lengths, mask = (q_len, 600), None
+    if masking == "tall blocks":
+        mask = GPU.mask(causal, *lengths, BLOCK_SIZE=(384, 128))
+    elif masking == "prefix":
         mask = GPU.mask(masks.prefix_lm(GPU.tensor([0, 700], torch.int32)), *lengths, batch=2)
     elif masking != "none":
         mask = GPU.mask(causal, *lengths, align="bottom_right" if masking == "aligned" else None)

@@ -121,7 +121,8 @@ def for_attention(mods: Simplified, dialect: Dialect, kernel: Kernel, proofs: Pr
         "capture_gradients": stages.measure_gradients() or stages.capture_gradients(),
         "carried_gradients": stages.report_sizes() or stages.carried_gradients(),
     }
-    return _source(stages.scope, functions, len(stages.measured or stages.carried), mods.linear, mods.base_2)
+    carried = len(stages.measured or stages.carried)
+    return _source(stages.scope, functions, carried, mods.linear, mods.base_2, kernel.gluon)
 
 
 @functools.lru_cache(maxsize=256)

@@ -63,6 +63,9 @@ def list_tiles(states, strides, key_counts, table, counts, entries, sizes, BLOCK
     for full_ones in tl.static_range(2):
         for first in range(0, columns, CHUNK):
             tiles = first + tl.arange(0, CHUNK)
+            if not full_ones and not KEY_ROWS and BLOCKS[0] % TILES[0] != 0:
+                # Under a causal mask the last tiles are hidden from the first rows, which can skip those that lead.
+                tiles = tl.where(tiles < columns, columns - 1 - tiles, tiles)
             left, width = blocks_touched(tiles, column_length, TILES[1], BLOCKS[1])
             readable = tl.where(first_state < 0, 0, width) > 0
             # Not in a helper: if a call's result decides where a store goes, Inductor takes the call's pointers to be

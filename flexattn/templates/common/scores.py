@@ -8,7 +8,7 @@
     key counts  (how many keys of each block are real, block width); absent where all are
     place    the mods' parameters: b, h, and the three parts of q and of kv
     terms    values that the mods' functions share. The first is the gain, a positive factor that the scores still lack
-    tile     (terms, place, the queries' rows)
+    tile     (terms, place, the queries' rows), or just the first row if all are in one block
     MODS     the generated functions and constants, in the order below; a function is None where it would do nothing
 
 Under `BASE_2` one FMA applies the gain, log2(e) and the row's maximum, and maxima and lse are kept in base 2. But some
@@ -36,6 +36,7 @@ ADD_CARRIED = tl.constexpr(8)  # ends the gradients that are summed across the l
 CARRIED = tl.constexpr(9)  # how many those are
 LINEAR = tl.constexpr(10)  # whether the gradients are linear in the incoming one
 BASE_2 = tl.constexpr(11)
+GLUON = tl.constexpr(12)
 
 
 @triton.jit
@@ -132,7 +133,13 @@ def tile_scores(product, tile, entry, site, context, MODS, MASKED: tl.constexpr,
     if MODS[SCORE] is not None:
         scores = tl.broadcast(MODS[SCORE](product, tile[0], tile[1], context[0], context[1], not MASKED), product)[0]
     if MASKED:
-        scores = tl.where(visible_pairs(tile, entry, site, context, MODS, KEY_ROWS), scores, float("-inf"))
+        visible = visible_pairs(tile, entry, site, context, MODS, KEY_ROWS)
+        if MODS[GLUON] and not KEY_ROWS and (MODS[FIRST_VISIBLE] is not None or MODS[MASK] is not None):
+            # LLVM would select once for each condition that `visible` joins. With keys as rows, this cure spills.
+            SELECT: tl.constexpr = "selp.f32 $0, $1, 0fFF800000, $2;"
+            scores = tl.inline_asm_elementwise(SELECT, "=f,f,b", [scores, visible], tl.float32, True, 1)
+        else:
+            scores = tl.where(visible, scores, float("-inf"))
     return scores
 
 
@@ -146,9 +153,8 @@ def exponential(scores, base, tile, MODS):
 
 
 @triton.jit
-def softmax_step(scores, peak, total, tile, MODS):
-    """Take one more tile into a running softmax. Returns the weights, the factor for earlier ones, peak and total."""
-    largest = tl.max(scores, 1)
+def raise_peak(largest, peak, tile, MODS):
+    """From a tile's largest scores: the base for `exponential`, the factor for earlier weights, and the new peak."""
     if MODS[BASE_2]:
         factor = tile[0][0] * LOG2E
         if MODS[SCORE] is not None:  # far tiles can have huge scores, whose peak must not be rounded down
@@ -157,9 +163,15 @@ def softmax_step(scores, peak, total, tile, MODS):
     unit: tl.constexpr = 1.0 if MODS[BASE_2] else LOG2E
     new_peak = tl.maximum(peak, largest)
     base = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-    decay = tl.exp2((peak - base) * unit)
+    return base, tl.exp2((peak - base) * unit), new_peak
+
+
+@triton.jit
+def softmax_step(scores, peak, total, tile, MODS):
+    """Take one more tile into a running softmax. Returns the weights, the factor for earlier ones, peak and total."""
+    base, decay, peak = raise_peak(tl.max(scores, 1), peak, tile, MODS)
     weights = exponential(scores, base[:, None], tile, MODS)
-    return weights, decay, new_peak, total * decay + tl.sum(weights, 1)
+    return weights, decay, peak, total * decay + tl.sum(weights, 1)
 
 
 @triton.jit

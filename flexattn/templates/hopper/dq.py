@@ -108,7 +108,7 @@ def compute(shared, row_terms, dq, sizes, walk, plan, items, context, MODS, DEPT
         site = site_of(sizes, item, b, h)
         rows = gl.arange(0, TILE, gl.SliceLayout(1, accumulator_layout(TILE)))
         q = down(row_tile * TILE, rows)
-        own = (q, steady_terms(q, site, context, MODS, False))
+        own = (q, steady_terms(q, site, context, MODS, False), q[0])
         terms = first_row_term(sizes, item, b, h) + (row_tile * TILE + rows)
         lse, delta = gl.load(row_terms[0] + terms), gl.load(row_terms[1] + terms)
         held = (lse, delta)

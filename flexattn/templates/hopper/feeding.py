@@ -17,6 +17,7 @@ from flexattn.templates.hopper.ring import (
     new_tiles,
     release,
     slot_of,
+    width_of,
 )
 from flexattn.triton_private import fence_async_shared, gl, gluon, mbarrier, tma_load, tma_store, tma_store_wait
 
@@ -90,8 +91,9 @@ def own_place(shared, turn, GROUP: gl.constexpr):
 
 
 @gluon.jit
-def fill_own(shared, own, rows, row_tile, turn):
+def fill_own(shared, own, rows, row_tile, turn, number):
     GROUPS: gl.constexpr = shared.results.shape[0]
+    announce(shared, turn, number)
     filled = shared.q.filled.index(slot_of(shared.q, turn))
     mbarrier.expect(filled, GROUPS * (own[0].block_type.nbytes + (own[1].block_type.nbytes if len(own) > 1 else 0)))
     for group in gl.static_range(GROUPS):
@@ -105,6 +107,8 @@ def fill_own(shared, own, rows, row_tile, turn):
 def load(shared, own, key, value, drawn, sizes, walk, plan, items, context):
     TILE_KV: gl.constexpr = height_of(key.block_shape)
     KEYS_LEAD: gl.constexpr = len(own) == 1  # the forward uses each tile of values one turn after its keys
+    # The queries are the likeliest to miss the L2 cache, so they go first wherever their place is free by then.
+    OWN_LEAD: gl.constexpr = KEYS_LEAD and width_of(value.block_shape) <= 128
     number = unless_spare(gl.program_id(0), walk, items)
     turn = 0
     step = 0
@@ -113,11 +117,13 @@ def load(shared, own, key, value, drawn, sizes, walk, plan, items, context):
         b, h, row_tile = item[:3]
         visits, _, count = visits_of(plan, walk, item, b, h)
         q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes[5])
+        if OWN_LEAD:
+            fill_own(shared, own, q_rows, row_tile, turn, number)
         first = (entry_at(visits, 0) >> 1) * TILE_KV
         rows = real_rows(kv_rows, first, context)
         fill(shared.k, step, key, rows, first)
-        announce(shared, turn, number)
-        fill_own(shared, own, q_rows, row_tile, turn)
+        if not OWN_LEAD:
+            fill_own(shared, own, q_rows, row_tile, turn, number)
         for position in range(1, count):
             following = (entry_at(visits, position) >> 1) * TILE_KV
             following_rows = real_rows(kv_rows, following, context)

@@ -17,8 +17,8 @@ from flexattn.templates.common.scores import (
     across,
     down,
     finish_rows,
+    pair_states,
     place_of,
-    softmax_step,
     steady_terms,
     tile_scores,
     tile_terms,
@@ -30,9 +30,10 @@ from flexattn.templates.hopper.ring import (
     LOADER_REGISTERS,
     TRIO_REGISTERS,
     accumulator_layout,
+    depth_of,
     height_of,
     in_registers,
-    left_layout,
+    let_pass,
     matrix,
     new_accumulator,
     release,
@@ -41,6 +42,7 @@ from flexattn.templates.hopper.ring import (
     used_columns,
     width_of,
 )
+from flexattn.templates.hopper.softmax import first_weights, next_weights, packed, row_sums, scale_rows, unpacked
 from flexattn.triton_private import gl, gluon, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
 
 
@@ -107,36 +109,46 @@ def baton(shared, VERB: gl.constexpr, GROUP: gl.constexpr):
 
 @gluon.jit
 def open_tile(entry, own, site, context, MODS, TILE_KV: gl.constexpr, MASKED: gl.constexpr):
-    """`own` is the queries' positions, and their steady terms."""
+    """`own` is the queries' positions, their steady terms, and the rows by which to look up their states."""
     kv = across((entry >> 1) * TILE_KV, gl.arange(0, TILE_KV, gl.SliceLayout(0, accumulator_layout(TILE_KV))))
     place = place_of(own[0], kv, site, False)
-    return tile_terms(own[1], place, context, MODS, MASKED), place, own[0][0]
+    return tile_terms(own[1], place, context, MODS, MASKED), place, own[2]
 
 
 @gluon.jit
-def weigh(product, tile, entry, peak, total, site, context, MODS, MASKED: gl.constexpr):
-    scores = tile_scores(product, tile, entry, site, context, MODS, MASKED, False)
-    weights, decay, peak, total = softmax_step(scores, peak, total, tile, MODS)
-    return only_kept(weights, kept_pairs(tile[1], site, context), context), decay, peak, total
+def is_hidden(entry, first_row, site, context, TILE_KV: gl.constexpr):
+    """From a whole group, whose rows are in one block, as are the tile's keys."""
+    if len(context[2]) > 1:
+        return pair_states(first_row, (entry >> 1) * TILE_KV, site, context) == 0
+    else:
+        return first_row >= site[2]
 
 
 @gluon.jit
-def packed(weights, DTYPE: gl.constexpr):
-    """Rounded, with each two in the first one's register. From one loop into the next, LLVM would carry half-precision
-    values one to a register, and spend an instruction a weight on taking them apart and joining them."""
-    ROUND: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $3, $2;" if DTYPE == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $3, $2;"
-    return gl.inline_asm_elementwise(ROUND, "=r,=r,f,f", [weights], gl.int32, True, 2)
+def skip_hidden(shared, step, visits, count, first_row, site, context, GROUP: gl.constexpr):
+    """A tall tile straddles blocks, or overhangs far. Returns how many leading entries the group has let pass."""
+    TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
+    position = 0
+    while (position < count - 1) & is_hidden(entry_at(visits, position), first_row, site, context, TILE_KV):
+        let_pass(shared.k, step + position)
+        let_pass(shared.v, step + position)
+        baton(shared, "sync", GROUP)
+        baton(shared, "arrive", GROUP + 1)
+        position += 1
+    return position
 
 
 @gluon.jit
-def unpacked(words, DTYPE: gl.constexpr, COLUMNS: gl.constexpr):
-    weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], gl.int16, True, 2)
-    return gl.convert_layout(weights.to(DTYPE, bitcast=True), left_layout(COLUMNS))
-
-
-@gluon.jit
-def scale_rows(result, factor):
-    return result * gl.convert_layout(factor, gl.SliceLayout(1, result.type.layout))[:, None]
+def first_visit(product, step, entry, shared, own, site, context, MODS):
+    """Returns the state that `visit` takes."""
+    TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
+    site = real_site(site, (entry >> 1) * TILE_KV, context)
+    tile = open_tile(entry, own, site, context, MODS, TILE_KV, True)
+    product = warpgroup_mma_wait(0, deps=[product])
+    release(shared.k, step)
+    exact, peak, totals = first_weights(tile_scores(product, tile, entry, site, context, MODS, True, False), tile, MODS)
+    words = packed(only_kept(exact, kept_pairs(tile[1], site, context), context), shared.v.tiles.dtype)
+    return step, words, new_accumulator(width_of(shared.v.tiles.shape)), peak, totals
 
 
 @gluon.jit
@@ -145,35 +157,54 @@ def visit(
 ):
     """Each turn computes one tile's softmax while the tensor cores multiply the tile before by its values."""
     TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
-    step, words, result, peak, total = state
+    step, words, result, peak, totals = state
     for position in range(begin, end):
         weights = unpacked(words, shared.v.tiles.dtype, result.shape[1])
         entry = entry_at(visits, position)
+        if MASKED:  # a mask needs its loads the moment that the product is there
+            tile = open_tile(entry, own, site, context, MODS, TILE_KV, True)
         keys = take(shared.k, step + 1)
         baton(shared, "sync", GROUP)
-        product = start_product(queries, keys)
+        if result.shape[1] > 128:  # a wide head has one stage of queries, and no registers for their descriptors
+            own_tile = matrix(shared.q.tiles, GROUP + (position >> 30))  # see `backward.visit`
+            product = start_product(used_columns(own_tile, depth_of(queries)), keys)
+        else:
+            product = start_product(queries, keys)
         pending = warpgroup_mma(weights, take(shared.v, step), result, is_async=True)
         baton(shared, "arrive", GROUP + 1)
         tile_site = real_site(site, (entry >> 1) * TILE_KV, context)
-        tile = open_tile(entry, own, site, context, MODS, TILE_KV, MASKED)
+        if not MASKED:
+            tile = open_tile(entry, own, site, context, MODS, TILE_KV, False)
         product = warpgroup_mma_wait(1, deps=[product])
         release(shared.k, step + 1)
-        exact, decay, peak, total = weigh(product, tile, entry, peak, total, tile_site, context, MODS, MASKED)
+        scores = tile_scores(product, tile, entry, tile_site, context, MODS, MASKED, False)
+        exact, decay, peak, totals = next_weights(scores, peak, totals, step, tile, MODS)
+        exact = only_kept(exact, kept_pairs(tile[1], site, context), context)
         result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
         release(shared.v, step)
         words = packed(exact, weights.dtype)
         result = scale_rows(result, decay)
         step += 1
-    return step, words, result, peak, total
+    return step, words, result, peak, totals
+
+
+@gluon.jit
+def hold(queries, shared, turn):
+    """In registers, the queries save shared memory's bandwidth, and the next item's can be loaded meanwhile."""
+    held = in_registers(queries, height_of(shared.k.tiles.shape))
+    release(shared.q, turn)
+    return held
 
 
 @gluon.jit
 def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH: gl.constexpr, GROUP: gl.constexpr):
     TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
-    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(TILE_KV))
+    GROUPS: gl.constexpr = shared.results.shape[0]
     VALUE_DIM: gl.constexpr = width_of(out.block_shape)
-    # In registers, the queries save shared memory's bandwidth, and the next item's can be loaded meanwhile.
-    HELD: gl.constexpr = shared.q.filled.shape[0] == 1 and VALUE_DIM <= 128
+    Q_STAGES: gl.constexpr = shared.q.filled.shape[0]
+    HELD: gl.constexpr = Q_STAGES == 1 and VALUE_DIM <= 128
+    # What only the mask needs is free again in the loop that has none.
+    HELD_LATER: gl.constexpr = GROUPS == 2 and Q_STAGES == 2 and MODS[SCORE] is None and len(context[4]) == 1
     if GROUP == 2:
         baton(shared, "arrive", 0)
     turn = 0
@@ -182,36 +213,36 @@ def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH: 
     while number < walk[0] * walk[2]:
         queries = used_columns(matrix(shared.q.tiles, own_place(shared, turn, GROUP)), DEPTH)
         if HELD:
-            queries = in_registers(queries, TILE_KV)
-            release(shared.q, turn)
-        product = start_product(queries, take(shared.k, step))
+            queries = hold(queries, shared, turn)
+        if GROUPS < 3:
+            product = start_product(queries, take(shared.k, step))
         item = locate(number, sizes, walk, plan, items, False)
         b, h, row_tile = item[:3]
         visits, masked_count, count = visits_of(plan, walk, item, b, h)
         site, q_rows = site_of(sizes, item, b, h), query_rows(sizes, item, b, h)
-        first_row = (row_tile * shared.results.shape[0] + GROUP) * GROUP_ROWS
-        rows = gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
-        own = (down(first_row, rows), steady_terms(down(first_row, rows), site, context, MODS, False))
-        entry = entry_at(visits, 0)
-        tile_site = real_site(site, (entry >> 1) * TILE_KV, context)
-        tile = open_tile(entry, own, site, context, MODS, TILE_KV, True)
-        product = warpgroup_mma_wait(0, deps=[product])
-        release(shared.k, step)
+        first_row, start = (row_tile * GROUPS + GROUP) * GROUP_ROWS, 0
+        if GROUPS == 3:
+            start = skip_hidden(shared, step, visits, count, first_row, site, context, GROUP)
+            product = start_product(queries, take(shared.k, step + start))
+        rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, accumulator_layout(TILE_KV)))
+        q = down(first_row, rows)
+        own = (q, steady_terms(q, site, context, MODS, False), first_row if GROUPS == 3 else q[0])  # see `is_hidden`
 
-        peak = gl.full([GROUP_ROWS], float("-inf"), gl.float32, ROW_LAYOUT)
-        exact, _, peak, total = weigh(product, tile, entry, peak, gl.zeros_like(peak), tile_site, context, MODS, True)
-        state = (step, packed(exact, out.dtype), new_accumulator(VALUE_DIM), peak, total)
+        state = first_visit(product, step + start, entry_at(visits, start), shared, own, site, context, MODS)
+        start += 1
         if len(plan) > 1:
-            state = visit(state, 1, masked_count, visits, queries, shared, own, site, context, MODS, GROUP, True)
-        first_plain = gl.maximum(masked_count, 1)
+            state = visit(state, start, masked_count, visits, queries, shared, own, site, context, MODS, GROUP, True)
+        if HELD_LATER:
+            queries = hold(queries, shared, turn)
+        first_plain = gl.maximum(masked_count, start)
         state = visit(state, first_plain, count, visits, queries, shared, own, site, context, MODS, GROUP, False)
-        step, words, result, peak, total = state
+        step, words, result, peak, totals = state
         weights = unpacked(words, out.dtype, VALUE_DIM)
-        if not HELD:
+        if not (HELD or HELD_LATER):
             release_queries(shared, turn)
 
         pending = warpgroup_mma(weights, take(shared.v, step), result, is_async=True)
-        first = first_statistic(sizes, q_rows, len(items) > 1)
+        first, total = first_statistic(sizes, q_rows, len(items) > 1), row_sums(totals, TILE_KV)
         factor = with_gain(finish_rows(stats, first, first_row + rows, peak, total, site, MODS[BASE_2]), context)
         result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
         release(shared.v, step)

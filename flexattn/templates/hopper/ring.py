@@ -71,6 +71,11 @@ def used_columns(tile, DEPTH: gl.constexpr):
         return tile.slice(0, HALF, dim=1), tile.slice(HALF, DEPTH - HALF, dim=1)
 
 
+@gluon.constexpr_function
+def depth_of(slices):
+    return sum(part.shape[1] for part in slices)
+
+
 @gluon.jit
 def in_registers(slices, COLUMNS: gl.constexpr):
     """As the left operand of a product with so many columns."""
@@ -83,7 +88,7 @@ def in_registers(slices, COLUMNS: gl.constexpr):
 @gluon.jit
 def start_product(slices, tile):
     """`slices`, from `used_columns`, times `tile` transposed."""
-    right = used_columns(tile, slices[0].shape[1] + (slices[1].shape[1] if len(slices) > 1 else 0))
+    right = used_columns(tile, depth_of(slices))
     product = new_accumulator(tile.shape[0])
     for number in gl.static_range(len(slices)):
         product = warpgroup_mma(
@@ -165,3 +170,10 @@ def take(ring, step):
 @gluon.jit
 def release(ring, step):
     mbarrier.arrive(ring.freed.index(slot_of(ring, step)))
+
+
+@gluon.jit
+def let_pass(ring, step):
+    """Without the wait, a group could release one slot twice before another group has released it once."""
+    await_filled(ring, step)
+    release(ring, step)
