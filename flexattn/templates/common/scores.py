@@ -8,7 +8,7 @@
     key counts  (how many keys of each block are real, block width); absent where all are
     place    the mods' parameters: b, h, and the three parts of q and of kv
     terms    values that the mods' functions share. The first is the gain, a positive factor that the scores still lack
-    tile     (terms, place, the queries' rows), or just the first row if all are in one block
+    tile     (terms, place, the queries' rows); the first row may stand for rows that are all in one block
     MODS     the generated functions and constants, in the order below; a function is None where it would do nothing
 
 Under `BASE_2` one FMA applies the gain, log2(e) and the row's maximum, and maxima and lse are kept in base 2. But some
