@@ -1,6 +1,6 @@
 """The Hopper forward. Each block stays resident: its loader warp draws work items and feeds the compute groups."""
 
-from flexattn.templates.common.dropout import kept_pairs, only_kept, with_gain
+from flexattn.templates.common.dropout import drop_out, with_gain
 from flexattn.templates.common.schedule import (
     entry_at,
     first_statistic,
@@ -147,7 +147,7 @@ def first_visit(product, step, entry, shared, own, site, context, MODS):
     product = warpgroup_mma_wait(0, deps=[product])
     release(shared.k, step)
     exact, peak, totals = first_weights(tile_scores(product, tile, entry, site, context, MODS, True, False), tile, MODS)
-    words = packed(only_kept(exact, kept_pairs(tile[1], site, context), context), shared.v.tiles.dtype)
+    words = packed(drop_out(exact, tile[1], site, context, MODS), shared.v.tiles.dtype)
     return step, words, new_accumulator(width_of(shared.v.tiles.shape)), peak, totals
 
 
@@ -179,7 +179,7 @@ def visit(
         release(shared.k, step + 1)
         scores = tile_scores(product, tile, entry, tile_site, context, MODS, MASKED, False)
         exact, decay, peak, totals = next_weights(scores, peak, totals, step, tile, MODS)
-        exact = only_kept(exact, kept_pairs(tile[1], site, context), context)
+        exact = drop_out(exact, tile[1], site, context, MODS)
         result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
         release(shared.v, step)
         words = packed(exact, weights.dtype)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from flexattn.templates.common.dropout import kept_pairs, only_kept, with_gain
+from flexattn.templates.common.dropout import drop_out, with_gain
 from flexattn.templates.common.rows import load_rows, store_rows
 from flexattn.templates.common.schedule import (
     are_adjacent,
@@ -62,7 +62,7 @@ def attention_forward(
             tile = (terms, place_of(q, across(first, tl.arange(0, TILE_KV)), site, False), q[0])
             scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, False)
             weights, decay, peak, total = softmax_step(scores, peak, total, tile, MODS)
-            weights = only_kept(weights, kept_pairs(tile[1], site, context), context)
+            weights = drop_out(weights, tile[1], site, context, MODS)
             result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision=PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
 
