@@ -57,6 +57,7 @@ from flexattn.templates.hopper.ring import (
     slot_of,
     start_product,
     take,
+    unforeseen_zero,
     width_of,
 )
 from flexattn.triton_private import (
@@ -221,8 +222,7 @@ def visit(
     for position in range(begin, end):
         entry = entry_at(visits, position)
         slot = slot_of(shared.q, step)
-        # Always 0, but the compiler cannot tell. It would keep K's and V's wgmma descriptors in registers, and spill.
-        zero = position >> 30
+        zero = unforeseen_zero(position)
         keys = matrix(shared.k, zero)
 
         queries = take(shared.q, step)

@@ -44,6 +44,7 @@ from flexattn.templates.hopper.ring import (
     slot_of,
     start_product,
     take,
+    unforeseen_zero,
     used_columns,
     width_of,
 )
@@ -91,7 +92,7 @@ def visit(
     for position in range(begin, end):
         entry = entry_at(visits, position)
         slot = slot_of(shared.q, step)
-        zero = position >> 30  # as in `backward.visit`
+        zero = unforeseen_zero(position)
         queries = take(shared.q, step)
         product = start_product(used_columns(matrix(shared.k, zero), DEPTH), queries)
         grads = take(shared.grads, step)

@@ -35,6 +35,7 @@ from flexattn.templates.hopper.ring import (
     release,
     start_product,
     take,
+    unforeseen_zero,
     used_columns,
     width_of,
 )
@@ -69,7 +70,7 @@ def visit(state, begin, end, visits, held, shared, own, site, context, MODS, DEP
     step, result, sums = state
     lse, delta = held[:2]
     for position in range(begin, end):
-        queries, grads = held[2:] if len(held) > 2 else own_tiles(shared, position >> 30, DEPTH)  # see `backward.visit`
+        queries, grads = held[2:] if len(held) > 2 else own_tiles(shared, unforeseen_zero(position), DEPTH)
         entry = entry_at(visits, position)
         keys = take(shared.k, step)
         product = start_product(queries, keys)

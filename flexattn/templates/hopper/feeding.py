@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from flexattn.templates.common.schedule import entry_at, has_rows, key_rows, locate, query_rows, real_rows, visits_of
 from flexattn.templates.hopper.ring import (
     GROUP_ROWS,
+    NARROW_VALUES,
     Ring,
     await_filled,
     await_free,
@@ -108,7 +109,7 @@ def load(shared, own, key, value, drawn, sizes, walk, plan, items, context):
     TILE_KV: gl.constexpr = height_of(key.block_shape)
     KEYS_LEAD: gl.constexpr = len(own) == 1  # the forward uses each tile of values one turn after its keys
     # The queries are the likeliest to miss the L2 cache, so they go first wherever their place is free by then.
-    OWN_LEAD: gl.constexpr = KEYS_LEAD and width_of(value.block_shape) <= 128
+    OWN_LEAD: gl.constexpr = KEYS_LEAD and width_of(value.block_shape) <= NARROW_VALUES
     number = unless_spare(gl.program_id(0), walk, items)
     turn = 0
     step = 0

@@ -28,6 +28,7 @@ from flexattn.templates.hopper.ring import (
     COMPUTE_REGISTERS,
     GROUP_ROWS,
     LOADER_REGISTERS,
+    NARROW_VALUES,
     TRIO_REGISTERS,
     accumulator_layout,
     depth_of,
@@ -39,6 +40,7 @@ from flexattn.templates.hopper.ring import (
     release,
     start_product,
     take,
+    unforeseen_zero,
     used_columns,
     width_of,
 )
@@ -165,8 +167,10 @@ def visit(
             tile = open_tile(entry, own, site, context, MODS, TILE_KV, True)
         keys = take(shared.k, step + 1)
         baton(shared, "sync", GROUP)
-        if result.shape[1] > 128:  # a wide head has one stage of queries, and no registers for their descriptors
-            own_tile = matrix(shared.q.tiles, GROUP + (position >> 30))  # see `backward.visit`
+        if (
+            result.shape[1] > NARROW_VALUES
+        ):  # a wide head has one stage of queries, and no registers for their descriptors
+            own_tile = matrix(shared.q.tiles, GROUP + unforeseen_zero(position))
             product = start_product(used_columns(own_tile, depth_of(queries)), keys)
         else:
             product = start_product(queries, keys)
@@ -202,7 +206,7 @@ def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH: 
     GROUPS: gl.constexpr = shared.results.shape[0]
     VALUE_DIM: gl.constexpr = width_of(out.block_shape)
     Q_STAGES: gl.constexpr = shared.q.filled.shape[0]
-    HELD: gl.constexpr = Q_STAGES == 1 and VALUE_DIM <= 128
+    HELD: gl.constexpr = Q_STAGES == 1 and VALUE_DIM <= NARROW_VALUES
     # What only the mask needs is free again in the loop that has none.
     HELD_LATER: gl.constexpr = GROUPS == 2 and Q_STAGES == 2 and MODS[SCORE] is None and len(context[4]) == 1
     if GROUP == 2:

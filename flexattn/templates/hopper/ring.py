@@ -20,6 +20,9 @@ LOADER_REGISTERS = gl.constexpr(24)
 TRIO_LAUNCH_REGISTERS = 128
 TRIO_REGISTERS = gl.constexpr(160)
 
+#: The widest values beside whose result the forward has registers for the queries.
+NARROW_VALUES = gl.constexpr(128)
+
 #: No sequence is longer.
 FAR = gl.constexpr(1 << 30)
 
@@ -119,6 +122,13 @@ def new_ring(descriptor, STAGES: gl.constexpr, GROUPS: gl.constexpr):
 def matrix(tiles, index):
     """One tile, without its batch and head dimensions."""
     return tiles.index(index).reshape([height_of(tiles.shape), width_of(tiles.shape)])
+
+
+@gluon.jit
+def unforeseen_zero(position):
+    """The compiler cannot tell that it is 0. A tile found by it has its wgmma descriptors made anew in each turn of a
+    loop, where they would otherwise be kept in registers, and spill."""
+    return position >> 30
 
 
 @gluon.jit
