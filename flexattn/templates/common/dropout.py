@@ -21,35 +21,35 @@ def counter_and_choice(base, step, seed):
 
 
 @triton.jit
-def halves_of_product(word, MODS):
-    """Low and high. ptxas makes one instruction of the two only when it is told to."""
+def halves_of_product(word, FUSED: tl.constexpr):
+    """High and low. ptxas makes one instruction of the two only when told to, and then a backward would spill."""
     multiplier = tl.cast(MULTIPLIER, tl.uint32)
-    if MODS[GLUON]:
-        WIDE: tl.constexpr = "{ .reg .b64 w; mul.wide.u32 w, $2, $3; mov.b64 {$0, $1}, w; }"
+    if FUSED:
+        WIDE: tl.constexpr = "{ .reg .b64 w; mul.wide.u32 w, $2, $3; mov.b64 {$1, $0}, w; }"
         return tl.inline_asm_elementwise(WIDE, "=r,=r,r,r", [word, multiplier], (tl.uint32, tl.uint32), True, 1)
     else:
-        return word * multiplier, tl.umulhi(word, multiplier)
+        return tl.umulhi(word, multiplier), word * multiplier
 
 
 @triton.jit
-def draws_and_least(place, site, context, MODS):
+def draws_and_least(place, site, context, FUSED: tl.constexpr):
     """Each pair's 16 bits, and the least that are kept, at the top of their words."""
     seeds = context[4][0] + 2 * (site[0] * context[4][1] + site[1])
     left, takes_right = counter_and_choice(place[3] - site[4], place[4], tl.load(seeds).to(tl.int32))
     right, takes_low = counter_and_choice(place[6], place[7], tl.load(seeds + 1).to(tl.int32))
     for turn in tl.static_range(ROUNDS):
-        low, high = halves_of_product(left, MODS)
+        high, low = halves_of_product(left, FUSED)
         left, right = high ^ right ^ (turn * KEY_STEP % 2**32), low
     word = tl.where(takes_right, right, left)
     return tl.where(takes_low, word << 16, word), tl.cast(context[4][2], tl.uint32) << 16
 
 
 @triton.jit
-def kept_pairs(place, site, context, MODS):
+def kept_pairs(place, site, context):
     if len(context[4]) == 1:
         return 0
     else:
-        draws, least = draws_and_least(place, site, context, MODS)
+        draws, least = draws_and_least(place, site, context, False)
         return draws >= least
 
 
@@ -59,10 +59,10 @@ def drop_out(weights, place, site, context, MODS):
     if MODS[GLUON] and len(context[4]) > 1:
         # LLVM would gather half the comparisons into the bits of a word, and then pick them out again.
         SELECT: tl.constexpr = "{ .reg .pred p; setp.ge.u32 p, $2, $3; selp.f32 $0, $1, 0f00000000, p; }"
-        draws, least = draws_and_least(place, site, context, MODS)
+        draws, least = draws_and_least(place, site, context, True)
         return tl.inline_asm_elementwise(SELECT, "=f,f,r,r", [weights, draws, least], tl.float32, True, 1)
     else:
-        return only_kept(weights, kept_pairs(place, site, context, MODS), context)
+        return only_kept(weights, kept_pairs(place, site, context), context)
 
 
 @triton.jit

@@ -232,7 +232,7 @@ def visit(
         q = across((entry >> 1) * TILE_Q, gl.arange(0, TILE_Q, COLUMN_LAYOUT))
         place = place_of(q, kv, site, True)
         tile = (tile_terms(terms, place, context, MODS, MASKED), place, q[0])
-        kept = kept_pairs(place, site, context, MODS)
+        kept = kept_pairs(place, site, context)
         product = warpgroup_mma_wait(1, deps=[product])
 
         scores = tile_scores(product, tile, entry, site, context, MODS, MASKED, True)

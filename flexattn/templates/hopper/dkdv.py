@@ -101,7 +101,7 @@ def visit(
         q = across((entry >> 1) * TILE, gl.arange(0, TILE, COLUMN_LAYOUT))
         place = place_of(q, kv, site, True)
         tile = (tile_terms(terms, place, context, MODS, MASKED), place, q[0])
-        kept = kept_pairs(place, site, context, MODS)
+        kept = kept_pairs(place, site, context)
         product = warpgroup_mma_wait(1 if FINDS_DK else 0, deps=[product])
 
         scores = tile_scores(product, tile, entry, site, context, MODS, MASKED, True)

@@ -77,7 +77,7 @@ def visit(state, begin, end, visits, held, shared, own, site, context, MODS, DEP
         d_weights = start_product(grads, take(shared.v, step))
         tile_site = real_site(site, (entry >> 1) * TILE, context)
         tile = open_tile(entry, own, site, context, MODS, TILE, MASKED)
-        kept = kept_pairs(tile[1], site, context, MODS)
+        kept = kept_pairs(tile[1], site, context)
         product = warpgroup_mma_wait(1, deps=[product])
 
         scores = tile_scores(product, tile, entry, tile_site, context, MODS, MASKED, False)
