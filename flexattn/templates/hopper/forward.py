@@ -167,9 +167,8 @@ def visit(
             tile = open_tile(entry, own, site, context, MODS, TILE_KV, True)
         keys = take(shared.k, step + 1)
         baton(shared, "sync", GROUP)
-        if (
-            result.shape[1] > NARROW_VALUES
-        ):  # a wide head has one stage of queries, and no registers for their descriptors
+        if result.shape[1] > NARROW_VALUES:
+            # A wide head has one stage of queries, and no registers for their descriptors.
             own_tile = matrix(shared.q.tiles, GROUP + unforeseen_zero(position))
             product = start_product(used_columns(own_tile, depth_of(queries)), keys)
         else:
