@@ -10,8 +10,8 @@ from flexattn.collectives import is_dtensor
 from flexattn.higher_order_op import run_mods
 from flexattn.options import FlexKernelOptions
 from flexattn.preparation import AnyMask, ScoreMod, prepare, prepare_paged, prepare_varlen
+from flexattn.sparsity.base_mask import MaskMod
 from flexattn.sparsity.offsets import Offsets
-from flexattn.sparsity.storage import MaskMod
 from flexattn.sparsity.varlen_mask import VarlenBlockMask
 
 Tensor = torch.Tensor

@@ -7,9 +7,9 @@ import torch
 
 from flexattn.collectives import is_dtensor
 from flexattn.sparsity import states
+from flexattn.sparsity.base_mask import unassigned_mask_mod
 from flexattn.sparsity.block_mask import BlockMask
 from flexattn.sparsity.offsets import Offsets
-from flexattn.sparsity.storage import unassigned_mask_mod
 from flexattn.sparsity.varlen_mask import VarlenBlockMask
 
 MAX_HEAD_DIM = 512
@@ -134,6 +134,7 @@ def check_mask(
     offsets: Offsets | None,
 ) -> None:
     lengths = (query.shape[2], key.shape[2])
+    mask._settle()
     if isinstance(mask, VarlenBlockMask):
         _check_varlen_mask(mask, lengths, offsets)
     elif offsets is None:

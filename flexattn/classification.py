@@ -9,6 +9,8 @@ import torch
 
 from flexattn import selection, tapes, torch_private
 from flexattn.inductor import lowering
+from flexattn.inductor.extent import Extent
+from flexattn.inductor.launcher import new_buffer
 from flexattn.inductor.target import on_device
 from flexattn.sparsity.offsets import most_blocks
 from flexattn.sparsity.states import FULL, PARTIAL, count_blocks
@@ -28,12 +30,18 @@ class Grid(NamedTuple):
     bottom_right: bool
     offsets: Sequence[torch.Tensor]  # a packed batch's cu_seqlens_q and cu_seqlens_k
 
+    @property
+    def extent(self) -> Extent:
+        batch, heads, q_len, kv_len = self.shape
+        batch = self.offsets[0].shape[0] - 1 if self.offsets else batch
+        return Extent(batch, heads, q_len, kv_len, self.bottom_right, bool(self.offsets))
+
     def empty_states(self, device: torch.device) -> torch.Tensor:
         (batch, heads, q_len, kv_len), (height, width) = self.shape, self.block_size
         blocks = (count_blocks(q_len, height), count_blocks(kv_len, width))
         if self.offsets:
             blocks = (1, most_blocks(self.offsets[0].shape[0] - 1, (q_len, kv_len), (height, width)))
-        return torch.empty((batch, heads, *blocks), dtype=torch.uint8, device=device)
+        return new_buffer((batch, heads, *blocks), torch.uint8, device)
 
 
 @torch.no_grad()
@@ -68,7 +76,7 @@ def _built_states(mods: Mods, grid: Grid, device: torch.device) -> torch.Tensor:
     builder: Callable[..., None] = masks.classify
     if selection.builds_masks_with_triton(device):
         from flexattn.templates.classifier import classify as builder
-    builder(Blocks(states, (height, width), built_for=grid.offsets), mods, (q_len, kv_len), grid.bottom_right)
+    builder(Blocks(states, (height, width), built_for=grid.offsets), mods, grid.extent)
     return states
 
 

@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from flexattn import options, selection, tapes, torch_private
-from flexattn.errors import debugging
+from flexattn.errors import debugging, require
 from flexattn.inductor import lowering
+from flexattn.inductor.launcher import new_buffer
 from flexattn.inductor.target import interpreting, on_device
 from flexattn.sparsity import offsets, pages, states
 from flexattn.sparsity.offsets import Offsets
@@ -98,34 +99,35 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 def empty_in_order_of(tensor: torch.Tensor, width: int) -> torch.Tensor:
     """Batch, heads and length lie in memory in `tensor`'s order, and the head dimension is innermost."""
     shape = (*tensor.shape[:3], width)
-    return torch.empty_permuted(shape, (*memory_order(tensor), 3), dtype=tensor.dtype, device=tensor.device)
+    return new_buffer(shape, tensor.dtype, tensor.device, (*memory_order(tensor), 3))
 
 
 def empty_results(call: Call) -> Results:
     rows, dtype = call.query.shape[:3], accumulation_dtype(call.query.dtype)
     out = empty_in_order_of(call.query, call.value.shape[3])
-    return Results(out, out.new_empty(rows, dtype=dtype), out.new_empty(rows, dtype=dtype))
+    return Results(out, *(new_buffer(rows, dtype, out.device) for _ in range(3)))
 
 
 def empty_input_gradients(call: Call) -> list[torch.Tensor]:
     return [empty_in_order_of(tensor, tensor.shape[3]) for tensor in (call.query, call.key, call.value)]
 
 
-def forward(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    out, lse, max_scores = _on_tape(functools.partial(run_forward, call), call)
-    return out, lse, max_scores
+def forward(call: Call) -> tuple[torch.Tensor, ...]:
+    """As `Results` has them."""
+    return tuple(_on_tape(functools.partial(run_forward, call), call))
 
 
 def backward(
     call: Call,
     out: torch.Tensor,
-    lse: torch.Tensor,
+    max_scores: torch.Tensor,
+    log_sums: torch.Tensor,
     grad_out: torch.Tensor,
     grad_lse: torch.Tensor | None,
     learnable: Sequence[bool],
 ) -> list[torch.Tensor]:
     """The gradients of query, key, value, the learnable captures, and the sink if there is one."""
-    given = (out, lse, grad_out, grad_lse)
+    given = (out, max_scores, log_sums, grad_out.resolve_neg(), None if grad_lse is None else grad_lse.resolve_neg())
     return list(_on_tape(functools.partial(run_backward, call, *given, learnable), call, given, learnable))
 
 
@@ -159,46 +161,63 @@ def _on_tape(
     return tapes.run(work, tensors, kept, (likeness, stream, switches, precision), reads_no_values)
 
 
-def run_forward(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def run_forward(call: Call) -> tuple[torch.Tensor, ...]:
     choice, results = call.choose_backend(), empty_results(call)
     if choice.name == "TORCH" or debugging():
         _check_values(call)
+    else:
+        _assert_values(call)
     if call.is_empty:
         results.clear(call.extras.sink, call.offsets)
-        return results.out, results.lse, results.max_scores
-    with on_device(call.device):
-        problem = problem_of(call, backward=False)
-        if debugging() and choice.name != "TORCH":
-            tiled.forward(problem, results)  # for its checks of the mods' indices
-        choice.load().forward(problem, results)
-    return results.out, results.lse, results.max_scores
+    else:
+        with on_device(call.device):
+            problem = problem_of(call, backward=False, in_kernels=choice.name != "TORCH")
+            if debugging() and choice.name != "TORCH":
+                tiled.forward(problem, results)  # for its checks of the mods' indices
+            choice.load().forward(problem, results)
+    return results.tensors
 
 
 def run_backward(
     call: Call,
     out: torch.Tensor,
-    lse: torch.Tensor,
+    max_scores: torch.Tensor,
+    log_sums: torch.Tensor,
     grad_out: torch.Tensor,
     grad_lse: torch.Tensor | None,
     learnable: Sequence[bool],
 ) -> list[torch.Tensor]:
     choice, (dq, dk, dv) = call.choose_backend(backward=True), empty_input_gradients(call)
     captures, sink = call.mods.captures, call.extras.sink
-    overlap = None if sink is None else lse.new_zeros(lse.shape)
-    sums = {slot: lse.new_zeros(captures[slot].shape) for slot, wanted in enumerate(learnable) if wanted}
+    if _changes_arithmetic(call) and not call.is_empty:  # an extreme maximum must be this backend's, to the last bit
+        with on_device(call.device):
+            choice.load().forward(problem_of(call, False, choice.name != "TORCH"), again := empty_results(call))
+        max_scores, log_sums = again.max_scores, again.log_sums
+    zeros = lambda like: new_buffer(like.shape, log_sums.dtype, log_sums.device).zero_()
+    maxima, overlap = (max_scores, None) if sink is None else (max_scores.maximum(sink[:, None]), zeros(log_sums))
+    sums = {slot: zeros(captures[slot]) for slot, wanted in enumerate(learnable) if wanted}
     if call.is_empty:
         dq, dk, dv = dq.zero_(), dk.zero_(), dv.zero_()
     else:
         grad_lse = None if grad_lse is None else grad_lse.contiguous()
-        gradients = Gradients(out, lse.contiguous(), grad_out, grad_lse, dq, dk, dv, sums, overlap)
+        stats = (maxima.contiguous(), log_sums.contiguous())
+        gradients = Gradients(out, *stats, grad_out, grad_lse, dq, dk, dv, sums, overlap)
         with on_device(call.device):
-            choice.load().backward(problem_of(call, backward=True), gradients)
+            choice.load().backward(problem_of(call, backward=True, in_kernels=choice.name != "TORCH"), gradients)
     results = [dq, dk, dv, *(total.to(captures[slot].dtype) for slot, total in sums.items())]
     if sink is not None and overlap is not None:
         # A sink is a key whose value is 0.
-        by_row = (sink[:, None] - lse).exp() * (-overlap if grad_lse is None else grad_lse - overlap)
-        results.append(by_row.where(lse != -torch.inf, 0).sum((0, 2)))
+        by_row = (sink[:, None] - maxima - log_sums).exp() * (-overlap if grad_lse is None else grad_lse - overlap)
+        results.append(by_row.where(log_sums != -torch.inf, 0).sum((0, 2)))
     return results
+
+
+def _changes_arithmetic(call: Call) -> bool:
+    """Whether the user named TORCH for one direction alone."""
+    forward, backward = (options.decode(call.options, is_backward).backend for is_backward in (False, True))
+    return forward != backward and (call.choose_backend().name == "TORCH") != (
+        call.choose_backend(True).name == "TORCH"
+    )
 
 
 def empty_weights(query: torch.Tensor, key: torch.Tensor, heads: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
@@ -215,26 +234,41 @@ def weights(call: Call, heads: torch.Tensor, rows: torch.Tensor) -> torch.Tensor
     return result
 
 
-def problem_of(call: Call, backward: bool) -> Problem:
+def problem_of(call: Call, backward: bool, in_kernels: bool = False) -> Problem:
     call.mods.check_operands()
     chosen = options.decode(call.options, backward)
-    inputs = (call.query, call.key, call.value, call.mods, call.scale, _blocks(call), call.bottom_right)
+    inputs = (call.query, call.key, call.value, call.mods, call.scale, _blocks(call, in_kernels), call.bottom_right)
     return Problem(*inputs, chosen.tuning, chosen.repeatable, call.offsets, call.extras, call.rehearsed_for)
 
 
-def _blocks(call: Call) -> Blocks | None:
+def _blocks(call: Call, in_kernels: bool) -> Blocks | None:
     if not call.mask:
         return None
     blocks, size = states.stored(call.mask[0]), (call.block_size[0], call.block_size[1])
+    follows_mod = options.BUILT in call.options.split()
     if call.offsets is not None:
-        return Blocks(blocks, size, built_for=call.mask[1:])
+        return Blocks(blocks, size, built_for=call.mask[1:], follows_mod=follows_mod)
     is_built = len(call.mask) == 1 and blocks.dtype != torch.bool
     if len(call.mask) > 1:
-        listed = states.from_lists(call.mask, count_blocks(call.key.shape[2], size[1]))
+        read_lists: Callable[..., torch.Tensor] = states.from_lists
+        if in_kernels:
+            from flexattn.templates.classifier import from_lists as read_lists
+        listed = read_lists(call.mask, count_blocks(call.key.shape[2], size[1]))
         blocks = listed[(None,) * (4 - listed.ndim)]
     elif blocks.dtype == torch.bool:
         blocks = states.from_map(blocks, has_mod=lowering.outline(call.mods).mask is not None)
-    return Blocks(blocks, size, call.plans, call.key_counts, is_built=is_built)
+    return Blocks(blocks, size, call.plans, call.key_counts, is_built=is_built, follows_mod=follows_mod)
+
+
+def _assert_values(call: Call) -> None:
+    """What `_check_values` checks and no kernel does. An empty call launches none."""
+    if (counts := call.key_counts) is not None:
+        require((counts.clamp(0, call.block_size[1]) == counts).all(), "kv_block_sizes is beyond a block's size")
+    if call.is_empty and call.extras.kv_lens is not None and call.query.numel():
+        require((call.extras.kv_lens == 0).all(), "kv_lens counts keys, but the cache or page_table is empty")
+    elif call.is_empty and call.offsets is not None and call.extras.kv_lens is None:
+        for ends, tokens in ((call.offsets[0], call.query), (call.offsets[1], call.key)):
+            require((ends.clamp(0, tokens.shape[2]) == ends).all(), "cu_seqlens must lie within the tokens given")
 
 
 def _check_values(call: Call) -> None:

@@ -76,7 +76,9 @@ def explain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: 
     ]
     sources = list(_sources(compiled, kernel))
     if lowering.outline(mods).mask is not None:
-        sources.append(binding.for_mask(binding.lowered_mask(mods), mods, target).source)
+        sources.append(
+            binding.bound(codegen.for_mask, binding.lowered_mask(mods, compiled.extent), mods, target).source
+        )
     return Explanation(
         backend=forward.name,
         reason=forward.reason,

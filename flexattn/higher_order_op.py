@@ -13,21 +13,35 @@ from typing import Any
 
 import torch
 
-from flexattn import stages, torch_private
+from flexattn import negation, stages, torch_private
 from flexattn.collectives import is_dtensor
+from flexattn.sparsity.builds import Builds, Origin, Plans
 from flexattn.stages import Marking, Recording, Stage
+from flexattn.tracing.user_mods import run_mask_mod
 
 
 class Body:
     """Runs some mods. The op's other arguments are tensors, the first of which gives the device and the dtype."""
 
-    plans: dict[Any, Any] | None = None
+    # What the mask keeps between eager calls
+    plans: Plans | None = None
+    builds: Builds | None = None
 
     def run(self, stage: Stage, *tensors: torch.Tensor) -> Any:
         raise NotImplementedError
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         return self.run(Marking(tensors), *tensors)
+
+
+class MaskBody(Body):
+    def __init__(self, mask_mod: Any, states: torch.Tensor | None, origin: Origin, *settings: Any) -> None:
+        """The arguments after the mod are those of `stages.block_states`."""
+        self.mask_mod = mask_mod
+        self.arguments: tuple[Any, ...] = (states, origin[0], list(origin[1]), *settings)
+
+    def run(self, stage: Stage, *tensors: torch.Tensor) -> Any:
+        return stage.classify(run_mask_mod(self.mask_mod, stage.parameter), *self.arguments)
 
 
 class _FlexAttention(torch_private.HigherOrderOperator):
@@ -42,8 +56,8 @@ class _FlexAttention(torch_private.HigherOrderOperator):
 def _run(body: Any, args: Sequence[Any]) -> Any:
     if isinstance(body, torch.fx.GraphModule):
         with contextlib.ExitStack() as stack:
-            return _play_back(body, args, stack)
-    with Recording(args[0], body.plans) as stage:
+            return _play_back(body, [negation.resolved(arg) for arg in args], stack)
+    with Recording(args[0], body.plans, body.builds) as stage:
         return body.run(stage, *args)
 
 

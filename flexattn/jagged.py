@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from flexattn import torch_private
-from flexattn.errors import debugging
+from flexattn.errors import require
 from flexattn.sparsity.offsets import Offsets
 
 Tensor = torch.Tensor
@@ -24,9 +24,9 @@ def unpack(query: Jagged, key: Jagged, value: Jagged) -> tuple[Tensor, Tensor, T
             )
         if tensor.shape[0] != query.shape[0]:
             raise ValueError(f"query has {query.shape[0]} sequences and {name} has {tensor.shape[0]}; they must agree")
-    if (key.is_cpu or debugging()) and not torch.compiler.is_compiling():
-        if not torch.equal(key.offsets(), value.offsets()) or not torch.equal(_cumulative(key), _cumulative(value)):
-            raise ValueError("key and value have sequences of different lengths or at different offsets")
+    if key.offsets() is not value.offsets() or key.lengths() is not value.lengths():
+        alike = ((key.offsets() == value.offsets()) & (_cumulative(key) == _cumulative(value))).all()
+        require(alike, "key and value have sequences of different lengths or at different offsets")
     starts = [None if tensor.lengths() is None else tensor.offsets() for tensor in (query, key)]
     offsets = Offsets(_cumulative(query), _cumulative(key), *starts)
     return query.values().transpose(0, 1), key.values().transpose(0, 1), value.values().transpose(0, 1), offsets

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 
 from flexattn import checks, recall
-from flexattn.higher_order_op import Body, run_mods
+from flexattn.higher_order_op import MaskBody, run_mods
 from flexattn.sparsity import offsets
+from flexattn.sparsity.base_mask import MaskMod
 from flexattn.sparsity.block_mask import BlockMask, as_pair
-from flexattn.sparsity.states import PARTIAL, on_stored
-from flexattn.sparsity.storage import MaskMod
+from flexattn.sparsity.builds import UNSETTLED, Builds, Origin
 from flexattn.sparsity.varlen_mask import VarlenBlockMask
-from flexattn.stages import Stage
-from flexattn.tracing.user_mods import accepts, run_mask_mod
+from flexattn.tracing.user_mods import accepts
 
 Device = torch.device | str | int | None
 
@@ -35,9 +34,11 @@ def create_block_mask(
 ) -> BlockMask:
     """Find the blocks that `mask_mod(b, h, q_idx, kv_idx)` hides, shows in part, or shows whole.
 
+    The mask goes on meaning its mod: if a tensor or a number that the mod reads changes, the blocks are built again.
+
     Args:
         mask_mod: True where a pair is visible.
-        B: The batch size, or None for any. With None, a mod that reads `b` has its blocks built at each call.
+        B: The batch size, or None or 1 for any. A mod that reads `b` then has its blocks built by the call.
         H: The number of query heads, or None, likewise.
         Q_LEN: The number of queries.
         KV_LEN: The number of keys.
@@ -54,10 +55,11 @@ def create_block_mask(
     _check_sizes(("B", "H", "Q_LEN", "KV_LEN"), shape)
     block_size, open_dimensions = as_pair(BLOCK_SIZE), (B is None, H is None)
     grid = (shape, list(block_size), align == "bottom_right", list(open_dimensions), None, None)
-    states = _block_states(mask_mod, _default_device() if device is None else device, *grid)
-    if not separate_full_blocks:
-        states = on_stored(lambda own: own.clamp(max=PARTIAL), states)
-    return BlockMask._assemble(states, (), (Q_LEN, KV_LEN), block_size, mask_mod, align or "top_left", open_dimensions)
+    states, origin, builds = _block_states(mask_mod, _default_device() if device is None else device, *grid)
+    mask = BlockMask._assemble(states, (), (Q_LEN, KV_LEN), block_size, mask_mod, align or "top_left", open_dimensions)
+    mask._separates_full = separate_full_blocks
+    mask._set_states(mask._shown(states), origin, builds)
+    return mask
 
 
 def create_varlen_block_mask(
@@ -79,7 +81,7 @@ def create_varlen_block_mask(
         cu_seqlens_k: Likewise, of keys.
         total_q: The rows of the packed query.
         total_k: The rows of the packed key.
-        H: The number of query heads, or None for any. With None, a mod that reads `h` is evaluated at each call.
+        H: The number of query heads, or None for any. A mod that reads `h` then has its blocks built by the call.
         BLOCK_SIZE: The queries and keys in a block. Multiples of 128 are fastest.
         align: With "bottom_right" the mod sees `q_idx + kv_len - q_len`, with each sequence's own lengths.
     """
@@ -90,9 +92,11 @@ def create_varlen_block_mask(
     size, open_dimensions = as_pair(BLOCK_SIZE), (False, H is None)
     built_for = (cu_seqlens_q.clone(), cu_seqlens_k.clone())
     grid = (shape, list(size), align == "bottom_right", list(open_dimensions), *built_for)
-    states = _block_states(mask_mod, cu_seqlens_q.device, *grid)
+    states, origin, builds = _block_states(mask_mod, cu_seqlens_q.device, *grid)
     settings = {"seq_lengths": shape[2:], "block_size": size, "align": align or "top_left", "open": open_dimensions}
-    return VarlenBlockMask._from_parts([states, *built_for], settings, mask_mod)
+    mask = VarlenBlockMask._from_parts([states, *built_for], settings, mask_mod)
+    mask._set_states(states, origin, builds)
+    return mask
 
 
 def _check_sizes(names: Sequence[str], sizes: Sequence[int]) -> None:
@@ -101,19 +105,15 @@ def _check_sizes(names: Sequence[str], sizes: Sequence[int]) -> None:
             raise ValueError(f"{name} is {size!r}, but must be an int that is not negative")
 
 
-def _block_states(mask_mod: MaskMod, device: Device, *settings: Any) -> torch.Tensor:
-    """`settings` are those of `stages.block_states`."""
-    anchor = torch.empty(0, dtype=torch.float32, device=device)
-    states = None if torch.compiler.is_compiling() else recall.classify(mask_mod, anchor, *settings)
-    return run_mods(_MaskBody(mask_mod, *settings), anchor) if states is None else states
-
-
-class _MaskBody(Body):
-    def __init__(self, mask_mod: MaskMod, *settings: Any) -> None:
-        self.mask_mod, self.settings = mask_mod, settings
-
-    def run(self, stage: Stage, *tensors: torch.Tensor) -> Any:
-        return stage.classify(run_mask_mod(self.mask_mod, stage.parameter), *self.settings)
+def _block_states(mask_mod: MaskMod, device: Device, *settings: Any) -> tuple[torch.Tensor, Origin, Builds | None]:
+    """`settings` are those of `stages.block_states`, from the shape on."""
+    anchor, body = torch.empty(0, dtype=torch.float32, device=device), MaskBody(mask_mod, None, UNSETTLED, *settings)
+    if torch.compiler.is_compiling():
+        return run_mods(body, anchor), UNSETTLED, None
+    builds = body.builds = Builds()
+    states = recall.classify(mask_mod, anchor, builds, *settings)
+    states = run_mods(body, anchor) if states is None else states
+    return states, builds.origin, builds
 
 
 @torch.compiler.assume_constant_result

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flexattn.sparsity.storage import MaskMod
+from flexattn.sparsity.base_mask import MaskMod
 
 __all__ = ["causal", "chunked", "documents", "neighbourhood", "prefix_lm", "sliding_window"]
 

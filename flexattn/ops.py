@@ -1,6 +1,7 @@
 """The operators that a traced call becomes. They carry the mods as text, so a graph that holds them stands alone.
 
-Exported programs name these operators: an argument may be added at the end, with a default, and none may change.
+Exported programs name all but the backward: an argument may be added at the end, with a default, and so may a result.
+None may change.
 """
 
 import dataclasses
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from flexattn import execution, rehearsal, selection, torch_private
+from flexattn import execution, rehearsal, selection, tangents, torch_private
 from flexattn.classification import Grid, classify, classify_or_recall
 from flexattn.errors import debugging, warn_once
 from flexattn.execution import Call
@@ -72,6 +73,8 @@ def _define(
     """Where `inline` says so, `torch.compile` traces through `run`, which puts its kernels into the generated code."""
     op = torch.library.custom_op(f"flexattn::{name}", run, mutates_args=(), schema=schema, **more)
     op.register_fake(fake)
+    if name != "classify_blocks":  # a mask has no derivative
+        torch_private.check_before_autograd(op, tangents.refuse)
 
     def trace_through(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if torch_private.exporting_opaque_ops() or interpreting() or debugging() or not inline(*args):
@@ -92,13 +95,12 @@ def _report_operator_in_package(name: str, args: Sequence[Any]) -> None:
     warn_once(f"flexattn: this package will call flexattn::{name}, so import flexattn before loading it: {rule}")
 
 
-def _fake_attention(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    results = execution.empty_results(_pack(*args))
-    return results.out, results.lse, results.max_scores
+def _fake_attention(*args: Any) -> tuple[Tensor, ...]:
+    return execution.empty_results(_pack(*args)).tensors
 
 
-def _fake_backward(out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Any, learnable: list[bool], *args: Any) -> Any:
-    call = _pack(*args)
+def _fake_backward(*args: Any) -> Any:
+    call, learnable = _pack(*args[6:]), args[5]
     captures = [capture for capture, wanted in zip(call.mods.captures, learnable, strict=True) if wanted]
     captures += [] if call.extras.sink is None else [call.extras.sink]
     return execution.empty_input_gradients(call) + [capture.new_empty(capture.shape) for capture in captures]
@@ -112,17 +114,18 @@ def _inlines_backward(call: Call, learnable: list[bool]) -> bool:
 
 _attention = _define(
     "attention",
-    f"({_CALL}) -> (Tensor, Tensor, Tensor)",
+    f"({_CALL}) -> (Tensor, Tensor, Tensor, Tensor)",
     run=lambda *args: execution.forward(_pack(*args)),
     fake=_fake_attention,
     inline=lambda *args: _pack(*args).runs_portable_templates(backward=False),
 )
 _attention_backward = _define(
     "attention_backward",
-    f"(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool[] learnable, {_CALL}) -> Tensor[]",
-    run=lambda *args: execution.backward(_pack(*args[5:]), *args[:5]),
+    "(Tensor out, Tensor max_scores, Tensor log_sums, Tensor grad_out, Tensor? grad_lse, bool[] learnable, "
+    f"{_CALL}) -> Tensor[]",
+    run=lambda *args: execution.backward(_pack(*args[6:]), *args[:6]),
     fake=_fake_backward,
-    inline=lambda *args: _inlines_backward(_pack(*args[5:]), args[4]),
+    inline=lambda *args: _inlines_backward(_pack(*args[6:]), args[5]),
 )
 _classify_blocks = _define(
     "classify_blocks",
@@ -142,30 +145,32 @@ _attention_weights = _define(
 
 
 def _save(ctx: Any, call: Call, outputs: Sequence[Tensor]) -> None:
-    out, lse, max_scores = outputs
-    ctx.mark_non_differentiable(max_scores)
+    out, _, max_scores, log_sums = outputs
+    ctx.mark_non_differentiable(max_scores, log_sums)
     ctx.set_materialize_grads(False)
     # A built mask never changes, and may have been made under `inference_mode`, where autograd cannot save it.
     unchanging = call.mask if call.plans is not None else ()
     *layout, ctx.dropout_p = _unpack_layout(call)
     inputs = (call.query, call.key, call.value, *layout, *call.mask[len(unchanging) :])
     ctx.layout_length = len(layout)
-    ctx.save_for_backward(out, lse, *inputs, *call.mods.captures)
+    ctx.save_for_backward(out, max_scores, log_sums, *inputs, *call.mods.captures)
     ctx.learnable = [capture.requires_grad for capture in call.mods.captures]
-    ctx.unchanging, ctx.mods = unchanging, dataclasses.replace(call.mods, captures=())
+    ctx.unchanging, ctx.mods = unchanging, dataclasses.replace(call.mods, captures=(), origins=())
     ctx.settings, ctx.plans = (call.scale, call.block_size, call.bottom_right, call.options), call.plans
 
 
 def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Call, list[Any], list[Any], Any]:
     """The call, the gradients of query, key and value, those of the captures, and the sink's."""
-    out, lse, query, key, value, *rest = ctx.saved_tensors
+    out, max_scores, log_sums, query, key, value, *rest = ctx.saved_tensors
     layout, rest = pack_layout(*rest[: ctx.layout_length], ctx.dropout_p), rest[ctx.layout_length :]
     split = len(rest) - len(ctx.learnable)
     mods = dataclasses.replace(ctx.mods, captures=rest[split:])
     mask = [*ctx.unchanging, *rest[:split]]
     call = Call(query, key, value, mask, mods, *ctx.settings, *layout, ctx.plans)  # type: ignore[call-arg]
-    given = (out, lse, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse, ctx.learnable)
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    given = (out, max_scores, log_sums, grad_out, grad_lse, ctx.learnable)
     if _runs_directly(call) and not torch.is_grad_enabled():
+        tangents.refuse(grad_out, grad_lse)
         gradients = execution.backward(call, *given)
     else:
         gradients = _attention_backward(*given, *_unpack(call))
@@ -173,7 +178,7 @@ def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tu
     return call, gradients[:3], [next(others) if wanted else None for wanted in ctx.learnable], next(others, None)
 
 
-def _operator_gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Any, ...]:
+def _operator_gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any) -> tuple[Any, ...]:
     call, of_inputs, of_captures, of_sink = _gradients(ctx, grad_out, grad_lse)
     # PyTorch takes any empty list for a list of tensors, whose gradient must be a list too.
     of_numbers: list[Any] = [None if numbers else [] for numbers in (call.mods.ints, call.mods.floats)]
@@ -196,42 +201,44 @@ class _DirectAttention(torch.autograd.Function):
     """The same as the operator, without the dispatcher's handling of lists, which takes a quarter of a millisecond."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, *_: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(ctx: Any, call: Call, *_: Tensor | None) -> tuple[Tensor, ...]:
         outputs = execution.forward(call)
         _save(ctx, call, outputs)
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Any, ...]:
-        _, of_inputs, of_captures, of_sink = _gradients(ctx, grad_out, grad_lse)
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any) -> tuple[Any, ...]:
+        of_inputs, of_captures, of_sink = _gradients(ctx, grad_out, grad_lse)[1:]
         return None, of_sink, *of_inputs, *of_captures
 
 
 def _is_plain(tensors: Sequence[Tensor]) -> bool:
     for tensor in tensors:
-        if type(tensor) not in TENSOR_TYPES or tensor.is_meta:
+        if type(tensor) not in TENSOR_TYPES or tensor.is_meta or tensor.is_neg():  # the dispatcher resolves that
             return False
     return not torch_private.dispatch_is_watched() and not torch.compiler.is_compiling()
 
 
 def _runs_directly(call: Call) -> bool:
-    return _is_plain([call.query, call.key, call.value, *call.mods.captures])
+    optional = (call.extras.sink, call.extras.k_scale, call.extras.v_scale)
+    is_negated = any([tensor is not None and tensor.is_neg() for tensor in optional])
+    return not is_negated and _is_plain([call.query, call.key, call.value, *call.mods.captures])
 
 
-def attention(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def attention(call: Call) -> Sequence[Tensor]:
     """The output, lse and maximum scores."""
-    return direct_attention(call) if _runs_directly(call) else _attention(*_unpack(call))
+    return direct_attention(call) if _runs_directly(call) else _attention(*_unpack(call))[:3]
 
 
-def direct_attention(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def direct_attention(call: Call) -> Sequence[Tensor]:
     """For plain tensors, where no mode has to see an operator."""
     inputs = (call.extras.sink, call.query, call.key, call.value, *call.mods.captures)
     learns = torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in inputs])
     if learns and call.query.is_cuda:
         rehearsal.compile_ahead(call)
     if learns or torch_private.transforms_autograd():
-        return _DirectAttention.apply(call, *inputs)
-    return execution.forward(call)
+        return _DirectAttention.apply(call, *inputs)[:3]
+    return execution.forward(call)[:3]
 
 
 def attention_weights(call: Call, heads: Tensor, rows: Tensor) -> Tensor:

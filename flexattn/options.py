@@ -10,6 +10,7 @@ import torch
 
 BACKENDS = ("AUTO", "HOPPER", "TRITON", "TORCH")
 PRESCALED = "prescaled=1"
+BUILT = "built=1"  # the blocks were built from the mod as it now is
 MOST_SPLITS = 256
 _MEANS_AUTO = ("FLASH", "TRITON_DECODE", "FLYDSL")
 

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from flexattn import checks, dropout, jagged, options
+from flexattn import checks, dropout, jagged, negation, options, tangents
 from flexattn.execution import accumulation_dtype
 from flexattn.higher_order_op import Body
 from flexattn.sparsity import offsets as packed
 from flexattn.sparsity import pages
+from flexattn.sparsity.base_mask import MaskMod
 from flexattn.sparsity.block_mask import BlockMask, TorchBlockMask, adopt
+from flexattn.sparsity.builds import GIVEN
 from flexattn.sparsity.offsets import Offsets
-from flexattn.sparsity.storage import MaskMod
 from flexattn.sparsity.varlen_mask import VarlenBlockMask
 from flexattn.stages import Stage
 from flexattn.templates.problem import Extras
@@ -38,13 +39,13 @@ class AttentionBody(Body):
     ) -> None:
         self.score_mod, self.mask_mod, self.scale, self.options = score_mod, mask_mod, scale, encoded_options
         self.blocks: list[Tensor] = []
-        self.block_size, self.open, self.key_counts = [128, 128], [True, True], None
+        self.block_size, self.open, self.key_counts, self.origin = [128, 128], [True, True], None, GIVEN
         if mask is not None:
             self.mask_mod, self.blocks, self.open = mask.mask_mod, mask._tensors(), list(mask._open)
             self.block_size, self.key_counts = [operator.index(size) for size in mask.BLOCK_SIZE], mask.kv_block_sizes
-            align = align or mask.align
+            align, self.origin = align or mask.align, mask._origin
             if not torch.compiler.is_compiling():
-                self.plans = mask._kept_plans()
+                self.plans, self.builds = mask._kept_plans(), mask._kept_builds()
         self.bottom_right = align == "bottom_right"
         self.offsets, self.extras = [None] * 4 if offsets is None else list(offsets), extras
 
@@ -56,7 +57,7 @@ class AttentionBody(Body):
 
     def arguments(self, stage: Stage, *tensors: Tensor) -> tuple[Any, ...]:
         score, visible = self.score_and_visible(stage, stage.parameter)
-        settings = (self.block_size, self.bottom_right, self.open, self.options)
+        settings = (self.block_size, self.bottom_right, self.open, self.origin[0], list(self.origin[1]), self.options)
         return *tensors, self.blocks, score, visible, *settings, self.key_counts, *self.offsets, *self.extras
 
     def run(self, stage: Stage, *tensors: Tensor) -> Any:
@@ -143,12 +144,14 @@ def _prepare(
         checks.check_dtypes(query, autocast(key[:0]), autocast(value[:0]))
     checks.check_shapes(query, key, value, enable_gqa, paged=paging is not None)
     checks.check_align(align)
+    tangents.refuse_in_dynamo()
     if block_mask is not None and mask_mod is not None:
         raise ValueError("block_mask and mask_mod were both given; pass one, or combine the mods with and_masks")
     mask: BlockMask | VarlenBlockMask | None = None
     if block_mask is not None:
         mask = block_mask if isinstance(block_mask, VarlenBlockMask) else adopt(block_mask)
         checks.check_mask(mask, query, key, align, offsets)
+        mask = mask._for_call(query.shape[:2])
     if scale is None:
         scale = operator.index(query.shape[3]) ** -0.5
     elif isinstance(scale, (str, Tensor)):
@@ -167,7 +170,7 @@ def _extras(query: Tensor, offsets: Offsets | None, paging: Extras, sink: Tensor
     seeds = None
     if sink is not None:
         checks.check_sink(sink, query)
-        sink = sink.to(accumulation_dtype(query.dtype))
+        sink = negation.resolved(sink).to(accumulation_dtype(query.dtype))
     if dropout_p > 0:
         sequences = query.shape[0] if offsets is None else offsets.sequences
         seeds = dropout.draw_seeds(sequences, query.shape[1], query.device)
@@ -177,7 +180,7 @@ def _extras(query: Tensor, offsets: Offsets | None, paging: Extras, sink: Tensor
 
 def autocast(tensor: Tensor) -> Tensor:
     """Not the operator's own autocast rule, which would cast the captured tensors too."""
-    device = tensor.device.type
+    tensor, device = negation.resolved(tensor), tensor.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         if tensor.dtype in (torch.float32, torch.float16, torch.bfloat16):
             return tensor.to(torch.get_autocast_dtype(device))

@@ -12,7 +12,8 @@ from flexattn.classification import Grid
 from flexattn.execution import Call
 from flexattn.preparation import prepare
 from flexattn.sparsity.block_mask import BlockMask
-from flexattn.stages import Recording, block_states
+from flexattn.sparsity.builds import UNSETTLED, Builds
+from flexattn.stages import Recording, block_states, blocks_for_call
 from flexattn.templates.problem import Extras
 from flexattn.tracing.closures import TENSOR_TYPES, NotPlainError, describe
 from flexattn.tracing.program import Mods
@@ -60,7 +61,9 @@ class _Watch(torch_private.TorchDispatchMode):
         places = {id(tensor): place for place, tensor in enumerate(tensors)}
         if self.ran_operators or not all(id(capture) in places for capture in mods.captures):
             return None
-        return _Trace(dataclasses.replace(mods, captures=()), [places[id(capture)] for capture in mods.captures])
+        return _Trace(
+            dataclasses.replace(mods, captures=(), origins=()), [places[id(capture)] for capture in mods.captures]
+        )
 
 
 @torch.compiler.disable  # as in `higher_order_op`
@@ -77,12 +80,13 @@ def attend(query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any]) 
     mods, settings, block_mask = history.trace.reading(tensors), history.settings, keywords["block_mask"]
     mask, plans = ([], None) if block_mask is None else ([block_mask._states], block_mask._plans)
     if history.grid is not None:
-        mask, plans = ops.blocks_for_call(mods, history.grid, query)
+        builds = None if block_mask is None else block_mask._kept_builds()
+        mask, plans = blocks_for_call(mods, history.grid, query, builds)
     return ops.direct_attention(Call(query, key, value, mask, mods, *settings, None, None, _NO_EXTRAS, plans, history))
 
 
 @torch.compiler.disable
-def classify(mask_mod: Any, anchor: Tensor, *settings: Any) -> Tensor | None:
+def classify(mask_mod: Any, anchor: Tensor, builds: Builds, *settings: Any) -> Tensor | None:
     """As `stages.block_states`, on `anchor`'s device. None if the mod is new, or is never recalled."""
     tensors: list[Tensor] = []
     try:
@@ -90,16 +94,16 @@ def classify(mask_mod: Any, anchor: Tensor, *settings: Any) -> Tensor | None:
     except NotPlainError:
         return None
     if history.trace is not None:
-        return block_states(history.trace.reading(tensors), anchor.device, *settings)
+        return block_states(history.trace.reading(tensors), anchor.device, builds, None, UNSETTLED, *settings)
     history.calls += 1
     if history.calls != 2:
         return None
     with Recording(anchor) as stage:
-        with _Watch() as watch:
+        with torch_private.in_this_thread(watch := _Watch()):
             visible = run_mask_mod(mask_mod, stage.parameter)
         mods = stage.finish_mask(visible)
     history.trace = watch.trace_of(mods, tensors)
-    return block_states(mods, anchor.device, *settings)
+    return block_states(mods, anchor.device, builds, None, UNSETTLED, *settings)
 
 
 def _surroundings(anchor: Tensor) -> list[Hashable]:
@@ -126,20 +130,24 @@ def _signature(
     if kernel_options is not None and type(kernel_options) is not dict:
         raise NotPlainError
     if block_mask is not None:
-        if type(block_mask) is not BlockMask or block_mask._kept_plans() is None:
+        if type(block_mask) is not BlockMask or block_mask._handed_out:
+            raise NotPlainError
+        block_mask._settle()
+        if block_mask._kept_plans() is None:
             raise NotPlainError
         signature += (describe(block_mask._states, tensors), describe(block_mask._mask_mod, tensors))
         signature += (block_mask._seq_lengths, *block_mask.BLOCK_SIZE, block_mask.align, *block_mask._open)
+        signature.append(block_mask._origin)
     return signature
 
 
 def _attend_and_learn(
     query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any], tensors: list[Tensor], history: _History
 ) -> Sequence[Tensor]:
-    with _Watch() as watch:
+    with torch_private.in_this_thread(watch := _Watch()):
         body, inputs = prepare(query, key, value, **keywords)
-    with Recording(inputs[0], body.plans) as stage:
-        with watch:
+    with Recording(inputs[0], body.plans, body.builds) as stage:
+        with torch_private.in_this_thread(watch):
             arguments = body.arguments(stage, *inputs)
         call = stage.call(*arguments)
     if trace := watch.trace_of(call.mods, tensors):

@@ -111,6 +111,13 @@ def flex_attention_paged(
     positions = torch.arange(len(owners), device=owners.device) - cu_seqlens_k[owners]
     slots = (page_table[owners, positions // page_size], positions % page_size)
     key, value = _scaled(key_cache[slots], k_scale), _scaled(value_cache[slots], v_scale)
+    if not (is_page := slots[0] >= 0).all():  # -1 is no page
+        key, value, given = (
+            key.where(is_page[:, None, None], 0),
+            value.where(is_page[:, None, None], 0),
+            keywords.get("mask_mod"),
+        )
+        keywords["mask_mod"] = lambda b, h, q, kv: is_page[cu_seqlens_k[b] + kv] & (given is None or given(b, h, q, kv))
     keywords |= {"cu_seqlens_k": cu_seqlens_k, "align": align, "return_lse": True}
     if cu_seqlens_q is not None:
         out, lse = flex_attention_varlen(query, key, value, cu_seqlens_q, **keywords)
@@ -144,6 +151,8 @@ def visible_pairs(
     align: str | None = None,
 ) -> Tensor:
     """A bool for each pair of a (B, H, Lq, Lk) score matrix."""
+    if hasattr(block_mask, "_is_its_mod") and block_mask._is_its_mod():  # its blocks then play no part
+        align, mask_mod, block_mask = align or block_mask.align, block_mask.mask_mod, None
     if block_mask is None:
         undecided = torch.full(tuple(shape), mask_mod is not None, device=device)
         visible = ~undecided
@@ -186,7 +195,7 @@ def _listed_pairs(counts: Tensor, indices: Tensor, block_size: Sequence[int], sh
 
 
 def _indices(where: Sequence[Tensor], shape: Sequence[int], align: str | None) -> list[Tensor]:
-    b, h, q_idx, kv_idx = (index.int() for index in where)
+    b, h, q_idx, kv_idx = where
     return [b, h, q_idx + (shape[3] - shape[2] if align == "bottom_right" else 0), kv_idx]
 
 

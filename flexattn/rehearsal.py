@@ -4,9 +4,10 @@ They are found by running both directions on meta tensors. Triton keeps what it 
 their kernels. One that was not foreseen, as for an unusual gradient of the output, is compiled when it is launched.
 """
 
+import contextlib
 import dataclasses
+import threading
 from collections.abc import Hashable
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -38,8 +39,8 @@ def compile_ahead(call: Call) -> None:
 def _launches_of(call: Call, learnable: list[bool]) -> list[launcher.Launch]:
     call = _without_values(call)
     with torch.no_grad(), launcher.collecting() as launches:
-        out, lse, _ = execution.run_forward(call)
-        execution.run_backward(call, out, lse, torch.empty_like(out), None, learnable)
+        out, _, max_scores, log_sums = execution.run_forward(call)
+        execution.run_backward(call, out, max_scores, log_sums, torch.empty_like(out), None, learnable)
     return launches
 
 
@@ -58,7 +59,13 @@ def _compile(launches: list[launcher.Launch], device: torch.device) -> None:
     """A kernel that fails here fails again at its launch, which raises the error."""
     from flexattn.triton_private import write_in_turn  # this module is also imported where Triton is missing
 
-    with on_device(device), ThreadPoolExecutor(thread_name_prefix="flexattn") as threads:
+    def attempt(launch: launcher.Launch) -> None:
+        with contextlib.suppress(Exception):
+            launch.compile(device)
+
+    with on_device(device), contextlib.ExitStack() as threads:  # no executor takes work once the main thread has ended
         for launch in sorted(launches, key=lambda launch: not launch.has_mods):  # those take the longest
             write_in_turn(launch.kernel)
-            threads.submit(launch.compile, device)
+            thread = threading.Thread(target=attempt, args=(launch,), name="flexattn")
+            thread.start()
+            threads.callback(thread.join)

@@ -12,13 +12,15 @@ from typing import Any, NoReturn
 
 import torch
 
-from flexattn import collectives, ops, torch_private
+from flexattn import collectives, ops, tangents, torch_private
 from flexattn.classification import Grid
 from flexattn.errors import ModError
 from flexattn.execution import Call, accumulation_dtype, empty_in_order_of, empty_weights
 from flexattn.inductor import lowering
 from flexattn.inductor.cache import library_digest
-from flexattn.options import PRESCALED
+from flexattn.options import BUILT, PRESCALED
+from flexattn.sparsity.builds import GIVEN, Builds, Origin, Plans, origin_of, still_holds, within_trace
+from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.states import PARTIAL
 from flexattn.tracing.program import Mods
 from flexattn.tracing.recorder import Recorder
@@ -30,10 +32,10 @@ Tensor = torch.Tensor
 class Recording:
     """Enter it before running a mod."""
 
-    def __init__(self, anchor: Tensor, plans: dict[Any, Any] | None = None) -> None:
+    def __init__(self, anchor: Tensor, plans: Plans | None = None, builds: Builds | None = None) -> None:
         self.recorder = Recorder(anchor.device, accumulation_dtype(anchor.dtype))
         self._while_recording = contextlib.ExitStack()
-        self.plans = plans
+        self.plans, self.builds = plans, builds  # what the mask keeps between eager calls
         self.scale: float | None = None  # None saves the kernels a multiplication
         self.grid: Grid | None = None  # of the mask, if the call built it
         self.groups: Sequence[str] | None = None  # the process groups that share the call, if its indices are global
@@ -44,6 +46,7 @@ class Recording:
         if torch_private.saved_tensor_hooks() is not None:
             # A custom backward is recorded at once, and unpacking what it saved would set off a checkpoint's replay.
             self._while_recording.enter_context(torch.autograd.graph.saved_tensors_hooks(_set_aside, lambda x: x))
+        self._while_recording.enter_context(self.recorder.watching())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -59,13 +62,13 @@ class Recording:
             return self.parameter(0)
         return self.parameter(0) * scale
 
-    def attend(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def attend(self, *arguments: Any) -> Sequence[Tensor]:
         call = self.call(*arguments)
         if call.extras.page_table is not None:
             _refuse_gradients(call)
         return ops.attention(call)
 
-    def attend_across(self, groups: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def attend_across(self, groups: str, *arguments: Any) -> Sequence[Tensor]:
         """One rank's part of a call. The named process groups add up the captures' gradients."""
         self.groups = groups.split()
         return self.attend(*arguments)
@@ -84,30 +87,36 @@ class Recording:
         block_size: Sequence[int],
         bottom_right: bool,
         open_dimensions: Sequence[bool],
+        built_from: str,
+        built_ints: Sequence[int],
         options: str,
         *layout: Any,
         needs_blocks: bool = True,
     ) -> Call:
-        """With `visible` and no `mask`, the blocks are built here if needed. `layout` is as in `ops.LAYOUT`."""
+        """The blocks are built here if there are none, or if they may not hold. `layout` is as in `ops.LAYOUT`."""
         mods, plans = self._finish(score, visible), self.plans
         key_counts, offsets, extras = ops.pack_layout(*layout)
+        tangents.refuse(query, key, value, mods.captures, extras)
         if visible is not None and extras.page_table is None:
-            reads = _indices_read(mods) if any(open_dimensions) else [False, False]
-            varies = [is_open and read for is_open, read in zip(open_dimensions, reads, strict=True)]
-            if any(varies) and not needs_blocks:
-                mask = []
-            elif needs_blocks and (not mask or any(varies)):
-                built = mask[0].shape if mask else (1, 1)
-                slices = [query.shape[axis] if varies[axis] else built[axis] if reads[axis] else 1 for axis in (0, 1)]
+            is_built = built_from != GIVEN[0] or not mask
+            slices, fits = _slices_needed(mods, query, mask, open_dimensions, is_built, offsets)
+            if not needs_blocks:
+                mask = [] if is_built or not fits else mask
+            elif not fits or (is_built and not still_holds((built_from, built_ints), mods)):
                 built_for = () if offsets is None else (offsets.cu_seqlens_q, offsets.cu_seqlens_k)
                 self.grid = Grid((*slices, query.shape[2], key.shape[2]), block_size, bottom_right, built_for)
-                mask, plans = ops.blocks_for_call(mods, self.grid, query)
+                builds = self.builds or (within_trace(mask[0]) if mask else None)
+                mask, plans = blocks_for_call(mods, self.grid, query, builds)
+            options = f"{options} {BUILT}".lstrip() if is_built or not fits else options
         scale = None if PRESCALED in options.split() else self.scale
         settings = (scale, block_size, bottom_right, options)
         return Call(query, key, value, mask, mods, *settings, key_counts, offsets, extras, plans)
 
-    def classify(self, visible: Tensor, *settings: Any) -> Tensor:
-        return block_states(self.finish_mask(visible), self.recorder.device, *settings)
+    def classify(
+        self, visible: Tensor, states: Tensor | None, built_from: str, built_ints: Any, *settings: Any
+    ) -> Tensor:
+        mods, device = self.finish_mask(visible), self.recorder.device
+        return block_states(mods, device, self.builds, states, (built_from, built_ints), *settings)
 
     def finish_mask(self, visible: Tensor) -> Mods:
         self.groups = ()  # a mask is built for the whole call, so its mod may read DTensors
@@ -125,23 +134,60 @@ class Recording:
         return dataclasses.replace(mods, captures=[_brought_to(device, capture) for capture in mods.captures])
 
 
+def _slices_needed(
+    mods: Mods,
+    query: Tensor,
+    mask: Sequence[Tensor],
+    open_dimensions: Sequence[bool],
+    is_built: bool,
+    offsets: Offsets | None,
+) -> tuple[list[int], bool]:
+    """The batch entries and heads that the mod tells apart in this call, and whether the mask has blocks for those."""
+    if not is_built and not any(open_dimensions):
+        return [], True
+    reads = lowering.indices_read(mods)
+    reads[0] &= offsets is None  # a packed batch is one entry
+    slices = [size if read else 1 for size, read in zip(query.shape, reads, strict=False)]
+    if len(mask) != (1 if offsets is None else 3):  # there are none, or the user's lists
+        return slices, bool(mask)
+    lacking = [
+        is_open or bool(own != size) for is_open, own, size in zip(open_dimensions, mask[0].shape, slices, strict=False)
+    ]
+    return slices, not any(read and lacks for read, lacks in zip(reads, lacking, strict=True))
+
+
+def blocks_for_call(mods: Mods, grid: Grid, query: Tensor, builds: Builds | None) -> tuple[list[Tensor], Plans]:
+    return ops.blocks_for_call(mods, grid, query) if builds is None else builds.current(mods, grid, query.device)
+
+
 def block_states(
     mods: Mods,
     device: torch.device,
+    builds: Builds | None,
+    earlier: Tensor | None,
+    origin: Origin,
     shape: Sequence[int],
     block_size: Sequence[int],
     bottom_right: bool,
     open_dimensions: Sequence[bool],
     *offsets: Tensor | None,
 ) -> Tensor:
-    reads = _indices_read(mods)
+    """A mask's own states: the `earlier` ones, if their `origin` shows that they still hold."""
+    reads = lowering.indices_read(mods)
     stored = [size if read else 1 for size, read in zip(shape, reads, strict=False)]
     grid = ops.pack_grid([*stored, *shape[2:]], block_size, bottom_right, *offsets)
+    if earlier is not None and list(earlier.shape[:2]) == list(shape[:2]) and still_holds(origin, mods):
+        return earlier
+    if builds is None:
+        builds = within_trace(torch.empty(0, device=device) if earlier is None else earlier)
+    builds.origin = origin_of(mods)
     if any(is_open and read for is_open, read in zip(open_dimensions, reads, strict=True)):
         states = grid.empty_states(device).fill_(PARTIAL)  # right for any b and h; each call will build its own
     else:
-        states = ops.classify_blocks(mods, grid, device)
-    return states.expand(*shape[:2], -1, -1)
+        states = builds.current(mods, grid, device, is_first=earlier is None)[0][0]
+    states = states.expand(*shape[:2], -1, -1)
+    within_trace(states, builds)
+    return states
 
 
 def _refuse_gradients(call: Call) -> None:
@@ -157,12 +203,6 @@ def _refuse_gradients(call: Call) -> None:
 
 def _set_aside(tensor: Tensor) -> Tensor:
     return tensor if isinstance(tensor, Value) else tensor.detach()  # or a saved output would keep itself alive
-
-
-def _indices_read(mods: Mods) -> list[bool]:
-    """Whether the mask reads b, and whether h."""
-    mask = lowering.outline(mods).mask
-    return [mask is not None and name in mask.inputs for name in "bh"]
 
 
 def _brought_to(device: torch.device, capture: Tensor) -> Tensor:
@@ -189,7 +229,7 @@ def _marker(name: str, schema: str, fake: Any) -> Any:
 
 
 def _fake_parameter(anchors: list[Tensor], position: int, environment: str) -> Tensor:
-    return anchors[0].new_empty((), dtype=torch.int32 if position else accumulation_dtype(anchors[0].dtype))
+    return anchors[0].new_empty((), dtype=torch.int64 if position else accumulation_dtype(anchors[0].dtype))
 
 
 def _fake_attend(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -198,10 +238,11 @@ def _fake_attend(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Te
 
 
 _MASK_SETTINGS = "int[] block_size, bool bottom_right, bool[] open_dimensions"
+_ORIGIN = "str built_from, SymInt[] built_ints"
 PARAMETER = _marker("parameter", "(Tensor[] anchors, int position, str environment) -> Tensor", _fake_parameter)
 _CALL = (
     "Tensor query, Tensor key, Tensor value, Tensor[] mask, Tensor score, Tensor? visible, "
-    f"{_MASK_SETTINGS}, str options, {ops.LAYOUT}"
+    f"{_MASK_SETTINGS}, {_ORIGIN}, str options, {ops.LAYOUT}"
 )
 ATTEND = _marker("attend", f"({_CALL}) -> (Tensor, Tensor, Tensor)", _fake_attend)
 ATTEND_ACROSS = _marker(
@@ -214,8 +255,8 @@ WEIGH = _marker(
 )
 CLASSIFY = _marker(
     "classify",
-    f"(Tensor visible, SymInt[] shape, {_MASK_SETTINGS}, {ops.CU_SEQLENS}) -> Tensor",
-    lambda visible, *args: ops.pack_grid(*args[:3], *args[4:]).empty_states(visible.device),
+    f"(Tensor visible, Tensor? earlier, {_ORIGIN}, SymInt[] shape, {_MASK_SETTINGS}, {ops.CU_SEQLENS}) -> Tensor",
+    lambda visible, *args: ops.pack_grid(*args[3:6], *args[7:]).empty_states(visible.device),
 )
 
 
@@ -237,11 +278,11 @@ class Marking:
     def scaled_score(self, scale: Any) -> Tensor:
         return self.parameter(0) * scale
 
-    def attend(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def attend(self, *arguments: Any) -> Sequence[Tensor]:
         out, lse, max_scores = ATTEND(*arguments)
         return out, lse, max_scores.detach()
 
-    def attend_across(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def attend_across(self, *arguments: Any) -> Sequence[Tensor]:
         out, lse, max_scores = ATTEND_ACROSS(*arguments)
         return out, lse, max_scores.detach()
 

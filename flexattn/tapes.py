@@ -75,7 +75,7 @@ class _Recorder(torch_private.TorchDispatchMode):
         made = func(*args, **(kwargs or {}))
         if self.paused:
             return made
-        parts = made if isinstance(made, (tuple, list)) else (made,)
+        parts = made if isinstance(made, (tuple, list)) else () if made is None else (made,)
         keywords = torch_private.pytree.tree_leaves(kwargs)
         if not all(isinstance(part, Tensor) for part in parts) or any(isinstance(x, Tensor) for x in keywords):
             self.obstacle = f"they call {func}"

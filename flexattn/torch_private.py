@@ -1,16 +1,17 @@
 """Every private PyTorch name that the library uses. `tests/test_package.py` says which one moved."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.variables import higher_order_ops
+from torch._library.autograd import make_autograd_impl
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["FunctionalTensorMode", "HigherOrderOperator", "OpOverload", "TorchDispatchMode", "pytree"]
 
@@ -69,10 +70,82 @@ def dispatch_is_watched() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def unwatched() -> AbstractContextManager[Any]:
+    return _disable_current_modes() if dispatch_is_watched() else nullcontext()
+
+
+def is_tracing_a_graph() -> bool:
+    """Whether `torch.compile`, `torch.export`, `make_fx`, fake tensors or `torch.jit.trace` are at work."""
+    kinds = torch._C._TorchDispatchModeKey
+    if dispatch_is_watched() and any(torch._C._get_dispatch_mode(kind) for kind in (kinds.PROXY, kinds.FAKE)):
+        return True
+    return torch.compiler.is_compiling() or torch._C._is_tracing()
+
+
+@contextmanager
+def in_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
+    """As `with mode`, which also sets flags of the whole process, and between threads can leave them set."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def writes_in_place(op: OpOverload) -> bool:
+    return bool(op._schema.is_mutable)
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """It rises with each write. An inference tensor has none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def traced_value(tensor: Any) -> torch.Tensor:
+    """What a tensor that `is_being_traced` now stands for. It is another object after each write."""
+    return tensor.from_functional()
+
+
+def is_yet_to_be_read(tensor: torch.Tensor) -> bool:
+    """In the format before zip files, `torch.load` fills the tensors only after it has made every object."""
+    return getattr(tensor.untyped_storage(), "_torch_load_uninitialized", False)
+
+
+def is_negated(tensor: torch.Tensor) -> bool:
+    """`tensor.is_neg()`, which Dynamo cannot trace."""
+    keys = torch._C._dispatch_keys(tensor)
+    return bool(keys.has(torch._C.DispatchKey.Negative))
+
+
+def in_forward_mode() -> bool:
+    """Dynamo guards on this."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def under_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def transforms_autograd() -> bool:
     """Whether forward-mode differentiation, `torch.func` or `torch.jit.trace` is at work. None needs grad mode."""
-    dual = torch.autograd.forward_ad._current_level >= 0
-    return dual or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    return in_forward_mode() or under_torch_func() or torch._C._is_tracing()
+
+
+def check_before_autograd(op: Any, check: Callable[..., None]) -> None:
+    """Have a custom operator pass its arguments to `check` while they still have their tangents."""
+    differentiate = make_autograd_impl(op._opoverload, op)
+
+    def checked(keys: Any, *args: Any) -> Any:
+        check(*args)
+        return differentiate(keys, *args)
+
+    for key in ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU", "AutogradMeta"):
+        op._lib.impl(op._name, checked, key, with_keyset=True)
+
+
+def assert_on_device(holds: torch.Tensor, message: str) -> None:
+    """Of one bool. On a CPU it raises `RuntimeError`."""
+    torch._assert_async(holds, message)
 
 
 def current_stream(device_index: int) -> int:

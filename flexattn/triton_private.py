@@ -1,9 +1,11 @@
 """Every private, experimental or renamed Triton name that the library uses."""
 
+import contextlib
+import dataclasses
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -30,6 +32,7 @@ __all__ = [
     "gl",
     "gluon",
     "interpreted_libdevice",
+    "interpreting_as_a_gpu",
     "mbarrier",
     "ready_launch",
     "tma_add",
@@ -117,6 +120,26 @@ def _from_base(descriptor: Any) -> Derived:
         return copy
 
     return Derived(descriptor.base, rebased)
+
+
+@contextlib.contextmanager
+def interpreting_as_a_gpu(asserts: bool) -> Iterator[None]:
+    """The interpreter takes no notice of a launch's `debug`. And unlike a GPU, numpy rounds k·q otherwise than q·k,
+    while the backward has to find an extreme score again to the last bit."""
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    def product(left: Any, right: Any, total: Any, *_: Any) -> Any:
+        exact = left.data.astype("float64") @ right.data.astype("float64") + total.data
+        return TensorHandle(exact.astype(total.data.dtype), total.dtype.scalar)
+
+    before = interpreter_builder.options
+    interpreter_builder.options = dataclasses.replace(before, debug=asserts, sanitize_overflow=False)
+    interpreter_builder.create_dot = product
+    try:
+        yield
+    finally:
+        interpreter_builder.options = before
+        del interpreter_builder.create_dot
 
 
 class _InterpretedLibdevice:

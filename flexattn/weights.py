@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from flexattn import checks
+from flexattn import checks, tangents
 from flexattn.higher_order_op import Body, run_mods
 from flexattn.preparation import AnyMask, AttentionBody, ScoreMod, prepare, prepare_varlen
+from flexattn.sparsity.base_mask import MaskMod
 from flexattn.sparsity.offsets import Offsets
-from flexattn.sparsity.storage import MaskMod
 from flexattn.stages import Stage
 
 Tensor = torch.Tensor
@@ -59,6 +59,8 @@ def attention_weights(
         if not isinstance(tensor, Tensor) or tensor.is_nested:
             raise TypeError(f"{name} must be a dense tensor; of a nested one, pass the values and the offsets")
     checks.refuse_dtensors("attention_weights", query, key)
+    if not torch.compiler.is_dynamo_compiling():
+        tangents.refuse(query, key, sink)
     sink = sink.detach() if isinstance(sink, Tensor) else sink
     masking = {"block_mask": block_mask, "mask_mod": mask_mod, "align": align}
     scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa, "sink": sink}

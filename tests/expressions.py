@@ -6,7 +6,7 @@ import torch
 
 SIZE = 257
 
-#: For each kind of value: how to make one from others, and the leaves. `{i}` is an int32, `{l}` an int64, `{f}` a
+#: For each kind of value: how to make one from others, and the leaves. `{i}` is an integer, `{l}` a huge one, `{f}` a
 #: float, `{t}` a truth, `{s}` a score, `{p}` a sum of positions, `{n}` a constant, `{d}` a divisor, `{c}` a comparison.
 GRAMMAR = {
     "n": ([], ["-70", "-16", "-1", "0", "1", "3", "16", "40", "64", "150"]),
@@ -36,6 +36,8 @@ GRAMMAR = {
             "{i}.to(torch.int8).int()",
             "{i}.to(torch.uint8).int()",
             "{l}.int()",
+            "{i}.int()",
+            "({i} ** 2)",
             "{f}.nan_to_num().clamp(-1e6, 1e6).int()",
             "torch.where({t}, {i}, {i})",
             "shuffled[{i} % SIZE]",
@@ -55,7 +57,15 @@ GRAMMAR = {
     ),
     "l": (
         ["({l} - {l})", "({l} + {l})", "({l} * {l})", "({l} ^ {l})", "({l} // 1000)", "{l}.abs()", "({l} * 2**58)"],
-        ["(q - kv).long()", "huge[q]", "huge[kv]", "rising[kv].long()"],
+        [
+            "(q - (2**63 - 1))",
+            "(kv // 2**40)",
+            "((q - kv) * 2**31)",
+            "(q - kv).long()",
+            "huge[q]",
+            "huge[kv]",
+            "rising[kv].long()",
+        ],
     ),
     "f": (
         [
@@ -93,6 +103,8 @@ GRAMMAR = {
             "({p} {c} rising[kv] * 2)",
             "({p} {c} huge[q])",
             "({p} + 2147483600 {c} {n})",
+            "({p}.int() + 2147483600 {c} {n})",
+            "({p} >= {p} - (2**63 - 1))",
             "({p} + shuffled[b] {c} {p})",
         ],
     ),
@@ -157,6 +169,6 @@ def score_mod(source, captured):
 
 def positions(batch, heads, q_len, kv_len, shift=0):
     """b, h, q and kv, which broadcast against each other."""
-    ranges = [torch.arange(size, dtype=torch.int32) for size in (batch, heads, q_len, kv_len)]
+    ranges = [torch.arange(size) for size in (batch, heads, q_len, kv_len)]
     b, h, q, kv = (values.view(-1, *[1] * (3 - axis)) for axis, values in enumerate(ranges))
     return b, h, q + shift, kv

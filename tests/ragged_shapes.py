@@ -1,4 +1,8 @@
-"""A few small shapes whose every tile overhangs, for `compute-sanitizer`."""
+"""A few small shapes whose every tile overhangs, for `compute-sanitizer`.
+
+Most are also given wrong values. The assertions that would end the process are turned off, since a kernel must stay
+inside its tensors until one has tripped.
+"""
 
 import itertools
 
@@ -11,7 +15,9 @@ from flexattn import (
     flex_attention,
     flex_attention_paged,
     flex_attention_varlen,
+    torch_private,
 )
+from flexattn.inductor import bounds, launcher
 
 
 def run(label, attention, q_shape, kv_shape, backend, dims=(80, 40), **keywords):
@@ -99,6 +105,8 @@ def regularised(backend):
 
 
 if __name__ == "__main__":
+    launcher._ASSERTING.clear()
+    bounds.refuse_if_certain = torch_private.assert_on_device = lambda *_: None
     groups = (dense, other_tiles, pair_biases, packed, mapped, few_queries, paged, regularised)
     for backend, cases in itertools.product(("HOPPER", "TRITON"), groups):
         cases(backend)

@@ -92,11 +92,10 @@ def test_map_and_sizes_are_read_afresh(backend):
         sizes.copy_(sizes.roll(1))
 
 
-def test_bad_sizes_raise_or_are_clamped(backend, monkeypatch):
+def test_bad_sizes_raise_in_the_debug_mode(backend, monkeypatch):
     block_map, qkv = backend.tensor([[[[True] * 3]]]), backend.qkv(1, 2, 64, 192)
     mask = BlockMask.from_block_map(block_map, 64, kv_block_sizes=backend.tensor([2**40, -(2**40), 65]))
     if backend.name != "TORCH":
-        check(qkv, block_mask=mask, truth={"block_mask": None, "mask_mod": lambda b, h, q, kv: kv // 64 != 1})
         monkeypatch.setenv("FLEXATTN_DEBUG", "1")
     with pytest.raises(ValueError, match="kv_block_sizes holds 1099511627776, but a block has from 0 to 64 keys"):
         flex_attention(*qkv, block_mask=mask)

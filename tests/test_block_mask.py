@@ -178,7 +178,7 @@ def test_saving(from_lists):
     ("old", "new", "message"),
     [
         ('{"format": 1', '{"format": 99', "BlockMask has format 99"),
-        (r"{\"format\":1", r"{\"format\":99", "mod program has format 99"),
+        (r"{\"format\":2", r"{\"format\":99", "mod program has format 99"),
         ("operator.ge", "os.system", "calls 'os.system'"),
     ],
 )

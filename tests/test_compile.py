@@ -9,8 +9,18 @@ import torch
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from flexattn import BlockMask, create_block_mask, execution, flex_attention, reference
+from flexattn import (
+    BlockMask,
+    create_block_mask,
+    create_varlen_block_mask,
+    execution,
+    flex_attention,
+    flex_attention_varlen,
+    mods,
+    reference,
+)
 from tests.judge import TOLERANCE, assert_near, causal, check, counted, on
+from tests.packed import check_packed, make_batch
 
 
 def relative(table):
@@ -57,6 +67,34 @@ def test_mask_returned_from_a_compiled_builder(target):
     mask_mod = lambda b, h, q, kv: (q >= kv) & (kv < count[b])
     mask = counted(create_block_mask, target)[0](mask_mod, 2, None, 150, 150, target.device)
     check(target.qkv(2, 2, 150), block_mask=mask, truth={"block_mask": None, "mask_mod": mask_mod})
+
+
+def test_a_compiled_builder_and_call_with_new_documents_and_lengths(target):
+    build, attend = (counted(function, target)[0] for function in (create_block_mask, flex_attention))
+    table = target.learnable(2, 65)
+    for n, size in (
+        ((1024, 300), (2048, 700), (3000, 450)) if target.device == "cuda" else ((256, 90), (300, 200), (520, 130))
+    ):
+        doc = target.tensor(torch.arange(n) // size)
+        mask_mod = lambda b, h, q, kv, doc=doc: (doc[q] == doc[kv]) & (q >= kv)
+        mask, truth = build(mask_mod, None, None, n, n, target.device), {"block_mask": None, "mask_mod": mask_mod}
+        assert torch.equal(mask._states, target.mask(mask_mod, n)._states)
+        keywords = {"block_mask": mask, "learnable": [table], "attention": attend, "truth": truth}
+        check(target.qkv(1, 2, n), mods.relative_bias(table), **keywords)
+
+
+def test_compiled_builders_with_new_batches_heads_and_offsets(target):
+    build, build_packed = (counted(function, target)[0] for function in (create_block_mask, create_varlen_block_mask))
+    mask_mod = lambda b, h, q, kv: q + 70 * h >= kv + 90 * b
+    attend = counted(flex_attention_varlen, target)[0]
+    for heads, lengths in ((2, [200, 90]), (3, [130, 0, 260]), (4, [9, 300, 140, 70])):
+        shape = (len(lengths), heads, sum(lengths), sum(lengths) + 140)
+        want = create_block_mask(mask_mod, *shape, target.device)
+        assert torch.equal(build(mask_mod, *shape, target.device)._states, want._states)
+        batch = make_batch(target, lengths, heads=(heads, heads))
+        mask = build_packed(mask_mod, *batch.cumulative, sum(lengths), sum(lengths), heads)
+        assert torch.equal(mask._states, batch.mask(mask_mod, heads)._states)
+        check_packed(batch, block_mask=mask, attention=attend, truth={"block_mask": None, "mask_mod": mask_mod})
 
 
 def test_slicing_inside(target):

@@ -155,7 +155,7 @@ def test_ragged_arguments(call, message):
         ("score_mod", lambda s, b, h, q, kv: q > kv, "goes in `mask_mod`"),
         ("score_mod", lambda s, b, h, q, kv: s + TABLE[:3], r"one number, not .* shape \(3,\)"),
         ("score_mod", lambda s, b, h, q, kv: None, "not a NoneType"),
-        ("mask_mod", lambda b, h, q, kv: q - kv, "one bool, not a torch.int32"),
+        ("mask_mod", lambda b, h, q, kv: q - kv, "one bool, not a torch.int64"),
     ],
 )
 @pytest.mark.parametrize("compiled", [False, True])

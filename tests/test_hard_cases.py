@@ -82,11 +82,9 @@ def test_hidden_read_out_of_range(backend):
 def test_visible_read_out_of_range(backend, monkeypatch):
     qkv, bias = backend.qkv(1, 1, 20), backend.learnable(19)
     mod = lambda s, b, h, q, kv: s + bias[kv]
-    if backend.name != "TORCH":
-        check(qkv, mod, learnable=[bias])  # it reads 0
-        monkeypatch.setenv("FLEXATTN_DEBUG", "1")
     with pytest.raises(IndexError, match=r"index 19 .* \(19,\)"):
         flex_attention(*qkv, mod)
+    monkeypatch.setenv("FLEXATTN_DEBUG", str(int(backend.name != "TORCH")))  # no shape shows that this pair is visible
     with pytest.raises(IndexError, match="index 19"):
         backend.mask(lambda b, h, q, kv: bias[kv] < 9, 20)
 
@@ -95,7 +93,6 @@ def test_block_out_of_range(backend, monkeypatch):
     qkv, counts = backend.qkv(1, 1, 20, 200), backend.tensor([3], torch.int32)
     mask = BlockMask.from_kv_blocks(counts, backend.tensor([[1, 2**30, -5]], torch.int32), seq_lengths=(20, 200))
     if backend.name != "TORCH":
-        check(qkv, block_mask=mask, truth={"block_mask": None, "mask_mod": lambda b, h, q, kv: kv >= 128})
         monkeypatch.setenv("FLEXATTN_DEBUG", "1")
     with pytest.raises(ValueError, match="kv_indices lists block 1073741824"):
         flex_attention(*qkv, block_mask=mask)

@@ -16,9 +16,11 @@ CASES |= {name: case for name, case in make_further_cases("cpu").items() if case
 
 #: Loads and stores of local memory in the backward's inner loops, by Triton's version, where there are any
 KNOWN_SPILLS = {
-    "3.6": {"softcap-8k": 2},
     "3.9": {"window-16k": 3, "docs-32k": 20, "alibi-8k": 3, "softcap-8k": 112},
 }
+
+#: The same in the loops that only heads with extreme scores take
+EXTREME_SPILLS = 8
 
 
 @pytest.mark.parametrize("case_name", CASES)
@@ -34,6 +36,9 @@ def test_inner_loops_gain_no_spills(case_name):
     for kernel in kernels:
         spills = sass.spills_in_inner_loops(sass.disassemble(kernel))
         assert len(spills) >= 2, "there is a loop for each compute group, or for masked and unmasked tiles"
+        if kernel.name.endswith(("backward", "dkdv")):  # of each group's three loops, the second is for extreme scores
+            assert len(spills) % 3 == 0 and sum(spills[1::3]) <= EXTREME_SPILLS, kernel.name
+            del spills[1::3]
         assert sum(spills) <= (known if kernel.name.endswith("backward") else 0), kernel.name
         assert not offline.serialises_wgmma(kernel), kernel.name
 

@@ -121,7 +121,7 @@ def tensor_surface(backend):
     scalar = backend.learnable(1)
 
     def mod(s, b, h, q, kv):
-        assert isinstance(s, torch.Tensor) and s.ndim == s.dim() == 0 and q.dtype == torch.int32
+        assert isinstance(s, torch.Tensor) and s.ndim == s.dim() == 0 and q.dtype == torch.int64
         steps = torch.arange(3, device=q.device)
         return (s + (steps * q % 5).sum().to(s.device, s.dtype) * scalar + torch.tensor(0.5) * s).to(s)
 

@@ -1,8 +1,10 @@
 """Every template compiles for its targets and fits their shared memory. No GPU is needed."""
 
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +12,8 @@ import triton.language as tl
 from torch._dynamo.backends.common import aot_autograd
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitive_closure_source_code
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.graph import GraphLowering
 from triton.runtime import Autotuner, JITFunction
 
 from flexattn import (
@@ -23,8 +26,9 @@ from flexattn import (
     masks,
     mods,
 )
-from tests import offline, test_operators
-from tests.judge import causal
+from flexattn.templates import checksums
+from tests import offline, test_operators, wrong_values
+from tests.judge import Backend, causal
 
 pytestmark = pytest.mark.offline
 
@@ -59,9 +63,16 @@ def regularised(q, k, v):
 
 
 def too_few_heads(q, k, v):
-    """The only check that is left is a scalar."""
+    """The only check that is left is a scalar. The last head sees nothing."""
     shared, own = torch.zeros(3, 512, 512, requires_grad=True), torch.zeros(2, 3, 512, 512, requires_grad=True)
-    return flex_attention(q, k, v, lambda s, b, h, q, kv: s + shared[h, q, kv] + own[b, h, q, kv], enable_gqa=True)
+    return flex_attention(
+        q,
+        k,
+        v,
+        lambda s, b, h, q, kv: s + shared[h, q, kv] + own[b, h, q, kv],
+        mask_mod=lambda b, h, q, kv: h < 3,
+        enable_gqa=True,
+    )
 
 
 def packed(q, k, v, sequences=2):
@@ -170,6 +181,16 @@ def test_the_decoding_kernels(card, dtype, cache_dtype, dims, q_len):
     assert card != "sm90" or set(offline.swizzles_of_each_address(decode)) == {1}
 
 
+def test_the_kernels_that_check_values_compile():
+    cases = ("index_by_distance", "index_in_a_paged_mask", "block_beyond_the_keys")
+    with offline.compiling("sm80", "TRITON") as kernels:
+        for name in cases:
+            wrong_values.CASES[name][0](Backend("TRITON", "cpu", torch.float16))[0]()
+        checksums.compare(torch.zeros(9), torch.zeros(1, dtype=torch.int32))
+    asserting = {kernel.name.removeprefix("flexattn_") for kernel in kernels if "assertfail" in kernel.asm["ptx"]}
+    assert asserting == {"check_reads", "lay_out", "share_out", "read_lists", "sum_chunks"}
+
+
 def test_no_shared_address_is_read_with_two_swizzles():
     """Unaligned rows are not prefetched, so their tiles could share memory. ptxas 12.8 would miscompile that."""
     kernels = compile_and_check("sm90", "TRITON", plain, torch.float16, 40, 24)
@@ -266,6 +287,83 @@ def test_inductor_takes_no_offsets_or_map_to_be_written(kind):
     assert written and not [
         name for name, node in written if node.op == "placeholder" or name.startswith(("query", "key_0", "value"))
     ]
+
+
+class Scheduled(BaseException):
+    pass
+
+
+def with_derived_sizes(q, k, v):
+    """Every kind of buffer, with sizes that Inductor cannot tell to be at least 1."""
+    q, k, v = (tensor[: len(tensor) // 2, :, : tensor.shape[2] // 2] for tensor in (q, k, v))
+    table, ids, twin = DERIVED_CAPTURES
+    score_mod = lambda s, b, h, q, kv: s + table[h, q - kv] + twin[h, kv - q] + table[b, ids[kv]].exp().sin()
+    mask_mod = lambda b, h, q, kv: (ids[q + b] == ids[kv + h]) & (q >= kv)
+    return flex_attention(q, k, v, score_mod, mask_mod=mask_mod, enable_gqa=True, sink=table[:, 0], deterministic=True)
+
+
+DERIVED_CAPTURES = (
+    torch.zeros(4, 512, requires_grad=True),
+    torch.arange(600) // 100,
+    torch.ones(4, 512, requires_grad=True),
+)
+LISTS = torch.ones(1, 1, 4, dtype=torch.int32), torch.zeros(1, 1, 4, 3, dtype=torch.int32)
+OFFSETS = torch.tensor([0, 300, 500, 1024])
+
+DYNAMIC = {
+    "derived": with_derived_sizes,
+    "builder": lambda q, k, v: q + create_block_mask(causal, None, None, q.shape[2], k.shape[2], "cpu")._states.sum(),
+    "packed": lambda *qkv: flex_attention_varlen(
+        *(x.transpose(1, 2).flatten(0, 1) for x in qkv), OFFSETS, OFFSETS, enable_gqa=True,
+        mask_mod=lambda b, h, q, kv: DERIVED_CAPTURES[1][q] + h > kv,
+    ),
+    "lists": lambda *qkv: flex_attention(
+        *qkv, block_mask=BlockMask.from_kv_blocks(*LISTS, seq_lengths=(qkv[0].shape[2],) * 2), enable_gqa=True
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", DYNAMIC)
+def test_inductor_launches_on_no_copy_under_dynamic_shapes(case):
+    """Where it cannot match a buffer's strides, it does. torch 2.11 then fails with a `KeyError`."""
+    graphs, copied, launched = [], [], []
+
+    def schedule(graph):
+        graph._update_scheduler()
+        graphs.append(graph)
+        raise Scheduled
+
+    def note_copies(graph, node, old_args, old_kwargs, new_args, new_kwargs):
+        if "kernel_idx" in old_kwargs:
+            kernel = kernel_side_table.get_kernel(old_kwargs["kernel_idx"])
+            launched.append((kernel.fn if isinstance(kernel, Autotuner) else kernel).__name__)
+
+        def copy(operator, tensors, keywords, lower=graph.call_function):
+            if tensors[0].maybe_get_name():  # zeros have no buffer before their first use
+                copied.append(launched[-1])
+            return lower(operator, tensors, keywords)
+
+        with mock.patch.object(graph, "call_function", copy):
+            propagate(graph, node, old_args, old_kwargs, new_args, new_kwargs)
+
+    def lower_only(*args, **kwargs):
+        with contextlib.suppress(Scheduled):  # a graph of nothing but views is not scheduled
+            compile_fx_inner(*args, **kwargs)
+        return mock.Mock(side_effect=Captured, _boxed_call=True, output_strides=None)
+
+    propagate, backend = GraphLowering.propagate_mutation, lambda *args: compile_fx(*args, inner_compile=lower_only)
+    with (
+        offline.pretending("sm80", "TRITON"),
+        mock.patch.multiple(GraphLowering, compile_to_module=schedule, propagate_mutation=note_copies),
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        pytest.raises(Captured),
+    ):
+        compiled = torch.compile(DYNAMIC[case], fullgraph=True, dynamic=True, backend=backend)
+        offline.forward_and_backward(compiled, torch.float16, 64)
+    assert graphs and launched and not copied, copied
+    assert case == "builder" or "flexattn_attention_backward_dkdv" in launched
+    assert case not in ("derived", "packed") or "flexattn_check_reads" in launched
 
 
 def assert_one_meaning_for_each_name(kernel, meanings):

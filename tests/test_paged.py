@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from flexattn import flex_attention, flex_attention_paged, masks, mods, or_masks
+from flexattn import and_masks, flex_attention, flex_attention_paged, masks, mods, or_masks, reference
 from tests import expressions
 from tests.judge import TOLERANCE, assert_near, captured, causal, counted, on
 from tests.packed import cumulative
@@ -100,25 +100,31 @@ def test_autocast_leaves_the_cache_alone():
     judge_paged(results, query.bfloat16(), cache, {"return_lse": True})
 
 
-@pytest.mark.parametrize("debug", ["0", "1"])
-def test_wrong_pages_and_lengths(backend, debug, monkeypatch):
-    """Without the check, a page that does not exist is hidden, and a length is clamped."""
-    monkeypatch.setenv("FLEXATTN_DEBUG", debug)
+def test_wrong_pages_and_lengths_raise_in_the_debug_mode(backend, monkeypatch):
+    monkeypatch.setenv("FLEXATTN_DEBUG", str(int(backend.name != "TORCH")))
     query, (k, v, table, lengths) = queries(backend, 2, 2, 1, 16), make_cache(backend, [64, 64])
     table, wrong_table = table[:, :4], table[:, :4].clone()
     wrong_table[0, 1], wrong_table[1, 1] = -1, len(k)
     faults = {
-        r"page_table\[0, 1\] is -1, but the cache has 11 pages": (wrong_table, lengths),
+        r"page_table\[1, 1\] is 11, but the cache has 11 pages": (wrong_table, lengths),
         "sequence 0 65 tokens, but page_table has room for 0 to 64": (table, backend.tensor([65, -3])),
     }
-    meanings = [(lengths, lambda b, h, q, kv: kv // 16 != 1), (backend.tensor([64, 0]), None)]
-    for (message, wrong), (meant, mask_mod) in zip(faults.items(), meanings, strict=True):
-        if backend.name == "TORCH" or debug == "1":
-            with pytest.raises(ValueError, match=message):
-                flex_attention_paged(query, k, v, *wrong)
-        else:
-            results = flex_attention_paged(query, k, v, *wrong, return_lse=True)
-            judge_paged(results, query, [k, v, table, meant], {"mask_mod": mask_mod, "return_lse": True})
+    for message, wrong in faults.items():
+        with pytest.raises(ValueError, match=message):
+            flex_attention_paged(query, k, v, *wrong)
+
+
+@pytest.mark.parametrize("mask_mod", [None, masks.sliding_window(50)])
+def test_a_page_of_minus_one_is_none(backend, mask_mod):
+    query, (k, v, table, lengths) = queries(backend, 2, 2, 1, 16), make_cache(backend, [64, 64])
+    holed = table.clone()
+    holed[0, 1], holed[1] = -1, -1
+    results = flex_attention_paged(query, k, v, holed, lengths, mask_mod=mask_mod, return_lse=True)
+    meant = and_masks(lambda b, h, q, kv: (b == 0) & (kv // 16 != 1), *[mask_mod] * bool(mask_mod))
+    judge_paged(results, query, [k, v, table, lengths], {"mask_mod": meant, "return_lse": True})
+    assert torch.equal(
+        reference.flex_attention_paged(query, k, v, holed, lengths, mask_mod=mask_mod) == 0, results[0] == 0
+    )
 
 
 @pytest.mark.parametrize(

@@ -108,3 +108,37 @@ def test_random_programs(backend, number):
         )
 
     one_program()
+
+
+huge_integers = st.recursive(
+    call("mul add sub", integers, st.sampled_from([2**31 - 1, -(2**33) - 1, 10**15, 2**62 + 3])),
+    lambda inner: call("add sub mul xor", inner, inner | integers) | call("floordiv mod", inner, st.just(2**32 + 15)),
+    max_leaves=3,
+)
+huge_truths = call("le", huge_integers, huge_integers) | call("ne", call("mod", huge_integers, st.just(3)), st.just(0))
+
+
+@pytest.mark.parametrize("number", range(2))
+def test_random_programs_with_huge_integers_and_extreme_scores(backend, number):
+    """The extreme scores are exact in float32, so that float64 is still the standard."""
+
+    @seed(number)
+    @settings(
+        max_examples=30 if backend.name == "TORCH" else 3,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(
+        score=call("where", truths | huge_truths, st.sampled_from([-(2.0**30), 2.0**30, -5000.0, 2.0**20]), scores),
+        mask=huge_truths,
+        shape=st.tuples(st.just(1), st.integers(1, 2), lengths, lengths),
+    )
+    def one_program(score, mask, shape):
+        torch.manual_seed(0)
+        tensors = {"table": backend.learnable(SIZE, SIZE), "ids": backend.tensor(torch.randint(-99, 99, (SIZE,)))}
+        names = lambda *indices: tensors | dict(zip(("b", "h", "q", "kv"), indices, strict=True))
+        score_mod = lambda s, *indices: evaluate(score, names(*indices) | {"s": s}) + 0 * s
+        check(backend.qkv(*shape), score_mod, mask_mod=lambda *indices: evaluate(mask, names(*indices)))
+
+    one_program()

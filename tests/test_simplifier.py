@@ -33,7 +33,7 @@ class Both:
         )
         target = Target("cuda", (9, 0), 0, 1)
         self.simplified = binding.for_call(self.mods, target, torch.float16, extent, buffers).simplified
-        b, h, q, kv = expressions.positions(*shape, shift=(shape[2] - shape[3]) * bottom_right)
+        b, h, q, kv = (at.int() for at in expressions.positions(*shape, shift=(shape[2] - shape[3]) * bottom_right))
         product = torch.randn(shape) * 4
         self.parameters = {"b": b, "h": h, "q": q, "kv": kv, "product": product, "score": product * SCALE}
         self.parameters |= {"q_base": q & ~8, "q_step": q & 8, "kv_base": kv & ~9, "kv_step": kv & 9}
@@ -89,7 +89,7 @@ def test_random_masks_agree_with_their_ranges(seed):
     for number, source in enumerate(expressions.sources(seed, "r", 70, depth=2)):
         mask_mod = expressions.mask_mod(source, captured)
         both = Both(mask_mod=mask_mod, bottom_right=number % 2 == 0)
-        want = mask_mod(*(both.parameters[name] for name in ("b", "h", "q", "kv")))
+        want = mask_mod(*(both.parameters[name].long() for name in ("b", "h", "q", "kv")))
         for axis, (first, last, rest) in both.simplified.masks.items():
             position = both.parameters[axis]
             got = (position >= both(first, -999)) & (position <= both(last, 999)) & both(rest, True)
@@ -147,7 +147,7 @@ def test_far_positions_in_half_precision(backend):
 @pytest.mark.parametrize("shape", [(2, 256, 256), (2, 256, 259), (2, 200, 232), (1, 256, 256)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_tile_reads(backend, shape, dtype):
-    """Aligned or not, and with a tensor that ends early: what lies beyond it is hidden, or on a GPU reads as 0."""
+    """Aligned or not, and with a tensor that ends early: what lies beyond it is hidden."""
     store = backend.tensor(torch.randn(1 + shape[0] * shape[1] * shape[2]), dtype)
     bias = (store[:-1] if shape[0] == 2 else store[1:]).view(shape)
     mask_mod = lambda b, h, q, kv: (q < shape[1]) & (kv < shape[2])
@@ -157,16 +157,13 @@ def test_tile_reads(backend, shape, dtype):
 @pytest.mark.parametrize("short", [(1, 0, 0), (0, 1, 0), (0, 0, 8)], ids=str)
 def test_a_check_stays_where_a_tensor_is_too_short(backend, short):
     """The tensor is a corner of a larger one, whose other elements would show."""
-    store = backend.tensor(torch.randn(2, 256, 256) * 3)
-    bias = store[: 2 - short[0], : 256 - short[1], : 256 - short[2]].requires_grad_()
-    padded = torch.nn.functional.pad(bias, (0, short[2], 0, short[1], 0, short[0]))
-    qkv, truth = half(backend, 1, 2, 256), {"score_mod": lambda s, b, h, q, kv: s + padded[h, q, kv]}
-    score_mod = lambda s, b, h, q, kv: s + bias[h, q, kv]
-    if backend.name == "TORCH":
-        with pytest.raises(IndexError):
-            flexattn.flex_attention(*qkv, score_mod)
-    else:
-        check(qkv, score_mod=score_mod, learnable=[bias], truth=truth)
+    store = backend.tensor(torch.full((2, 256, 256), torch.nan))
+    bias = store[: 2 - short[0], : 256 - short[1], : 256 - short[2]].normal_().requires_grad_()
+    qkv, score_mod = half(backend, 1, 2, 256), lambda s, b, h, q, kv: s + bias[h, q, kv]
+    with pytest.raises(IndexError):
+        flexattn.flex_attention(*qkv, score_mod)
+    inside = lambda b, h, q, kv: (h < bias.shape[0]) & (q < bias.shape[1]) & (kv < bias.shape[2])
+    check(qkv, score_mod, mask_mod=inside, learnable=[bias])
 
 
 TABLE, PAIRS = torch.zeros(2, 512, requires_grad=True), torch.zeros(2, 2, 256, 256, requires_grad=True)

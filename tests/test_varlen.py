@@ -271,26 +271,31 @@ def with_bad_offsets(backend, side, message):
 
 @pytest.mark.parametrize("message", BAD_OFFSETS, ids=range(5))
 @pytest.mark.parametrize("side", ["cu_seqlens_q", "cu_seqlens_k"])
-def test_bad_offsets_raise_or_are_clamped(backend, monkeypatch, side, message):
+def test_bad_offsets_raise_in_the_debug_mode(backend, monkeypatch, side, message):
+    """`test_wrong_values` has what the kernels do by default."""
     qkv, offsets = with_bad_offsets(backend, side, message)
-    if backend.name != "TORCH":
-        out = flex_attention_varlen(*qkv, **offsets, mask_mod=causal)
-        assert all(tensor.isfinite().all() for tensor in (out, *torch.autograd.grad(out.sum(), qkv)))
-        first = reference.flex_attention(*(x[:50].transpose(0, 1)[None] for x in qkv), mask_mod=causal)
-        assert_near(out[:50], first[0].transpose(0, 1), TOLERANCE[out.dtype], 0, "the sequence before the fault")
-        monkeypatch.setenv("FLEXATTN_DEBUG", "1")
+    monkeypatch.setenv("FLEXATTN_DEBUG", str(int(backend.name != "TORCH")))
     for masking in ({}, {"mask_mod": causal}):
         with pytest.raises(ValueError, match=f"{side}.*{message}"):
             flex_attention_varlen(*qkv, **offsets, **masking)
 
 
-@pytest.mark.parametrize("size", [128, 48])
-def test_mask_for_other_offsets_raises_or_is_evaluated_afresh(backend, monkeypatch, size):
-    stale = make_batch(backend, [260, 30, 140]).mask(causal, BLOCK_SIZE=size)
-    batch = make_batch(backend, [20, 270, 140])
-    if backend.name != "TORCH":
-        check_packed(batch, block_mask=stale, truth={"block_mask": None, "mask_mod": causal})
-        monkeypatch.setenv("FLEXATTN_DEBUG", "1")
+@pytest.mark.parametrize("backend", BACKENDS[1:2], indirect=True)
+@pytest.mark.parametrize("message", BAD_OFFSETS, ids=range(5))
+@pytest.mark.parametrize("side", ["cu_seqlens_q", "cu_seqlens_k"])
+def test_without_assertions_bad_offsets_stay_inside_the_tensors(backend, monkeypatch, side, message):
+    """Inductor can be told to leave assertions out."""
+    monkeypatch.setattr("flexattn.inductor.launcher._ASSERTING", {})
+    qkv, offsets = with_bad_offsets(backend, side, message)
+    out = flex_attention_varlen(*qkv, **offsets, mask_mod=causal)
+    assert all(tensor.isfinite().all() for tensor in (out, *torch.autograd.grad(out.sum(), qkv)))
+    first = reference.flex_attention(*(x[:50].transpose(0, 1)[None] for x in qkv), mask_mod=causal)
+    assert_near(out[:50], first[0].transpose(0, 1), TOLERANCE[out.dtype], 0, "the sequence before the fault")
+
+
+def test_mask_for_other_offsets_raises_in_the_debug_mode(backend, monkeypatch):
+    stale, batch = make_batch(backend, [260, 30, 140]).mask(causal), make_batch(backend, [20, 270, 140])
+    monkeypatch.setenv("FLEXATTN_DEBUG", str(int(backend.name != "TORCH")))
     with pytest.raises(ValueError, match=r"lengths \(260, 260\) in sequence 0, which now has \(20, 20\)"):
         flex_attention_varlen(*batch.qkv, **batch.offsets, block_mask=stale)
 
@@ -302,6 +307,8 @@ def test_table_of_more_sequences_than_one_chunk(backend):
 
     lengths = torch.randint(0, 200, (600,))
     cu, starts = cumulative(backend, lengths.tolist()), cumulative(backend, (lengths + 3).tolist())
-    table, _ = packing.lay_out(Offsets(cu, cu, None, starts), (10**6, 10**6), None, (64, 64), key_rows=False)
+    table, _ = packing.lay_out(
+        packing.sides_of(Offsets(cu, cu, None, starts), (10**6, 10**6)), 600, None, (64, 64), key_rows=False
+    )
     tiles = cumulative(backend, ((lengths + 63) // 64).tolist())
     assert [table[field].tolist() for field in (0, 2, 6)] == [cu.tolist(), starts.tolist(), tiles.tolist()]

@@ -10,10 +10,10 @@ from torch.distributed.tensor import DTensor, Shard
 from flexattn import checks
 from flexattn.distributed.layout import ROWS
 from flexattn.distributed.sharded import attend_sharded
-from flexattn.errors import debugging
+from flexattn.errors import can_read, require
 from flexattn.options import FlexKernelOptions
 from flexattn.preparation import AnyMask, ScoreMod, prepare
-from flexattn.sparsity.storage import MaskMod
+from flexattn.sparsity.base_mask import MaskMod
 
 
 def context_parallel_attention(
@@ -57,8 +57,7 @@ def context_parallel_attention(
     checks.refuse_dtensors("context_parallel_attention", query, key, value)
     if query.device.type != mesh.device_type:
         raise ValueError(f"query is on {query.device}, but the mesh is of {mesh.device_type}; move the tensors there")
-    if not torch.compiler.is_compiling() and (query.is_cpu or debugging()):
-        _check_shapes_agree(query, key, value, mesh)
+    _check_shapes_agree(query, key, value, mesh)
     query, key, value = [DTensor.from_local(tensor, mesh, [Shard(ROWS)]) for tensor in (query, key, value)]
     masking = {"block_mask": block_mask, "mask_mod": mask_mod, "align": align}
     scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa, "sink": sink}
@@ -69,11 +68,16 @@ def context_parallel_attention(
 
 
 def _check_shapes_agree(query: Tensor, key: Tensor, value: Tensor, mesh: DeviceMesh) -> None:
-    """Waits for the device and for the other ranks."""
-    own = torch.tensor([[query.shape, key.shape, value.shape]], device=query.device)
-    shapes = DTensor.from_local(own, mesh, [Shard(0)]).full_tensor()
-    if (shapes != own).any():
-        raise ValueError(
-            f"the ranks' query, key and value are {shapes.tolist()}, but must be alike on all ranks; "
-            "for uneven parts, pass DTensors sharded by length to flex_attention"
-        )
+    mend = "must be alike on all ranks; for uneven parts, pass DTensors sharded by length to flex_attention"
+    if can_read(query):
+        own = torch.tensor([[query.shape, key.shape, value.shape]], device=query.device)
+        shapes = DTensor.from_local(own, mesh, [Shard(0)]).full_tensor()
+        if (shapes != own).any():
+            raise ValueError(f"the ranks' query, key and value are {shapes.tolist()}, but {mend}")
+        return
+    # One number stands for the shapes, since copying a list to the GPU would wait for it.
+    digest = sum(
+        size * 37**place for place, size in enumerate((query.shape[2], key.shape[2], *query.shape[:2], key.shape[1]))
+    )
+    own = torch.full((1,), digest, dtype=torch.int64, device=query.device)
+    require((DTensor.from_local(own, mesh, [Shard(0)]).full_tensor() == own).all(), f"the shapes of q, k and v {mend}")

@@ -11,6 +11,7 @@ from flexattn import collectives
 from flexattn.distributed.layout import Span
 from flexattn.higher_order_op import Body, run_mods
 from flexattn.preparation import AttentionBody
+from flexattn.sparsity.builds import GIVEN, Builds
 from flexattn.stages import Stage
 from flexattn.templates.problem import Extras
 
@@ -24,7 +25,8 @@ class Parts:
     def __init__(self, whole: AttentionBody, entries: Span, heads: Span, shift: int, groups: Sequence[str]) -> None:
         """`shift` is the first row's `q_idx`. The process groups sum the gradients of the sink and the captures."""
         self.whole, self.entries, self.heads, self.shift, self.groups = whole, entries, heads, shift, " ".join(groups)
-        self.blocks = [collectives.gathered(tensor) for tensor in whole.blocks]
+        # If the mask is its mod, each part builds its own blocks.
+        self.blocks = [collectives.gathered(tensor) for tensor in whole.blocks if whole.origin[0] == GIVEN[0]]
         sink, seeds = whole.extras.sink, whole.extras.seeds
         self.sink = None if sink is None else collectives.shared_by(groups, sink)[heads[0] : heads[1]]
         self.seeds = None if seeds is None else seeds[entries[0] : entries[1] + 1, heads[0] : heads[1]]
@@ -60,8 +62,9 @@ class _PartBody(Body):
         self.whole, self.groups = parts.whole, parts.groups
         self.origin = (parts.entries[0], parts.heads[0], rows[0] + parts.shift)
         self.blocks, self.extras = parts.blocks_of(rows), parts.extras_from(rows[0])
-        if self.whole.plans is not None:
-            self.plans = self.whole.plans.setdefault(("part", parts.entries, parts.heads, rows), {})
+        if self.whole.builds is not None:
+            self.builds = self.whole.builds.parts.setdefault((parts.entries, parts.heads, rows), Builds())
+            self.plans = None if self.whole.plans is None else self.builds.plans
 
     def run(self, stage: Stage, *tensors: Tensor) -> Any:
         def parameter(position: int) -> Tensor:
@@ -70,6 +73,6 @@ class _PartBody(Body):
 
         whole = self.whole
         score, visible = whole.score_and_visible(stage, parameter)
-        settings = (whole.block_size, False, whole.open, whole.options)
+        settings: tuple[Any, ...] = (whole.block_size, False, whole.open, GIVEN[0], [], whole.options)
         layout = (whole.key_counts, None, None, None, None, *self.extras)
         return stage.attend_across(self.groups, *tensors, self.blocks, score, visible, *settings, *layout)

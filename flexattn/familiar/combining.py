@@ -6,7 +6,7 @@ from torch import Tensor
 
 from flexattn.mask_building import and_masks
 from flexattn.preparation import ScoreMod
-from flexattn.sparsity.storage import MaskMod
+from flexattn.sparsity.base_mask import MaskMod
 from flexattn.tracing.user_mods import run_mask_mod, run_score_mod
 
 

@@ -11,7 +11,7 @@ from flexattn.attention import flex_attention, flex_attention_paged, flex_attent
 from flexattn.familiar.combining import all_of, in_turn
 from flexattn.preparation import ScoreMod
 from flexattn.sparsity import offsets, pages
-from flexattn.sparsity.storage import MaskMod
+from flexattn.sparsity.base_mask import MaskMod
 
 TOKENS_BEFORE_HEADS = ("batch", "length", "heads", "head dim")
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from flexattn import checks
 from flexattn.attention import flex_attention_paged, flex_attention_varlen
-from flexattn.errors import debugging, warn_once
+from flexattn.errors import can_read, require, warn_once
 from flexattn.familiar import rotary
 from flexattn.familiar.flash import TOKENS_BEFORE_HEADS, flex_keywords, in_power_of_two_pages, rows_are_evenly_spaced
 from flexattn.preparation import ScoreMod, autocast
 from flexattn.sparsity import pages
-from flexattn.sparsity.storage import MaskMod
+from flexattn.sparsity.base_mask import MaskMod
 
 
 def flash_attn_with_kvcache(
@@ -140,9 +140,9 @@ class _Cache:
         return k, v
 
     def check_values(self, new_tokens: int) -> None:
-        """Before anything is written. On a GPU this would wait, and so is left to the debug mode."""
-        if torch.compiler.is_compiling() or (self.keys.is_cuda and not debugging()):
-            return
+        """Before anything is written."""
+        if not can_read(self.keys):
+            return self._assert_values(new_tokens)
         starts = [0] * self.batch if self.starts is None else self.starts.tolist()
         for b, (start, end) in enumerate(zip(starts, self.ends.tolist(), strict=True)):
             if not 0 <= start <= end <= self.room - new_tokens:
@@ -152,8 +152,21 @@ class _Cache:
                 )
         if self.table is not None:
             pages.check_values(self.table, self.ends + new_tokens, len(self.keys), self.keys.shape[1])
+            written = self.next_positions(new_tokens) // self.keys.shape[1]
+            for b, number in (self.table.gather(1, written) < 0).nonzero()[:1].tolist():
+                raise ValueError(f"block_table[{b}, {int(written[b, number])}] is -1, but a new token needs that page")
         if self.entries is not None and ((self.entries < 0) | (self.entries >= len(self.keys))).any():
             raise ValueError(f"cache_batch_idx is {self.entries.tolist()}, but the cache has {len(self.keys)} entries")
+
+    def _assert_values(self, new_tokens: int) -> None:
+        """The paged call asserts the rest."""
+        if self.table is None or new_tokens:
+            inside = self.ends.clamp(0, self.room - new_tokens) == self.ends
+            inside = inside if self.starts is None else inside & (self.starts >= 0) & (self.starts <= self.ends)
+            require(inside.all(), "cache_seqlens or cache_leftpad put a sequence outside the cache's room")
+        if self.entries is not None:
+            inside = self.entries.clamp(0, len(self.keys) - 1) == self.entries
+            require(inside.all(), "cache_batch_idx names an entry that is not in the cache")
 
     def next_positions(self, count: int) -> Tensor:
         """(B, count)."""
@@ -163,11 +176,12 @@ class _Cache:
         positions, (count, size) = self.next_positions(k.shape[1]), self.keys.shape[:2]
         if self.table is not None:
             entries, positions = self.table.gather(1, positions // size), positions % size
+            require(
+                (entries.clamp(0, count - 1) == entries).all(), "block_table has no page of the cache for a new token"
+            )
         else:
             entries = (torch.arange(self.batch, device=k.device) if self.entries is None else self.entries)[:, None]
-        # A negative index would wrap into another sequence's tokens. One past the end fails PyTorch's own check.
-        slots = (entries.where(entries >= 0, count), positions.where(positions >= 0, size))
-        self.keys[slots], self.values[slots] = k, v
+        self.keys[entries, positions], self.values[entries, positions] = k, v
         self.ends = self.ends + k.shape[1]
 
     def attend(self, q: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -184,7 +198,7 @@ class _Cache:
                 "flexattn: flash_attn_with_kvcache copies this cache at each step. It reads one in place if no gaps "
                 "part its entries and, with cache_batch_idx, its length is a multiple of 16 and it has no cache_leftpad"
             )
-        chosen = slice(self.batch) if self.entries is None else self.entries.where(self.entries >= 0, len(keys))
+        chosen = slice(self.batch) if self.entries is None else self.entries
         return self._attend_padded(q, keys[chosen].flatten(0, 1), values[chosen].flatten(0, 1), keywords)
 
     def _attend_padded(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flexattn.errors import debugging
+from flexattn.errors import can_read, require
 from flexattn.execution import accumulation_dtype
 
 
@@ -18,8 +18,10 @@ def checked_tables(
             f"rotary_cos and rotary_sin are {tuple(cos.shape)} and {tuple(sin.shape)}, "
             f"but must both be (positions, at most {q.shape[3] // 2})"
         )
-    if not torch.compiler.is_compiling() and (debugging() or not q.is_cuda) and (starts + count > len(cos)).any():
+    inside = (starts + count <= len(cos)).all()
+    if can_read(inside) and not inside:
         raise ValueError(f"rotary_cos has {len(cos)} positions, but a sequence reaches {int(starts.max()) + count}")
+    require(inside, "rotary_cos has fewer positions than a sequence reaches")
     return cos, sin
 
 

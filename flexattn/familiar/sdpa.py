@@ -10,7 +10,7 @@ from flexattn import masks
 from flexattn.attention import flex_attention
 from flexattn.familiar.combining import all_of, in_turn
 from flexattn.preparation import ScoreMod
-from flexattn.sparsity.storage import MaskMod
+from flexattn.sparsity.base_mask import MaskMod
 
 
 def scaled_dot_product_attention(

@@ -2,41 +2,27 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from flexattn.inductor import affine, codegen, folding, lowering, simplify, writer
+from flexattn.inductor import affine, codegen, folding, lowering, narrowing, simplify, writer
 from flexattn.inductor.codegen import Kernel, ModSource
-from flexattn.inductor.ir import Node, ancestors
+from flexattn.inductor.extent import Extent
+from flexattn.inductor.ir import LoweredMods, Node, ancestors
 from flexattn.inductor.launcher import Aligned, Literal
 from flexattn.inductor.lowering import IntKinds
 from flexattn.inductor.ranges import Ranges
 from flexattn.inductor.simplify import Simplified
 from flexattn.inductor.target import Target
-from flexattn.inductor.writer import TABLE_UNIT, Dialect, Index, Operand, Proofs
+from flexattn.inductor.writer import WIDE_SIZE, Dialect, Index, Operand, Proofs
 from flexattn.tracing.program import Mods
+
+Root = TypeVar("Root")
 
 #: By program: the value that each lifted int has always had, or None once it has had two.
 _steady_ints: dict[str, list[int | None]] = {}
-
-
-class Extent(NamedTuple):
-    """What the mods' parameters range over. A packed batch's lengths are its totals."""
-
-    batch: int
-    heads: int
-    q_len: int
-    kv_len: int
-    bottom_right: bool
-    packed: bool
-    paged: bool = False
-
-    @property
-    def reach(self) -> int:
-        """A table runs from minus this to this, which covers the tiles that overhang."""
-        return cast(int, torch.sym_max(self.q_len, self.kv_len) // TABLE_UNIT + 2) * TABLE_UNIT
 
 
 class BoundMods(NamedTuple):
@@ -49,16 +35,19 @@ class CallMods:
     """The mods of one forward or backward, with the buffers that they fill."""
 
     mods: Mods
+    lowered: LoweredMods
     simplified: Simplified
     dialect: Dialect
     extent: Extent
     buffers: dict[str, Mapping[int, torch.Tensor]]  # by the kind of operand, and its slot
+    score_fault: Node | None = None  # for a forward to look for: see `templates.read_checks`
 
     def bind(self, source: ModSource) -> BoundMods:
         return BoundMods(source, tuple(self._argument(operand) for operand in source.operands))
 
     def for_kernel(self, kernel: Kernel) -> BoundMods:
-        return self.bind(codegen.for_attention(self.simplified, self.dialect, kernel, self.proofs(kernel)))
+        proofs = self.proofs(kernel)
+        return self.bind(codegen.for_attention(self.simplified, self.dialect, kernel, proofs, self.score_fault))
 
     def proofs(self, kernel: Kernel) -> Proofs:
         indices = indices_in_loop(self.simplified, kernel)
@@ -92,14 +81,20 @@ def specialised_ints(mods: Mods) -> IntKinds:
     )
 
 
-def lowered_mask(mods: Mods) -> Node:
-    mask = lowering.lower(mods.program, specialised_ints(mods)).mask
+def _lowered(mods: Mods, extent: Extent, learnable: tuple[bool, ...] | None = None) -> LoweredMods:
+    plain = lowering.lower(mods.program, specialised_ints(mods), learnable)
+    return narrowing.narrowed(plain, extent.limit, extent.bottom_right)
+
+
+def lowered_mask(mods: Mods, extent: Extent) -> Node:
+    mask = _lowered(mods, extent).mask
     assert mask is not None
     return mask
 
 
-def for_mask(mask: Node, mods: Mods, target: Target) -> BoundMods:
-    source = codegen.for_mask(mask, _dialect(mods, (mask,), target, fast_math=False))
+def bound(generate: Callable[[Root, Dialect], ModSource], root: Root, mods: Mods, target: Target) -> BoundMods:
+    """For a kernel that has no scores and no buffers of the mods'."""
+    source = generate(root, _dialect(mods, (root,) if isinstance(root, Node) else (), target, fast_math=False))
     return BoundMods(source, tuple(_argument(operand, mods) for operand in source.operands))
 
 
@@ -111,7 +106,7 @@ def for_call(
     The buffers are float32, or all int64 for sums in fixed point.
     """
     learnable = None if gradients is None else tuple(slot in gradients for slot in range(len(mods.captures)))
-    lowered = lowering.lower(mods.program, specialised_ints(mods), learnable)
+    lowered = _lowered(mods, extent, learnable)
     short = bool(extent.q_len <= affine.LONGEST) and bool(extent.kv_len <= affine.LONGEST)
     positive = tuple(map(folding.is_ordinary_and_positive, mods.floats))
     premises = simplify.Premises(dtype.itemsize == 2, extent.bottom_right, extent.packed, short, positive, extent.paged)
@@ -119,7 +114,7 @@ def for_call(
     dialect = _dialect(mods, (lowered.score, lowered.mask), target, premises.fast_math)
     if any(buffer.dtype == torch.int64 for buffer in (gradients or {}).values()):
         dialect = dataclasses.replace(dialect, fixed_point=True)
-    return CallMods(mods, simplified, dialect, extent, {"gradient": gradients or {}})
+    return CallMods(mods, lowered, simplified, dialect, extent, {"gradient": gradients or {}})
 
 
 def _dialect(mods: Mods, roots: tuple[Node | None, ...], target: Target, fast_math: bool) -> Dialect:
@@ -154,22 +149,20 @@ def _prove(
 ) -> Proofs:
     """A tensor that covers the lengths does so at any length, so a new length leaves the outcome as it was."""
     known: dict[str | int, tuple[int, int]] = {slot: (value, value) for slot, value in enumerate(ints)}
-    known |= {"b": (0, extent.batch - 1), "h": (0, extent.heads - 1)}
-    queries = (0, extent.q_len - 1)
-    if extent.bottom_right:
-        queries = (-extent.q_len if extent.packed else extent.kv_len - extent.q_len, extent.kv_len - 1)
+    positions = extent.positions()
+    known |= {"b": positions["b"], "h": positions["h"]}
 
     def proved(ranges: Ranges) -> frozenset[Index]:
         spans = ((index, ranges[index[2]], size) for index, size in zip(indices, sizes, strict=True))
         return frozenset(index for index, (low, high), size in spans if -size <= low and high < size)
 
     always = proved(Ranges(mods.premises.positions() | known))
-    return Proofs(always, always | proved(Ranges(known | {"q": queries, "kv": (0, extent.kv_len - 1)})))
+    return Proofs(always, always | proved(Ranges({**known, **positions})))
 
 
 def _needs_64_bits(capture: torch.Tensor) -> bool:
     reach = sum(size * stride for size, stride in zip(capture.shape, capture.stride(), strict=True))
-    return bool(reach >= 2**31) or bool(capture.numel() >= 2**31)
+    return bool(reach >= 2**31) or bool(capture.numel() >= 2**31) or any(n >= WIDE_SIZE for n in capture.shape)
 
 
 def _argument(operand: Operand, mods: Mods) -> Any:

@@ -5,7 +5,7 @@ import hashlib
 import importlib.util
 import os
 import sys
-import tempfile
+import uuid
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,16 +21,30 @@ def cache_folder() -> Path:
 def load_source(text: str) -> ModuleType:
     name = f"flexattn_generated_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
     path = cache_folder() / f"{name}.py"
-    if not path.is_file() or path.read_text() != text:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".part", delete=False) as draft:
-            draft.write(text)
-        os.replace(draft.name, path)  # atomic, so another process sees all of it or none
+    try:
+        if not path.is_file() or path.read_bytes() != text.encode():
+            _write(path, text)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"flexattn cannot keep its generated source in {path.parent} ({error.strerror}); "
+            "set FLEXATTN_CACHE_DIR to a folder that it may write to",
+        ) from error
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{uuid.uuid4().hex}.part")
+    try:
+        draft.write_bytes(text.encode())
+        draft.replace(path)  # atomic, so another process sees all of it or none
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def settle_key(function: Any) -> None:

@@ -1,4 +1,4 @@
-"""The Triton functions that a template takes as `MODS`: for attention, for building a mask, and for the tables."""
+"""The Triton functions that a template takes as `MODS`: for attention, a mask's building, the tables and the checks."""
 
 import dataclasses
 import functools
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flexattn.inductor import intervals, simplify
+from flexattn.inductor.bounds import Faults
 from flexattn.inductor.ir import BOTH, COMPUTED, Node, ancestors, frontier
 from flexattn.inductor.ranges import Ranges
 from flexattn.inductor.simplify import Gradient, Simplified
@@ -14,6 +15,8 @@ from flexattn.inductor.writer import Dialect, Operand, Proofs, Scope, Writer, by
 #: The most values that are kept in registers across a kernel's loop: of terms, and of sums for captured gradients
 _MOST_HOISTED = 12
 _MOST_CARRIED = 4
+
+_NEVER_NEGATIVE = dict.fromkeys(("b", "h", "kv"), (0, 2**31 - 1))
 
 _PLACE = "b, h, q, q_base, q_step, kv, kv_base, kv_step = place"
 _TILE = "terms, place, scale, operands, INSIDE: tl.constexpr"
@@ -46,7 +49,7 @@ def _source(scope: Scope, functions: dict[str, str], *constants: object) -> ModS
 @functools.lru_cache(maxsize=256)
 def for_mask(mask: Node, dialect: Dialect) -> ModSource:
     """As `templates.common.classify` takes it."""
-    scope = Scope(dialect, Ranges(dict.fromkeys(("b", "h", "kv"), (0, 2**31 - 1))))
+    scope = Scope(dialect, Ranges(_NEVER_NEGATIVE))
     verdict = intervals.over_blocks(mask)
     pairs, blocks = Writer(scope, decisive([mask])), Writer(scope, decisive(verdict))
     summarisers = {}
@@ -67,6 +70,22 @@ def for_mask(mask: Node, dialect: Dialect) -> ModSource:
         "over_blocks": blocks.function(signature, ", ".join(map(blocks.value, verdict))),
         **summarisers,
     }
+    return _source(scope, functions)
+
+
+@functools.lru_cache(maxsize=256)
+def for_faults(faults: Faults, dialect: Dialect) -> ModSource:
+    """As `templates.common.check_reads` takes it."""
+    roots = {
+        "any_outside": faults.anywhere if faults.shows_on_borders else None,
+        "is_visible": faults.of_score and faults.mask,
+        "mask_fault": faults.of_mask,
+        "score_fault": faults.of_score,
+    }
+    scope, functions = Scope(dialect, Ranges(_NEVER_NEGATIVE)), {}
+    for name, root in roots.items():
+        writer = Writer(scope, decisive([root]))
+        functions[name] = writer.function(f"{name}(b, h, q, kv, operands)", writer.value(root)) if root else ""
     return _source(scope, functions)
 
 
@@ -106,7 +125,9 @@ def _move_to(writer: Writer, kind: str) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def for_attention(mods: Simplified, dialect: Dialect, kernel: Kernel, proofs: Proofs) -> ModSource:
+def for_attention(
+    mods: Simplified, dialect: Dialect, kernel: Kernel, proofs: Proofs, score_fault: Node | None = None
+) -> ModSource:
     """As `templates.common.scores` describes it."""
     stages = _Stages(mods, dialect, kernel, proofs)
     mask = mods.masks[kernel.streamed]
@@ -120,9 +141,25 @@ def for_attention(mods: Simplified, dialect: Dialect, kernel: Kernel, proofs: Pr
         "score_gradient": stages.function("score_gradient", "product, grad, ", mods.score_gradient),
         "capture_gradients": stages.measure_gradients() or stages.capture_gradients(),
         "carried_gradients": stages.report_sizes() or stages.carried_gradients(),
+        "score_fault": stages.fault(score_fault),
     }
     carried = len(stages.measured or stages.carried)
-    return _source(stages.scope, functions, carried, mods.linear, mods.base_2, kernel.gluon)
+    return _source(
+        stages.scope, functions, carried, mods.linear, mods.base_2, kernel.gluon, _is_tame(mods.score_gradient)
+    )
+
+
+def _is_tame(gradient: Node | None) -> bool:
+    """Whether it is the weight times sums and products of tanh(factor * product), as a soft-cap's is. That is finite
+    at hidden pairs too."""
+    bounded = lambda node: node.op == "tanh" or not node.axes
+    outer = [node for node in ancestors([gradient], bounded) if node.axes]
+    inner = [
+        node for node in ancestors([n.args[0] for n in outer if n.op == "tanh"], lambda n: not n.axes) if node.axes
+    ]
+    is_outer = lambda node: node.op in ("add", "sub", "mul", "tanh") or node.detail == "grad"
+    is_pure = all(node.op != "read" for node in ancestors([gradient]))
+    return is_pure and all(map(is_outer, outer)) and all(node.op == "mul" or node.detail == "product" for node in inner)
 
 
 @functools.lru_cache(maxsize=256)
@@ -154,6 +191,8 @@ class _Stages:
         # The backward recomputes the score, and must round it exactly as the forward did.
         sure = decisive([mods.score, *mods.masks[kernel.streamed]])
         self.exact = sure | (decisive(mods.roots(kernel.streamed)) - set(ancestors([mods.score])))
+        if mods.score is not None and not mods.base_2:  # fused into the next step, a product would miss its maximum
+            self.exact |= {mods.score} if mods.score.op == "mul" else set()
 
     def writer(self, proofs: Proofs | None) -> Writer:
         given = {node: f"terms[{number}]" for number, node in enumerate(self.terms)}
@@ -185,6 +224,14 @@ class _Stages:
     def function(self, name: str, computed: str, root: Node | None) -> str:
         writer = self.writer(self.proofs)
         return "" if root is None else writer.function(f"{name}({computed}{_TILE})", writer.value(root))
+
+    def fault(self, root: Node | None) -> str:
+        """From the IR as it was before simplifying, which still has the score."""
+        if root is None:
+            return ""
+        writer = Writer(self.scope, decisive([root]))
+        writer.lines += [_PLACE, "score = product * scale"]
+        return writer.function(f"score_fault(product, {_TILE})", writer.value(root))
 
     def capture_gradients(self) -> str:
         """The tile has keys down its rows."""

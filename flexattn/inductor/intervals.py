@@ -19,12 +19,17 @@ _OTHER_RULES: dict[str, rules.Rule] = {"cast": rules.cast, "read": rules.at_a_po
 
 
 @functools.lru_cache(maxsize=256)
-def over_blocks(mask: Node, sure_of_reads: bool = False) -> Bounds:
+def over_blocks(mask: Node, fault: Node | None = None) -> Bounds:
     """It also takes `q_low`, `q_high`, `kv_low` and `kv_high`, each block's first and last position.
 
-    With `sure_of_reads`, a block is not surely visible if it may read outside a tensor.
+    A block that may hold a `fault` is left undecided.
     """
-    return in_clean_thread(lambda: _over_blocks(rewrite([mask], {}, Builder())[mask], sure_of_reads))
+
+    def analyse() -> Bounds:
+        copies = rewrite([mask, fault], {}, Builder())
+        return _over_blocks(copies[mask], fault and copies[fault])
+
+    return in_clean_thread(analyse)
 
 
 @functools.lru_cache(maxsize=256)
@@ -38,20 +43,17 @@ def summaries_a_block(mask: Node) -> int:
     return max(map(len, summaries(mask).values()))
 
 
-def _over_blocks(mask: Node, sure_of_reads: bool) -> Bounds:
+def _over_blocks(mask: Node, fault: Node | None) -> Bounds:
     bounds: dict[Node, Bounds] = {}
-    for node in ancestors([mask]):
+    for node in ancestors([mask, fault]):
         if node.axes != BOTH:
             bounds[node] = _evaluated(node)
         else:
             rule = _OTHER_RULES.get(node.op) or OPS[node.op].bounds
             bounds[node] = rule(node, *(bounds[arg] for arg in node.args))
-    surely, possibly = bounds[mask]
-    for read in (node for node in ancestors([mask]) if sure_of_reads and node.op == "read"):
-        for dimension, index in enumerate(read.args):
-            size = mask.builder.node("size", (), torch.int64, (read.detail, dimension))
-            surely = surely & (bounds[index].low >= -size) & (bounds[index].high < size)
-    return Bounds(surely, possibly)
+    if fault is None:
+        return bounds[mask]
+    return Bounds(bounds[mask].low & ~bounds[fault].high, bounds[mask].high | bounds[fault].high)
 
 
 def _evaluated(node: Node) -> Bounds:

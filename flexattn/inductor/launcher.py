@@ -8,15 +8,18 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from flexattn import tapes, torch_private
 from flexattn.inductor import cache
 from flexattn.inductor.codegen import ModSource
 from flexattn.inductor.target import interpreting, on_device
+
+_ASSERTING = {"debug": True, "sanitize_overflow": False}  # which is how Inductor compiles every kernel
 
 
 class Literal(NamedTuple):
@@ -52,16 +55,32 @@ class Template:
     function: Any
     aligned: tuple[str, ...]  # Triton may compile for the alignment of these parameters, and of no other
     gluon: bool = False
+    asserts: bool = False  # it has a `device_assert`, which Triton would otherwise leave out
 
     def launch(self, programs: int, mods: ModSource | None, options: dict[str, int], **arguments: Any) -> None:
         flat: list[Any] = []
         layout = tuple(
             (name, Literal(value) if name.isupper() else _flatten(value, flat)) for name, value in arguments.items()
         )
+        options = options | _ASSERTING if self.asserts else options
         if (launches := _collected.get()) is None:
             run(_entry(self, mods, layout), programs, flat, options)
         else:
             launches.append(Launch(_entry(self, mods, layout), flat, options, mods is not None))
+
+
+def new_buffer(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, order: Sequence[int] | None = None
+) -> torch.Tensor:
+    """For a kernel to write to. `order` has the dimensions from the outermost in memory, and by default as they come.
+
+    A symbolic size `n` gives the stride `Max(1, n)`, and Inductor allocates with `n`. Unless it knows that they are
+    equal, it launches on a copy, and in torch 2.11 fails to copy that back. `empty_strided` is no way out: that version
+    merges two such calls that are alike.
+    """
+    for size in shape:
+        guard_or_false(size >= 1)
+    return torch.empty_permuted(shape, tuple(order or range(len(shape))), dtype=dtype, device=device)
 
 
 class Launch(NamedTuple):
@@ -93,14 +112,17 @@ def collecting() -> Iterator[list[Launch]]:
 
 def run(kernel: Any, programs: int, arguments: list[Any], options: dict[str, int]) -> None:
     if torch_private.is_being_traced(next((x for x in arguments if isinstance(x, torch.Tensor)), None)):
+        options = {name: value for name, value in options.items() if name not in _ASSERTING}
         torch.library.wrap_triton(kernel)[(programs,)](*arguments, **options)
         return
-    launch = functools.partial(kernel[(programs,)], **options, enable_fp_fusion=True)
+    from flexattn import triton_private  # this module is also imported where Triton is missing
+
+    launch: Callable[..., Any] = functools.partial(kernel[(programs,)], **options, enable_fp_fusion=True)
+    if interpreting():
+        launch = triton_private.interpreting_as_a_gpu("debug" in options)(launch)
 
     def repetition(compiled: Any) -> tuple[Callable[..., None], list[Any]]:
-        from flexattn.triton_private import ready_launch  # this module is also imported where Triton is missing
-
-        return (launch, arguments) if interpreting() else ready_launch(compiled, programs, arguments)
+        return (launch, arguments) if interpreting() else triton_private.ready_launch(compiled, programs, arguments)
 
     tapes.take_step(lambda: launch(*arguments), repetition)
 
@@ -155,7 +177,7 @@ def _imports(template: Template) -> Iterator[str]:
 def _namer(name: str, leaves: list[str]) -> Callable[[bool], str]:
     def next_name(aligned: bool) -> str:
         leaves.append(f"{name}_{'aligned' * aligned}{len(leaves)}")
-        # Inductor passes a symbolic size as int64, and a mod's indices are int32.
+        # Inductor passes a symbolic size as int64, and the kernels count positions in int32.
         return f"tl.cast({leaves[-1]}, tl.int32)" if name in ("sizes", "walk") else leaves[-1]
 
     return next_name

@@ -21,6 +21,9 @@ from flexattn.tracing.worker import in_clean_thread
 #: For each lifted int: its value if that is compiled in, else the dtype of the kernel's argument.
 IntKinds = tuple[int | torch.dtype, ...]
 
+#: An int32 argument is at most this far from 0, which leaves room to add a few of them to the positions.
+SMALL_INT = 2**27
+
 _MOVES = frozenset(
     """alias cat clone detach expand flip permute select select_backward select_scatter slice slice_backward
     slice_scatter split split_with_sizes squeeze stack t transpose unbind unsqueeze view _unsafe_view""".split()
@@ -39,7 +42,7 @@ _REDUCTIONS: dict[str, Callable[[Node, Node], Node]] = {
 def int_dtype(kind: int | torch.dtype) -> torch.dtype:
     if isinstance(kind, torch.dtype):
         return kind
-    return torch.int32 if -(2**31) <= kind < 2**31 else torch.int64
+    return torch.int32 if -SMALL_INT <= kind <= SMALL_INT else torch.int64
 
 
 def capture_graph(text: str, ints: IntKinds, learnable: tuple[bool, ...] | None) -> graphs.Graph:
@@ -58,6 +61,12 @@ def outline(mods: Mods) -> LoweredMods:
     return lower(mods.program, (torch.int32,) * len(mods.ints))
 
 
+def indices_read(mods: Mods) -> list[bool]:
+    """Whether the mask reads b, and whether h."""
+    mask = outline(mods).mask
+    return [mask is not None and name in mask.inputs for name in "bh"]
+
+
 def _working_dtype(dtype: torch.dtype) -> torch.dtype:
     """PyTorch computes on half precision in float32, and on bools as on integers."""
     return {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.bool: torch.int32}.get(dtype, dtype)
@@ -73,6 +82,7 @@ class _Lowering:
         program, builder = parse(text), self.builder
         dtypes = (program.score_dtype, *[torch.int32] * 4, program.score_dtype)
         parameters = [builder.node("parameter", (), *entry) for entry in zip(dtypes, graphs.PARAMETERS, strict=True)]
+        parameters[1:5] = [position.to(program.index_dtype) for position in parameters[1:5]]
         captures = [builder.node("read", (), dtype, slot) for slot, (dtype, _) in enumerate(program.captures)]
         numbers = [
             builder.constant(kind, int_dtype(kind)) if isinstance(kind, int) else builder.node("int", (), kind, slot)
@@ -145,6 +155,8 @@ class _Lowering:
         if name == "read":
             slot = self.nodes(args[0])[0].detail
             return self.each(lambda _, *indices: self.builder.node("read", indices, dtype, slot), args[0], *args[1])
+        if name == "within":
+            return self.each(lambda index: index.apply("within", args[1]), args[0])
         if name == "where":
             return self.each(Node.where, args[0], self.cast(args[1], dtype), self.cast(args[2], dtype))
         if name in aten_rules.LOGICAL:

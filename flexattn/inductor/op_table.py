@@ -57,6 +57,7 @@ OPS: dict[str, Op] = {
     "lt": Op(operator.lt, "{0} < {1}", rules.order, steps=True),
     "le": Op(operator.le, "{0} <= {1}", rules.order, steps=True),
     "where": Op(torch.where, "tl.where({0}, {1}, {2})", rules.choose),
+    "within": Op(lambda index, size: index, "{0}", lambda node, index, size: index),  # see `graphs.within`
     "abs": Op(torch.abs, "tl.abs({0})", rules.magnitude),
     "floor": Op(torch.floor, "tl.floor({0})", rules.rounding, steps=True),
     "ceil": Op(torch.ceil, "tl.ceil({0})", rules.rounding, steps=True),

@@ -19,6 +19,11 @@ from flexattn.tracing.vocabulary import DTYPE_NAMES
 #: A table's reach is a multiple of this, and is passed as that multiple, so that the compiler knows it.
 TABLE_UNIT = 1024
 
+#: A capture with a size of this or more gets 64-bit offsets. An index into any other is cut to 32 bits if it is at most
+#: `_FARTHEST_NARROW` from 0, as an int32 plus a position is: what wraps is then out of range both before and after.
+WIDE_SIZE = 2**30
+_FARTHEST_NARROW = 2**32 - WIDE_SIZE
+
 #: A capture's slot, one of its dimensions, and an index into it
 Index = tuple[int, int, Node]
 
@@ -149,6 +154,9 @@ class Writer:
                 return f"tl.cast({self.operand('float_bits', node.detail)}, tl.int64).to(tl.float64, bitcast=True)"
             case "int" | "float":
                 return f"tl.cast({self.operand(node.op, node.detail)}, {type_name(node.dtype)})"
+            case "size":
+                size = f"tl.cast({self.operand('size', *node.detail)}, tl.int64)"
+                return f"tl.minimum({size}, {torch.iinfo(node.dtype).max}).to({type_name(node.dtype)})"
             case "cast" if node.dtype == torch.bfloat16 and self.dialect.target == "interpreter":  # it would truncate
                 return f"libdevice.round_to_bfloat16({args[0]}).to(tl.bfloat16)"
             case "cast":
@@ -198,14 +206,14 @@ class Writer:
         offsets, checks = [], {}
         for dimension, (index, stride) in enumerate(zip(indices, strides, strict=True)):
             size, place = self.size(slot, dimension, len(indices)), self.value(index)
-            bits = 64 if self.dialect.wide_captures[slot] or index.dtype == torch.int64 else 32
-            wraps = self.scope.signs[index][0] < 0
+            low, high = self.scope.signs[index]
+            bits, wraps = 64 if self.dialect.wide_captures[slot] or max(-low, high) > _FARTHEST_NARROW else 32, low < 0
             if index.op == "parameter" and place in self.scope.stepwise and bits == 32 and not (wraps or whole):
                 offsets += [(1, f"{place}_base * {stride}"), (3, f"{place}_step * {stride}")]
                 checks[slot, dimension, index] = f"({place}_step < {size} - {place}_base)"
                 continue
-            if bits == 64:
-                place = self.assign(f"{place}.to(tl.int64)")
+            if bits != 8 * index.dtype.itemsize:
+                place = self.assign(f"{place}.to(tl.int{bits})")
             if wraps:
                 place = self.assign(f"tl.where({place} < 0, {place} + {size}, {place})")
             offsets.append((len(index.axes), f"{place} * {stride}"))

@@ -8,13 +8,16 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from flexattn import masks, mods
 from flexattn.attention import flex_attention
+from flexattn.errors import require
 from flexattn.familiar.combining import all_of, in_turn
 from flexattn.familiar.sdpa import mods_of
-from flexattn.mask_building import create_block_mask
+from flexattn.integrations import packed_rows
+from flexattn.integrations.packed_rows import ModelMask
 from flexattn.options import FlexKernelOptions
 from flexattn.preparation import ScoreMod
-from flexattn.sparsity.block_mask import BlockMask, TorchBlockMask
-from flexattn.sparsity.storage import MaskMod
+from flexattn.sparsity.base_mask import MaskMod
+from flexattn.sparsity.block_mask import BlockMask, TorchBlockMask, adopt
+from flexattn.sparsity.handed_out import cannot_look
 from flexattn.weights import attention_weights
 
 __all__ = ["register"]
@@ -42,8 +45,10 @@ def _build_mask(
     kv_offset: int | Tensor = 0,
     mask_function: MaskMod = masks.causal,
     attention_mask: Tensor | BlockMask | None = None,
+    allow_is_causal_skip: bool = False,
     allow_is_bidirectional_skip: bool = False,
     local_size: int | None = None,
+    config: Any = None,
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> BlockMask | None:
@@ -58,17 +63,19 @@ def _build_mask(
     def in_model(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         return mask_function(b, h, q_idx + first_q, kv_idx + first_kv)
 
-    is_real = None if attention_mask is None else _real_keys(attention_mask, batch_size, first_kv, kv_length)
-    visible: Any = all_of([in_model, is_real])
-    return create_block_mask(visible, batch_size, None, q_length, kv_length, device)
+    real = None if attention_mask is None else _real_keys(attention_mask, batch_size, first_kv, kv_length)
+    chunk = local_size if local_size == getattr(config, "attention_chunk_size", None) else None
+    model = ModelMask(in_model, real, chunk, allow_is_causal_skip)
+    mask: Any = model.build((batch_size, q_length, kv_length), device, in_model)
+    mask._of_model = model
+    return mask
 
 
-def _real_keys(attention_mask: Tensor, batch: int, first: int | Tensor, count: int) -> MaskMod:
+def _real_keys(attention_mask: Tensor, batch: int, first: int | Tensor, count: int) -> Tensor:
     """A static cache's keys run on past the tokens so far."""
     tokens = attention_mask.shape[1]
     positions = torch.arange(count, device=attention_mask.device) + first
-    real = (attention_mask[:, positions.clamp(max=tokens - 1)].bool() & (positions < tokens)).expand(batch, -1)
-    return lambda b, h, q_idx, kv_idx: real[b, kv_idx]
+    return (attention_mask[:, positions.clamp(max=tokens - 1)].bool() & (positions < tokens)).expand(batch, -1)
 
 
 def _attend(
@@ -86,6 +93,7 @@ def _attend(
     position_bias: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    position_ids: Tensor | None = None,
     output_attentions: bool | None = None,
     deterministic: bool | None = None,
     kernel_options: FlexKernelOptions | None = None,
@@ -103,9 +111,14 @@ def _attend(
     shape = (*query.shape[:3], key.shape[2])
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     add_mask, block_mask, mask_mod = _masking(attention_mask, causal, shape)
-    if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
-        whole = mask_mod if block_mask is None else block_mask.mask_mod
-        block_mask, mask_mod = None, all_of([whole, _same_sequence(cu_seq_lens_q, cu_seq_lens_k, query, key)])
+    offsets = None if cu_seq_lens_q is None and cu_seq_lens_k is None else (cu_seq_lens_q, cu_seq_lens_k)
+    if (model := getattr(block_mask, "_of_model", None)) is not None:
+        packed = _packed_models_mask(model, offsets, position_ids if causal else None, query, key)
+        block_mask = block_mask if packed is None else packed
+    elif offsets is not None and block_mask is not None:
+        block_mask = packed_rows.cut_users_mask(adopt(block_mask), _starts(offsets, query, key), query, key)
+    elif offsets is not None:
+        mask_mod = all_of([mask_mod, packed_rows.same_sequence(_starts(offsets, query, key))])
     cap = None if softcap is None else mods.soft_cap(softcap)
     add_bias = None if position_bias is None else mods_of(position_bias, shape)[0]
     pairs = (in_turn([cap, add_bias, add_mask]), block_mask, scaling, True)
@@ -128,13 +141,31 @@ def _masking(
     return None, mask, None
 
 
-def _same_sequence(cu_seq_lens_q: Tensor, cu_seq_lens_k: Tensor, query: Tensor, key: Tensor) -> MaskMod:
-    """The offsets count through the whole batch."""
-    batch, _, length, _ = query.shape
-    if key.shape[2] != length:
-        raise ValueError(
-            f"cu_seq_lens_q came with {length} queries and {key.shape[2]} keys, but packed sequences take no cache"
-        )
-    tokens = torch.arange(batch * length, device=query.device).view(batch, length)
-    of_q, of_kv = (torch.bucketize(tokens, ends.to(tokens), right=True) for ends in (cu_seq_lens_q, cu_seq_lens_k))
-    return lambda b, h, q_idx, kv_idx: of_q[b, q_idx] == of_kv[b, kv_idx]
+def _starts(offsets: tuple[Tensor | None, Tensor | None], query: Tensor, key: Tensor) -> Tensor:
+    """Queries and keys are the same tokens, so either side's offsets serve."""
+    first, second = (offsets[n] if offsets[n] is not None else offsets[1 - n] for n in (0, 1))
+    assert first is not None and second is not None
+    starts = packed_rows.starts_by_offsets(first, query, key)
+    if second is not first:
+        agree = (packed_rows.starts_by_offsets(second, query, key) == starts).all()
+        require(agree, "cu_seq_lens_q and cu_seq_lens_k differ, but packed sequences take no cache")
+    return starts
+
+
+def _packed_models_mask(
+    model: ModelMask, offsets: Any, positions: Tensor | None, query: Tensor, key: Tensor
+) -> BlockMask | None:
+    """None if no sequences are packed. transformers itself looks at the positions only without a cache or padding."""
+    marks = list(offsets or [positions])
+    if not cannot_look() and model.packed and [*map(id, model.packed[0])] == [*map(id, marks)]:
+        return model.packed[1]
+    starts, length = None, query.shape[2]
+    if offsets is not None:
+        starts = _starts(offsets, query, key)
+    elif model.is_plain and positions is not None and positions.ndim == 2 and length > 1:
+        if positions.shape[1] == length and key.shape[2] == length:
+            starts = packed_rows.starts_by_positions(positions, model, query.shape[0])
+    mask = None if starts is None else packed_rows.cut_models_mask(model, starts)
+    if not cannot_look():
+        model.packed = (marks, mask)
+    return mask

@@ -16,7 +16,7 @@ from flexattn.numerics.peers import Attention, Peers
 from flexattn.numerics.table import Comparison, Errors
 from flexattn.options import BACKENDS, FlexKernelOptions
 from flexattn.preparation import AnyMask, ScoreMod, autocast
-from flexattn.sparsity.storage import MaskMod
+from flexattn.sparsity.base_mask import MaskMod
 
 
 def compare(

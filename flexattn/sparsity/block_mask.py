@@ -11,12 +11,18 @@ from typing import Any
 import torch
 from torch.nn.attention.flex_attention import BlockMask as TorchBlockMask
 
+from flexattn.errors import require
+from flexattn.inductor import lowering
 from flexattn.sparsity import display, states, storage
+from flexattn.sparsity.base_mask import MaskMod, Settings, unassigned_mask_mod
+from flexattn.sparsity.builds import GIVEN, UNSETTLED, Plans
+from flexattn.sparsity.handed_out import HandedOut, cannot_look, lists_of
 from flexattn.sparsity.states import Lists, count_blocks
-from flexattn.sparsity.storage import MaskMod, Settings, unassigned_mask_mod
 
 #: How many fields that only steer PyTorch's kernels the installed release has in `as_tuple`.
 _STEERING_FIELDS = sum(name.startswith("dq_") for name in inspect.signature(TorchBlockMask).parameters)
+
+_DISAGREEMENT = "the mask's q_ lists were edited, and list other blocks than its kv_ lists; edit those too"
 
 
 def noop_mask(batch: torch.Tensor, head: torch.Tensor, token_q: torch.Tensor, token_kv: torch.Tensor) -> torch.Tensor:
@@ -31,38 +37,34 @@ def as_pair(block_size: int | tuple[int, int]) -> tuple[int, int]:
     return operator.index(sizes[0]), operator.index(sizes[1])
 
 
-def _kv_list(position: int) -> Any:
-    def assign(mask: BlockMask, tensor: torch.Tensor | None) -> None:
-        lists = mask._handed_out_lists()
-        mask._lists = (*lists[:position], tensor, *lists[position + 1 :])
-
-    return property(lambda mask: mask._handed_out_lists()[position], assign)
-
-
-def _q_list(position: int) -> Any:
-    return property(lambda mask: mask._transposed_lists()[position])
+def _list(side: str, position: int) -> Any:
+    return property(
+        lambda mask: mask._lists_of(side)[position], lambda mask, tensor: mask._assign_list(side, position, tensor)
+    )
 
 
 class BlockMask(storage.StorableMask):
     """A block-sparse mask. Make one with `create_block_mask`, `from_kv_blocks` or `from_block_map`.
 
-    A pair is visible if its block is listed as full, or is listed as partial and `mask_mod` is true there.
+    A pair is visible if its block is listed as full, or is listed as partial and `mask_mod` is true there. A built
+    mask follows its mod, until you assign or write to its lists, or assign its `mask_mod`.
     """
 
-    # A built mask holds one byte a block, which nobody else can change, so its work lists are kept. Once its index
-    # lists have been handed out they may be written to: from then on they are the mask, and each call reads them.
-    # A block map is the user's own bool tensor, which stands in for the states.
+    _FIELDS = ("_lists", "_handed_out", "_separates_full", "_has_q_lists", "_seq_lengths", "kv_block_sizes")
+
+    # It holds one byte a block, or a block map, which is the user's own bool tensor, or else the user's lists.
     _states: torch.Tensor | None
     _lists: Lists
-    _open: tuple[bool, bool]  # B and H were None: if the mod reads b or h, each call builds the blocks
+    _handed_out: dict[str, HandedOut]  # by side, "kv" or "q". Copies share the dict, so it is replaced and not changed.
+    _separates_full = True
     _has_q_lists: bool
     _seq_lengths: tuple[int, int]
     BLOCK_SIZE: tuple[int, int]
     align: str | None  # None: as the call says
     kv_block_sizes: torch.Tensor | None
 
-    kv_num_blocks, kv_indices, full_kv_num_blocks, full_kv_indices = (_kv_list(position) for position in range(4))
-    q_num_blocks, q_indices, full_q_num_blocks, full_q_indices = (_q_list(position) for position in range(4))
+    kv_num_blocks, kv_indices, full_kv_num_blocks, full_kv_indices = (_list("kv", position) for position in range(4))
+    q_num_blocks, q_indices, full_q_num_blocks, full_q_indices = (_list("q", position) for position in range(4))
     dq_write_order = dq_write_order_full = dq_kv_order = dq_kv_order_spt = None
 
     def __init__(
@@ -84,7 +86,7 @@ class BlockMask(storage.StorableMask):
         dq_kv_order: torch.Tensor | None = None,
         dq_kv_order_spt: bool | None = None,
     ) -> None:
-        """The query-side lists are always derived from the key-side ones, and the `dq_` arguments are ignored."""
+        """The query-side lists are derived from the key-side ones, and the `dq_` arguments are ignored."""
         lists = (kv_num_blocks, kv_indices, full_kv_num_blocks, full_kv_indices)
         states.check_shapes(lists)
         self._fill(None, lists, seq_lengths, as_pair(BLOCK_SIZE), mask_mod, has_q_lists=q_indices is not None)
@@ -101,7 +103,8 @@ class BlockMask(storage.StorableMask):
         has_q_lists: bool = True,
         kv_block_sizes: torch.Tensor | None = None,
     ) -> None:
-        self._states, self._lists, self._plans, self.kv_block_sizes = block_states, lists, {}, kv_block_sizes
+        self._set_states(block_states, GIVEN)
+        self._lists, self._handed_out, self.kv_block_sizes = lists, {}, kv_block_sizes
         self._seq_lengths, self.BLOCK_SIZE, self._mask_mod = (seq_lengths[0], seq_lengths[1]), block_size, mask_mod
         self.align, self._open, self._has_q_lists = align, open_dimensions, has_q_lists
 
@@ -174,6 +177,8 @@ class BlockMask(storage.StorableMask):
 
     @mask_mod.setter
     def mask_mod(self, mask_mod: MaskMod) -> None:
+        if self._origin[0] != GIVEN[0] or any(self._open):
+            self._set_states(self._up_to_date()._states, GIVEN)
         self._mask_mod, self._open = mask_mod, (False, False)
 
     @property
@@ -182,9 +187,23 @@ class BlockMask(storage.StorableMask):
 
     @seq_lengths.setter
     def seq_lengths(self, lengths: tuple[int, int]) -> None:
-        if self._states is not None:
-            self._states = self._resized(lengths)
-        self._seq_lengths, self._plans = (lengths[0], lengths[1]), {}
+        self._settle()
+        lengths, shift = (lengths[0], lengths[1]), self._shift()
+        if lengths == self._seq_lengths:
+            return
+        if self._origin[0] != GIVEN[0] or self.align is not None:
+            moves = self.align == "bottom_right" and lengths[1] - lengths[0] != shift
+            grows = lengths[0] > self._seq_lengths[0] or lengths[1] > self._seq_lengths[1]
+        else:  # the blocks are the user's, who may use more of the last one
+            moves, grows = False, self._states is not None and self._block_counts(lengths)[1] > self._states.shape[3]
+        if (moves or grows) and not self._may_change():
+            raise ValueError(
+                f"these blocks are for lengths {self._seq_lengths}, and do not hold for {lengths}; "
+                "build a mask for the new lengths"
+            )
+        blocks = None if self._states is None else self._resized(lengths)
+        self._set_states(blocks, UNSETTLED if self._may_change() else self._origin)
+        self._seq_lengths, self._handed_out = lengths, {}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -232,7 +251,7 @@ class BlockMask(storage.StorableMask):
 
     def as_tuple(self, flatten: bool = True) -> tuple[Any, ...]:
         """The fields in the order of the installed PyTorch's `BlockMask.as_tuple`."""
-        lists = (*self._handed_out_lists(), *self._transposed_lists(), *[None] * _STEERING_FIELDS)
+        lists = (*self._lists_of("kv"), *self._lists_of("q"), *[None] * _STEERING_FIELDS)
         if flatten:
             return (*self._seq_lengths, *lists, *self.BLOCK_SIZE, self._mask_mod)
         return (self._seq_lengths, *lists, self.BLOCK_SIZE, self._mask_mod)
@@ -242,6 +261,10 @@ class BlockMask(storage.StorableMask):
         mask_mod, shift, counts, width = self._mask_mod, self._shift(), self.kv_block_sizes, self.BLOCK_SIZE[1]
         shifted = (lambda b, h, q_idx, kv_idx: mask_mod(b, h, q_idx + shift, kv_idx)) if shift else mask_mod
         blocks, whole = self._block_states(), shifted
+        if self._is_its_mod() and not torch.compiler.is_compiling():
+            _, settings, mods = self._traced()
+            if mods and any(map(operator.and_, settings["open"], lowering.indices_read(mods))):
+                blocks = torch.full_like(blocks, states.PARTIAL)  # PyTorch would use one entry's blocks for all
         if counts is not None:
             blocks = states.demote_short(blocks, counts, width)
             whole = lambda b, h, q, kv: (kv % width < counts[kv // width]) & shifted(b, h, q, kv)
@@ -261,23 +284,26 @@ class BlockMask(storage.StorableMask):
                 tensor = tensor[(slice(None),) * dimension + (key,)]
             return tensor
 
-        part = self._map(choose)
+        part = self._for_call()._up_to_date()._map(choose)
         q_len, kv_len = self._seq_lengths
         if len(keys) == len(rows):
             chosen = part._rows_shape()[-1]
             has_last = rows[-1] - 1 in range(rows[-1])[keys[-1]][-1:] if isinstance(keys[-1], slice) else rows[-1] == 1
             q_len = chosen * self.BLOCK_SIZE[0] - (rows[-1] * self.BLOCK_SIZE[0] - q_len if has_last else 0)
-        part._seq_lengths, part.align, part.mask_mod = (q_len, kv_len), None, unassigned_mask_mod
+        part._seq_lengths, part.align, part._mask_mod = (q_len, kv_len), None, unassigned_mask_mod
         return part
 
     def _adjust(self, new_q_len: int, new_kv_len: int) -> BlockMask:
         """The mask's upper left corner. That is the mask for the new lengths only if the mod ignores the lengths."""
         if self.align == "bottom_right" and new_kv_len - new_q_len != self._shift():
             raise ValueError("cropping would move a bottom_right mask's diagonal; build a mask for the new lengths")
-        lengths = (new_q_len, new_kv_len)
-        blocks = self._resized(lengths)
-        rest = (self.BLOCK_SIZE, self._mask_mod, self.align, self._open, True, self.kv_block_sizes)
-        return self._assemble(blocks[(None,) * (4 - blocks.ndim)], (), lengths, *rest)
+        mask = self._copy()
+        mask.seq_lengths = (new_q_len, new_kv_len)
+        if mask._states is None:
+            blocks = mask._resized(mask._seq_lengths)
+            mask._lists, mask._has_q_lists = (), True
+            mask._set_states(blocks[(None,) * (4 - blocks.ndim)], GIVEN)
+        return mask
 
     def _parts(self) -> tuple[list[torch.Tensor], Settings]:
         """The tensors are the states, the map or the lists, and then any `kv_block_sizes`."""
@@ -303,9 +329,13 @@ class BlockMask(storage.StorableMask):
     def _is_map(self) -> bool:
         return self._states is not None and self._states.dtype == torch.bool
 
-    def _kept_plans(self) -> dict[Any, Any] | None:
+    def _kept_plans(self) -> Plans | None:
         """None if the user holds any of the mask's tensors."""
-        return None if self._states is None or self._is_map() or self.kv_block_sizes is not None else self._plans
+        is_held = self._states is None or self._is_map() or self.kv_block_sizes is not None
+        return None if is_held else super()._kept_plans()
+
+    def _shown(self, blocks: torch.Tensor) -> torch.Tensor:
+        return blocks if self._separates_full else states.on_stored(lambda own: own.clamp(max=states.PARTIAL), blocks)
 
     def _shift(self) -> int:
         return self._seq_lengths[1] - self._seq_lengths[0] if self.align == "bottom_right" else 0
@@ -319,34 +349,107 @@ class BlockMask(storage.StorableMask):
 
     def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> BlockMask:
         blocks, *lists = (None if tensor is None else function(tensor) for tensor in (self._states, *self._lists))
-        rest = (self._seq_lengths, self.BLOCK_SIZE, self._mask_mod, self.align, self._open, self._has_q_lists)
+        rest = (self._seq_lengths, self.BLOCK_SIZE, self._mask_mod, self.align, (False, False), self._has_q_lists)
         return self._assemble(blocks, tuple(lists), *rest, self.kv_block_sizes)
 
     def _block_states(self) -> torch.Tensor:
+        return self._for_call()._up_to_date()._own_states()
+
+    def _own_states(self) -> torch.Tensor:
         blocks = self._resized(self._seq_lengths)
         return states.from_map(blocks, self._mask_mod is not noop_mask) if self._is_map() else blocks
 
+    def _block_counts(self, lengths: tuple[int, int]) -> tuple[int, int]:
+        return count_blocks(lengths[0], self.BLOCK_SIZE[0]), count_blocks(lengths[1], self.BLOCK_SIZE[1])
+
     def _resized(self, lengths: tuple[int, int]) -> torch.Tensor:
         """The states for these lengths, or a view of the map."""
-        rows, columns = count_blocks(lengths[0], self.BLOCK_SIZE[0]), count_blocks(lengths[1], self.BLOCK_SIZE[1])
+        rows, columns = self._block_counts(lengths)
         if self._states is None:
             return states.from_lists(self._lists, columns)[..., :rows, :]
         if self._is_map():
             return self._states[..., :rows, :columns]
-        more = columns - self._states.shape[-1]
-        return states.on_stored(lambda own: torch.nn.functional.pad(own[..., :rows, :], (0, more)), self._states)
+        more = (0, columns - self._states.shape[3], 0, rows - self._states.shape[2])
+        return states.on_stored(lambda own: torch.nn.functional.pad(own, more), self._states)
 
-    def _handed_out_lists(self) -> Lists:
-        if self._states is not None:
-            self._lists = states.as_lists(self._block_states() if self._is_map() else self._states)
-            self._states, self._plans = None, {}
-        return self._lists
-
-    def _transposed_lists(self) -> Lists:
-        if not self._has_q_lists:
+    def _lists_of(self, side: str) -> Lists:
+        if side == "q" and side in self._handed_out and self._handed_out[side].was_assigned:
+            return self._handed_out[side].lists  # the others may be yet to follow
+        if self._states is not None or side == "q":
+            self._settle()
+        if side == "kv" and self._states is None:
+            return self._lists
+        if side == "q" and not self._has_q_lists and side not in self._handed_out:
             return (None,) * 4
-        lists = states.as_lists(self._block_states().mT)
-        return (*lists[:2], None, None) if self._states is None and self._lists[2] is None else lists
+        now = self._up_to_date()
+        blocks = now._own_states() if side == "kv" else now._own_states().mT
+        if side in self._handed_out and self._handed_out[side].blocks.shape == blocks.shape:
+            self._handed_out[side].follow(blocks, now._tensors())
+        else:
+            has_full = self._states is not None or self._lists[2] is not None
+            self._handed_out = {**self._handed_out, side: HandedOut(lists_of(blocks, has_full), blocks, now._tensors())}
+        return self._handed_out[side].lists
+
+    def _assign_list(self, side: str, position: int, tensor: torch.Tensor | None) -> None:
+        if side == "kv":
+            lists = self._lists_of(side)
+            self._take_lists((*lists[:position], tensor, *lists[position + 1 :]))
+        elif tensor is not None or self._has_q_lists:
+            self._has_q_lists = True
+            self._lists_of(side)
+            self._handed_out = {**self._handed_out, side: self._handed_out[side].with_list(position, tensor)}
+
+    def _take_lists(self, lists: Lists) -> None:
+        """They are the truth from now on."""
+        self._set_states(None, GIVEN)
+        self._lists, self._open = lists, (False, False)
+        self._handed_out = {side: held for side, held in self._handed_out.items() if side == "q"}
+
+    def _settle(self) -> None:
+        super()._settle()
+        if "kv" in self._handed_out and self._handed_out["kv"].is_edited():
+            self._take_lists(self._handed_out["kv"].lists)
+        if "q" in self._handed_out and self._handed_out["q"].is_edited():
+            self._take_query_lists(self._handed_out["q"])
+
+    def _take_query_lists(self, held: HandedOut) -> None:
+        """The key side is made from them, unless it is the user's too. Then the two must agree."""
+        self._handed_out = {side: other for side, other in self._handed_out.items() if side == "kv"}
+        if all(tensor is None for tensor in held.lists):
+            self._has_q_lists = False
+            return
+        states.check_shapes(held.lists)
+        rows, columns = self._block_counts(self._seq_lengths)
+        listed = states.from_lists(held.lists, rows)[..., :columns, :]
+        if self._states is not None:
+            self._take_lists(states.as_lists(listed.mT))
+        else:
+            require(_agree(listed.mT, self._own_states()), _DISAGREEMENT)
+        self._handed_out = {"q": HandedOut(held.lists, listed, self._tensors())}
+
+    def _for_call(self, slices: Sequence[int] | None = None) -> BlockMask:
+        """A graph cannot tell whether the lists that were read have been written to, so it finds out on the device."""
+        self._settle()
+        if not self._handed_out or not cannot_look():
+            return self
+        if self._states is None:
+            held = self._handed_out["q"]
+            require(~held.differs() | _agree(held.listed().mT, self._own_states()), _DISAGREEMENT)
+            return self
+        if self._origin[0] != GIVEN[0] or any(self._open):
+            blocks = self._built_states(slices or self._states.shape[:2], (False, False) if slices else self._open)
+        else:
+            blocks = self._own_states()
+        for side, held in [(side, self._handed_out[side]) for side in ("q", "kv") if side in self._handed_out]:
+            blocks = torch.where(held.differs(), held.listed().mT if side == "q" else held.listed(), blocks)
+        rest = (self.align, (False, False), True, self.kv_block_sizes)
+        return self._assemble(blocks, (), self._seq_lengths, self.BLOCK_SIZE, self._mask_mod, *rest)
+
+
+def _agree(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    if first.shape[-2:] != second.shape[-2:]:
+        raise ValueError(_DISAGREEMENT)
+    return ((first == states.HIDDEN) == (second == states.HIDDEN)).all()
 
 
 def _keeping_dimension(key: Any, size: int) -> Any:

@@ -32,11 +32,11 @@ def check_shapes(cache: torch.Tensor, page_table: torch.Tensor, kv_lens: torch.T
 
 
 def check_values(page_table: torch.Tensor, kv_lens: torch.Tensor, pages: int, page_size: int) -> None:
-    """Waits for the device. The entries beyond a sequence's length may hold anything."""
+    """Waits for the device. -1 is no page, and the entries beyond a sequence's length may hold anything."""
     room = page_table.shape[1] * page_size
     for b, length in enumerate(kv_lens.tolist()):
         if not 0 <= length <= room:
             raise ValueError(f"kv_lens gives sequence {b} {length} tokens, but page_table has room for 0 to {room}")
         used = page_table[b, : count_blocks(length, page_size)]
-        for place in ((used < 0) | (used >= pages)).nonzero()[:1]:
+        for place in ((used < -1) | (used >= pages)).nonzero()[:1]:
             raise ValueError(f"page_table[{b}, {int(place)}] is {int(used[place])}, but the cache has {pages} pages")

@@ -22,6 +22,11 @@ def stored(states: torch.Tensor) -> torch.Tensor:
     return states
 
 
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """Likewise, along all its dimensions."""
+    return stored(tensor[..., None, None])[..., 0, 0] if 0 in tensor.stride() else tensor
+
+
 def on_stored(function: Callable[[torch.Tensor], torch.Tensor], states: torch.Tensor) -> torch.Tensor:
     """`function(states)`, which keeps their batch and heads, without storing the repeats."""
     own = stored(states)
@@ -39,7 +44,7 @@ def as_lists(states: torch.Tensor) -> Lists:
 
 
 def from_lists(lists: Sequence[torch.Tensor | None], columns: int) -> torch.Tensor:
-    """The states of `columns` blocks in each row. A block out of range stays hidden; one listed twice is full."""
+    """The states of `columns` blocks in each row. A block of -1 is none, and one listed twice is full."""
     assert lists[0] is not None
     states = lists[0].new_zeros((*lists[0].shape, columns + 1), dtype=torch.uint8)
     for state, counts, indices in zip((PARTIAL, FULL), lists[::2], lists[1::2], strict=False):
@@ -74,7 +79,7 @@ def check_values(lists: Sequence[torch.Tensor], columns: int) -> None:
     for prefix, counts, indices in zip(("", "full_"), lists[::2], lists[1::2], strict=False):
         if (wrong := counts[(counts < 0) | (counts > indices.shape[-1])]).numel():
             raise ValueError(f"{prefix}kv_num_blocks holds {wrong[0]}, but counts run from 0 to {indices.shape[-1]}")
-        if (wrong := indices[_listed(counts, indices) & ((indices < 0) | (indices >= columns))]).numel():
+        if (wrong := indices[_listed(counts, indices) & ((indices < -1) | (indices >= columns))]).numel():
             raise ValueError(f"{prefix}kv_indices lists block {wrong[0]}, but the keys have blocks 0 to {columns - 1}")
 
 

@@ -1,17 +1,20 @@
 """Launches the kernels that build a mask's block states, without waiting for them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from flexattn.errors import warn_once
-from flexattn.inductor import binding, intervals
+from flexattn.inductor import binding, codegen, intervals
+from flexattn.inductor.extent import Extent
 from flexattn.inductor.ir import Node
-from flexattn.inductor.launcher import Literal, Template
+from flexattn.inductor.launcher import Literal, Template, new_buffer
 from flexattn.inductor.target import target_of
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.states import count_blocks
-from flexattn.templates import packing
+from flexattn.templates import packing, read_checks
+from flexattn.templates.common import blocks as block_kernels
 from flexattn.templates.common import classify as kernels
 from flexattn.templates.problem import Blocks
 from flexattn.tracing.program import Mods
@@ -19,6 +22,7 @@ from flexattn.tracing.program import Mods
 _SUMMARISE = Template(kernels.summarise_blocks, aligned=())
 _CLASSIFY = Template(kernels.classify_blocks, aligned=())
 _CLASSIFY_SMALL = Template(kernels.classify_small_blocks, aligned=())
+_READ_LISTS = Template(block_kernels.read_lists, aligned=(), asserts=True)
 
 _GROUP: int = kernels.GROUP.value
 
@@ -38,10 +42,24 @@ _STRIP = (16, 128)
 _PROGRAMS = 64
 
 
-def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right: bool) -> None:
+def from_lists(lists: Sequence[torch.Tensor], columns: int) -> torch.Tensor:
+    """As `states.from_lists`, but a count or a block out of range trips an assertion."""
+    states = new_buffer((*lists[0].shape, columns), torch.uint8, lists[0].device)
+    pairs = zip(lists[::2], lists[1::2], strict=True)
+    given = tuple((counts.contiguous(), indices.contiguous(), indices.shape[-1]) for counts, indices in pairs)
+    _READ_LISTS.launch(lists[0].numel(), None, {"num_warps": 2}, states=states, lists=given, sizes=(columns,))
+    return states
+
+
+def classify(blocks: Blocks, mods: Mods, extent: Extent) -> None:
+    mask = binding.lowered_mask(mods, extent)
+    _classify(blocks, mask, mods, (extent.q_len, extent.kv_len), extent.bottom_right)
+    read_checks.after_building(mask, mods, extent, blocks)
+
+
+def _classify(blocks: Blocks, mask: Node, mods: Mods, lengths: tuple[int, int], bottom_right: bool) -> None:
     states, size, target = blocks.states, blocks.size, target_of(blocks.states.device)
-    mask = binding.lowered_mask(mods)
-    source, operands = binding.for_mask(mask, mods, target)
+    source, operands = binding.bound(codegen.for_mask, mask, mods, target)
     batch, heads, rows, columns = states.shape
     sizes = (heads, *lengths, int(bottom_right))
     shared: dict[str, Any] = {"operands": operands, "BLOCKS": size}
@@ -52,7 +70,7 @@ def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right:
     shared["table"], head_size = (), rows * columns
     if blocks.built_for:
         offsets = Offsets(*blocks.built_for)
-        shared["table"] = packing.lay_out(offsets, lengths, blocks, size, key_rows=False)
+        shared["table"] = packing.lay_out(packing.sides_of(offsets, lengths), offsets.sequences, blocks, size, False)
         rows, columns = (packing.most_tiles(offsets, *side) for side in zip(lengths, size, strict=True))
 
     def launch(template: Template, lanes: Any, **own: Any) -> None:
@@ -62,7 +80,7 @@ def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right:
     spans, count = tuple(1 << (side - 1).bit_length() for side in size), intervals.summaries_a_block(mask)
     shared["summaries"], analyse = (), _is_analysed(mask, size)
     if count and analyse:
-        buffer = states.new_empty((batch * heads, rows + columns, count), dtype=torch.int64)
+        buffer = new_buffer((batch * heads, rows + columns, count), torch.int64, states.device)
         shared["summaries"] = (buffer, Literal(count), rows, rows + columns)
         launch(_SUMMARISE, count_blocks(columns, rows), SPANS=spans)
     lanes = torch.sym_min(columns, count_blocks(_PROGRAMS * target.processors, batch * heads * rows))

@@ -9,11 +9,14 @@ from collections.abc import Mapping
 import torch
 
 from flexattn.inductor.binding import CallMods
+from flexattn.inductor.launcher import new_buffer
 
 
 def new_buffers(gradients: Mapping[int, torch.Tensor]) -> dict[str, Mapping[int, torch.Tensor]]:
     return {
-        "gradient": {slot: torch.zeros_like(buffer, dtype=torch.int64) for slot, buffer in gradients.items()},
+        "gradient": {
+            slot: new_buffer(total.shape, torch.int64, total.device).zero_() for slot, total in gradients.items()
+        },
         "largest": {slot: buffer.new_zeros(1, dtype=torch.int32) for slot, buffer in gradients.items()},  # float bits
         "unit": {slot: buffer.new_empty(1) for slot, buffer in gradients.items()},  # what 1.0 is in the sum
     }

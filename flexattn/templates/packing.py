@@ -1,44 +1,52 @@
 """Launches the kernels that place a packed batch's sequences. Every size here follows from shapes, not from offsets."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from flexattn.inductor.launcher import Literal, Template
+from flexattn.inductor.launcher import Literal, Template, new_buffer
 from flexattn.inductor.target import interpreting
 from flexattn.sparsity.offsets import Offsets
 from flexattn.templates.common import sequences
-from flexattn.templates.problem import Blocks
+from flexattn.templates.problem import Blocks, Problem
 
-_LAY_OUT = Template(sequences.lay_out, aligned=())
+_LAY_OUT = Template(sequences.lay_out, aligned=(), asserts=True)
 _LIST_ITEMS = Template(sequences.list_items, aligned=())
 
 #: As `common.sequences` describes it. It is empty for a dense batch.
 Table = tuple[Any, ...]
 
+#: The queries and the keys, as `common.sequences.lay_out` takes them
+Sides = tuple[tuple[Any, ...], tuple[Any, ...]]
 
-def lay_out(
-    offsets: Offsets, totals: tuple[int, int], blocks: Blocks | None, tiles: tuple[int, int], key_rows: bool
-) -> Table:
-    """`totals` are the queries and the keys, and `tiles` the rows and the columns."""
-    given = table_arguments(offsets.cu_seqlens_q, offsets.sequences, blocks)
-    given["queries"], given["keys"] = sides_of(offsets, totals)
+
+def lay_out(sides: Sides, count: int, blocks: Blocks | None, tiles: tuple[int, int], key_rows: bool) -> Table:
+    """`tiles` are the rows and the columns."""
+    given = table_arguments(sides, count, blocks)
     _LAY_OUT.launch(1, None, {"num_warps": 16}, **given, TILES=tiles, KEY_ROWS=key_rows)
     return given["table"]
 
 
-def table_arguments(anchor: torch.Tensor, count: int, blocks: Blocks | None) -> dict[str, Any]:
+def table_arguments(sides: Sides, count: int, blocks: Blocks | None) -> dict[str, Any]:
     """A new table for `count` sequences, and what else any kernel that fills one takes."""
     built: tuple[Any, ...] = ()
     if blocks is not None:
         built = (*(tensor.contiguous() for tensor in blocks.built_for), blocks.states.shape[3])
         built += tuple(map(Literal, blocks.size))
-    table = (anchor.new_empty((sequences.TABLE_FIELDS, count + 1), dtype=torch.int64), count)
+    table = (new_buffer((sequences.TABLE_FIELDS, count + 1), torch.int64, sides[1][0].device), count)
     chunk = 32 if interpreting() else 512  # the interpreter scans one element at a time
-    return {"table": table, "built": built, "CHUNK": chunk}
+    return {"table": table, "queries": sides[0], "keys": sides[1], "built": built, "CHUNK": chunk}
 
 
-def sides_of(offsets: Offsets, totals: tuple[int, int]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+def sides_of_problem(problem: Problem) -> Sides:
+    """It is packed, or paged, or both."""
+    totals, kv_lens = (problem.query.shape[2], problem.extras.key_room(problem.key)), problem.extras.kv_lens
+    queries, keys = (totals[:1], ()) if problem.offsets is None else sides_of(problem.offsets, totals)
+    return queries, keys if kv_lens is None else (kv_lens.contiguous(), totals[1])
+
+
+def sides_of(offsets: Offsets, totals: Sequence[int]) -> Sides:
     queries = _side(offsets.cu_seqlens_q, offsets.cu_seqlens_q_padded, totals[0])
     return queries, _side(offsets.cu_seqlens_k, offsets.cu_seqlens_k_padded, totals[1])
 
@@ -58,7 +66,7 @@ def list_items(
 ) -> tuple[Any, ...]:
     """`sizes` starts with the heads on the rows' side."""
     count = row_tiles * sizes[0]
-    records = table[0].new_empty((count, sequences.ITEM_FIELDS.value))
+    records = new_buffer((count, sequences.ITEM_FIELDS.value), torch.int64, table[0].device)
     _LIST_ITEMS.launch(
         row_tiles,
         None,

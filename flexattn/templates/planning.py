@@ -8,7 +8,7 @@ from flexattn import dropout
 from flexattn.inductor import codegen
 from flexattn.inductor.binding import CallMods
 from flexattn.inductor.codegen import Kernel, ModSource
-from flexattn.inductor.launcher import Float32, Literal, Template
+from flexattn.inductor.launcher import Float32, Literal, Template, new_buffer
 from flexattn.inductor.writer import reads_a_tile
 from flexattn.sparsity.offsets import most_blocks
 from flexattn.sparsity.states import count_blocks
@@ -75,7 +75,9 @@ def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel
     key_rows, bound = kernel.key_rows, mods.for_kernel(kernel)
     blocks, lengths = problem.blocks, (problem.query.shape[2], problem.key.shape[2])
     tiling = _Tiling(lengths[::-1], (tile_kv, tile_q), True) if key_rows else _Tiling(lengths, (tile_q, tile_kv), False)
-    table = () if problem.offsets is None else packing.lay_out(problem.offsets, lengths, blocks, *tiling[1:])
+    table: Table = ()
+    if problem.offsets is not None:
+        table = packing.lay_out(packing.sides_of_problem(problem), problem.offsets.sequences, blocks, *tiling[1:])
     loads = codegen.loads_in_loop(mods.simplified, kernel)
     if table:
         arguments = _packed_work(problem, tiling, table)
@@ -94,17 +96,18 @@ def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel
 def context_of(problem: Problem, operands: tuple[Any, ...], looks_up_states: bool) -> tuple[Any, ...]:
     """As `common.scores` describes it."""
     blocks, extras = problem.blocks, problem.extras
-    lookup: tuple[Any, ...] = ()
-    if blocks is not None and looks_up_states:
-        lookup = (blocks.states, *_broadcast_strides(blocks.states), *map(Literal, blocks.size))
     draws: tuple[Any, ...] = ()
     if extras.seeds is not None:
         gain = Float32(1 / (1 - extras.dropout_p))
         draws = (extras.seeds.contiguous(), problem.query.shape[1], dropout.threshold(extras.dropout_p), gain)
-    return scale_of(problem), operands, lookup, _counts(blocks), draws
+    return scale_of(problem), operands, lookup_of(blocks) if looks_up_states else (), key_counts_of(blocks), draws
 
 
-def _counts(blocks: Blocks | None) -> tuple[Any, ...]:
+def lookup_of(blocks: Blocks | None) -> tuple[Any, ...]:
+    return () if blocks is None else (blocks.states, *_broadcast_strides(blocks.states), *map(Literal, blocks.size))
+
+
+def key_counts_of(blocks: Blocks | None) -> tuple[Any, ...]:
     if blocks is None or blocks.key_counts is None:
         return ()
     return blocks.key_counts.contiguous(), Literal(blocks.size[1])
@@ -188,15 +191,15 @@ def _list_tiles(
     if key_rows:
         strides, size = (*strides[:2], strides[3], strides[2]), (size[1], size[0])
     few_columns = 2 * count_blocks(lengths[1], tiles[1]) < 2**15
-    counts = states.new_empty((*states.shape[:2], row_tiles, 2), dtype=torch.int32)
-    entries = states.new_empty((*states.shape[:2], room), dtype=torch.int16 if few_columns else torch.int32)
+    counts = new_buffer((*states.shape[:2], row_tiles, 2), torch.int32, states.device)
+    entries = new_buffer((*states.shape[:2], room), torch.int16 if few_columns else torch.int32, states.device)
     _LIST_TILES.launch(
         counts.numel() // 2,
         None,
         {"num_warps": 1},
         states=states,
         strides=(*strides, room),
-        key_counts=_counts(blocks),
+        key_counts=key_counts_of(blocks),
         table=table,
         counts=counts,
         entries=entries,

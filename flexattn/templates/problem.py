@@ -6,11 +6,14 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from flexattn.inductor.binding import Extent
+from flexattn.inductor.extent import Extent
 from flexattn.inductor.target import Target, target_of
 from flexattn.sparsity.offsets import Offsets, real_queries
 from flexattn.sparsity.states import real_keys
 from flexattn.tracing.program import Mods
+
+#: Below this log-sum, one key has all of a row's weight, as far as the kernels' float32 can tell.
+SATURATED = 2.0**-19
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +23,8 @@ class Blocks:
     plans: dict[Any, Any] | None = None  # where to keep work lists, if `states` can never change
     key_counts: torch.Tensor | None = None  # (key blocks,): how many leading keys of each are real
     built_for: Sequence[torch.Tensor] = ()  # a packed mask's own offsets; `sparsity.offsets` gives its states' layout
-    is_built: bool = False  # from the mod, in a dense batch
+    is_built: bool = False  # from some mod, in a dense batch: neither lists nor a map
+    follows_mod: bool = False  # they were built from the mod as it now is
 
 
 class Extras(NamedTuple):
@@ -78,6 +82,11 @@ class Problem:
         return self.blocks is not None and self.blocks.key_counts is not None
 
     @property
+    def extreme_score(self) -> float:
+        """Beside a larger maximum, lse is rounded more coarsely than the results are."""
+        return 1024.0 if self.query.element_size() == 2 else 64.0
+
+    @property
     def shift(self) -> int:
         """What the alignment adds to q_idx in a dense batch."""
         return self.key.shape[2] - self.query.shape[2] if self.bottom_right else 0
@@ -102,16 +111,23 @@ class Results:
     out: torch.Tensor  # (B, H, Lq, Dv), with Dv innermost
     lse: torch.Tensor  # (B, H, Lq), contiguous
     max_scores: torch.Tensor  # likewise
+    log_sums: torch.Tensor  # likewise: lse less the larger of the maximum and the sink, which lse itself may round away
+
+    @property
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        """In the order of the operator's results."""
+        return self.out, self.lse, self.max_scores, self.log_sums
 
     def clear(self, sink: torch.Tensor | None, offsets: Offsets | None) -> None:
         """As if no key were visible."""
         self.out.zero_()
-        self.lse.fill_(-torch.inf)
-        self.max_scores.fill_(-torch.inf)
+        for statistic in (self.lse, self.max_scores, self.log_sums):
+            statistic.fill_(-torch.inf)
         if sink is not None:
             self.lse.copy_(sink[:, None])
             if offsets is not None:
                 self.lse.masked_fill_(~real_queries(offsets, self.lse.shape[2]), -torch.inf)
+            self.log_sums.masked_fill_(self.lse != -torch.inf, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +135,8 @@ class Gradients:
     """What the backward is given, and the buffers that it fills."""
 
     out: torch.Tensor
-    lse: torch.Tensor
+    maxima: torch.Tensor  # contiguous: the larger of each row's maximum score and its sink
+    log_sums: torch.Tensor  # contiguous
     grad_out: torch.Tensor
     grad_lse: torch.Tensor | None  # contiguous
     dq: torch.Tensor  # these three have the head dimension innermost

@@ -7,13 +7,13 @@ import torch
 import triton
 
 from flexattn.inductor.binding import CallMods
-from flexattn.inductor.launcher import Literal, Template
+from flexattn.inductor.launcher import Literal, Template, new_buffer
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing, planning
 from flexattn.templates.common import rows
 from flexattn.templates.common.sequences import ROW_PADDING
 from flexattn.templates.packing import Table
-from flexattn.templates.problem import Gradients, Problem, Results
+from flexattn.templates.problem import SATURATED, Gradients, Problem, Results
 
 _PREPARE = Template(rows.prepare_backward, aligned=("out", "grad_out", "row_terms"))
 _FINISH = Template(rows.finish_dq, aligned=("dq_sum", "dq"))
@@ -43,28 +43,32 @@ def _padded_rows(problem: Problem, packed: bool) -> int:
 def stats_of(problem: Problem, results: Results) -> tuple[torch.Tensor, ...]:
     """As `scores.finish_rows` takes them."""
     sink = problem.extras.sink
-    return results.lse, results.max_scores, *(() if sink is None else (sink.contiguous(),))
+    return results.lse, results.max_scores, results.log_sums, *(() if sink is None else (sink.contiguous(),))
 
 
-def prepare(problem: Problem, gradients: Gradients, mods: CallMods, table: Table) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each padded row's lse and delta."""
-    count = _padded_rows(problem, problem.is_packed)
-    row_terms = (gradients.lse.new_empty(count), gradients.lse.new_empty(count))
+def prepare(problem: Problem, gradients: Gradients, mods: CallMods, table: Table) -> dict[str, Any]:
+    """`row_terms`, which are each padded row's base and delta, and `extremes`: see `common.scores`."""
+    count, device = _padded_rows(problem, problem.is_packed), gradients.out.device
+    bases, deltas, maxima = (new_buffer((count,), torch.float32, device) for _ in range(3))
+    flags = new_buffer(problem.query.shape[:2], torch.int32, device)
+    written = {"row_terms": (bases, deltas), "extremes": (maxima, flags)}
     _PREPARE.launch(
         count // _ROWS,
         None,
         {"num_warps": 4},
         out=strided(gradients.out, problem.is_packed),
         grad_out=strided(gradients.grad_out, problem.is_packed),
-        lse=(gradients.lse,) if gradients.grad_lse is None else (gradients.lse, gradients.grad_lse),
-        row_terms=row_terms,
+        stats=(gradients.maxima, gradients.log_sums, *(() if gradients.grad_lse is None else (gradients.grad_lse,))),
+        **written,
         overlap=() if gradients.overlap is None else (gradients.overlap, Literal(True)),
         table=table,
         sizes=planning.sizes_of(problem),
         ROWS=_ROWS,
         BASE_2=mods.simplified.base_2,
+        EXTREME=problem.extreme_score,
+        SATURATED=SATURATED,
     )
-    return row_terms
+    return written
 
 
 def finish_dq(problem: Problem, dq_sum: torch.Tensor, dq: torch.Tensor) -> None:

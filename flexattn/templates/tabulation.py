@@ -8,7 +8,7 @@ from flexattn.inductor import binding, codegen, simplify
 from flexattn.inductor.binding import CallMods
 from flexattn.inductor.codegen import ModSource
 from flexattn.inductor.ir import Node
-from flexattn.inductor.launcher import Template
+from flexattn.inductor.launcher import Template, new_buffer
 from flexattn.inductor.writer import TABLE_UNIT
 from flexattn.templates import fixed_point
 from flexattn.templates.common.rows import each_position
@@ -24,9 +24,11 @@ def prepare(problem: Problem, gradients: Mapping[int, torch.Tensor] | None = Non
     mods = binding.for_call(problem.mods, problem.target, query.dtype, problem.extent, sums)
     mods.buffers.update(exact)
     terms = [table.term for table in mods.simplified.tables]
-    mods.buffers["table"] = {n: query.new_empty(_shape(mods, [t]), dtype=t.dtype) for n, t in enumerate(terms)}
+    mods.buffers["table"] = {n: new_buffer(_shape(mods, [t]), t.dtype, query.device) for n, t in enumerate(terms)}
     mods.buffers["sums"] = {
-        number: query.new_zeros(_shape(mods, gradient.indices), dtype=torch.int64 if exact else torch.float32)
+        number: new_buffer(
+            _shape(mods, gradient.indices), torch.int64 if exact else torch.float32, query.device
+        ).zero_()
         for number, gradient in enumerate(mods.simplified.gradients)
         if gradient.kind == simplify.BY_DIAGONAL
     }

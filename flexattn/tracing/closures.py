@@ -42,6 +42,8 @@ def describe(thing: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
     if kind in _VALUE_TYPES:
         return kind, thing
     if kind in TENSOR_TYPES and not thing.is_nested and thing.layout is torch.strided:
+        if thing.is_neg() or not _ATTRIBUTES.isdisjoint(thing.__dict__):  # the user's attribute would hide a method
+            raise NotPlainError
         for known in tensors:
             if known is thing:
                 return [*map(id, tensors)].index(id(thing))

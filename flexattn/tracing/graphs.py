@@ -10,8 +10,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from flexattn import torch_private
 from flexattn.errors import ModError
-from flexattn.tracing.program import Program, parse
-from flexattn.tracing.replay import LiftedReplay, clamp_passes_gradient_at_bound
+from flexattn.tracing.program import Program
+from flexattn.tracing.replay import LiftedReplay, clamp_passes_gradient_at_bound, selected
+from flexattn.tracing.validation import checked_program
 from flexattn.tracing.worker import in_clean_thread
 
 aten = torch.ops.aten
@@ -31,6 +32,20 @@ def _(capture: torch.Tensor, indices: list[torch.Tensor]) -> torch.Tensor:
     return capture.new_empty(torch.broadcast_shapes((), *(index.shape for index in indices)))
 
 
+@torch.library.custom_op("flexattn::within", mutates_args=())
+def within(index: torch.Tensor, size: int) -> torch.Tensor:
+    """The index, marked as one into a computed vector, so that it is checked as a read's is."""
+    return index.clone()
+
+
+within.register_fake(lambda index, size: torch.empty_like(index))
+
+
+class _CheckedReplay(LiftedReplay):
+    def pick(self, vector: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        return selected(vector, within(index, len(vector)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Graph:
     """`module` returns (score, mask, the score's gradient, [(indices, gradient) for each read that has one])."""
@@ -42,7 +57,7 @@ class Graph:
 @functools.lru_cache(maxsize=256)
 def capture(text: str, wide_ints: tuple[bool, ...], learnable: tuple[bool, ...] | None) -> Graph:
     """Trace a program. With `learnable`, which marks the captures that need a gradient, derive the backward too."""
-    program = parse(text)
+    program = checked_program(text)
     try:
         return in_clean_thread(lambda: _capture(program, wide_ints, learnable))
     except RuntimeError as error:
@@ -70,7 +85,7 @@ def _capture(program: Program, wide_ints: tuple[bool, ...], learnable: tuple[boo
 
         score = score.detach().requires_grad_(learnable is not None)
         inputs = {"a": (score, b, h, q_idx, kv_idx), "i": ints, "f": floats, "w": captures}
-        replay = LiftedReplay(program, inputs, read_capture, clamp_passes)
+        replay = _CheckedReplay(program, inputs, read_capture, clamp_passes)
         replay.run(program.steps_behind([program.score]))
         result = score if program.score is None else replay.value(program.score).to(score.dtype).reshape(())
         with torch.no_grad():
@@ -85,7 +100,7 @@ def _capture(program: Program, wide_ints: tuple[bool, ...], learnable: tuple[boo
             gradients = tuple(torch.zeros_like(value) for value in wanted)
         return result, mask, gradients[0], [(leaf[0], g) for leaf, g in zip(leaves, gradients[1:], strict=True)]
 
-    dtypes = (program.score_dtype, *[torch.int32] * 4, program.score_dtype)
+    dtypes = (program.score_dtype, *[program.index_dtype] * 4, program.score_dtype)
     examples = (
         *(torch.zeros((), dtype=dtype) for dtype in dtypes),
         [torch.zeros((1,) * ndim, dtype=dtype) for dtype, ndim in program.captures],

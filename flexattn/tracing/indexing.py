@@ -63,6 +63,8 @@ def index(recorder: Recorder, target: torch.Tensor, key: Any) -> Value:
     recorder.resolve_custom_gradient(value)
     if value.window is not None and not value.window.cropped and not value.window.index_shape:
         result = _narrow(value.window, chosen).as_value(recorder)
+        if not any(isinstance(item, Value) for item in chosen):
+            result.shares_memory_with(value)
     else:
         result = _index_vector(recorder, value, chosen)
 

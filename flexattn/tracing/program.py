@@ -1,11 +1,14 @@
 """The program: both mods as one JSON text, which is all that operators, caches and saved files hold of them.
 
-    {"format": 1, "score_dtype": "float32", "captures": [[dtype, dimensions], ...], "ints": 2, "floats": 0,
+    {"format": 2, "score_dtype": "float32", "captures": [[dtype, dimensions], ...], "ints": 2, "floats": 0,
      "steps": [[function, [arguments], {keywords}, dtype of the result], ...], "score": "v3", "mask": null}
 
 An argument is a JSON literal, a list of arguments, `{"dtype": name}`, `{"word": text}`, `{"slice": [start, stop,
 step]}`, or a reference: `aN` is the mod's Nth parameter (score, b, h, q_idx, kv_idx), `vN` the result of step N, `iN`
 and `fN` a lifted int and float, and `wN` a Python float that travels as the 0-d capture N.
+
+The four indices are int64, and in format 1 int32. `"default_dtype"` is PyTorch's when the mods were traced; it is left
+out where that was float32.
 """
 
 import dataclasses
@@ -18,7 +21,10 @@ import torch
 
 from flexattn.tracing import vocabulary
 
-FORMAT = 1
+FORMAT = 2
+
+#: The most characters of a program. That is about 70,000 steps.
+LONGEST_TEXT = 4 << 20
 
 #: Steps that are not PyTorch functions.
 READ = "read"  # (capture, one index or slice for each dimension)
@@ -44,6 +50,8 @@ class Step:
 @dataclasses.dataclass(frozen=True)
 class Program:
     score_dtype: torch.dtype
+    index_dtype: torch.dtype
+    default_dtype: torch.dtype
     captures: tuple[tuple[torch.dtype, int], ...]
     ints: int
     floats: int
@@ -72,6 +80,7 @@ class Mods:
     captures: Sequence[torch.Tensor]
     ints: Sequence[int]
     floats: Sequence[float]
+    origins: Sequence[Any] = ()  # of the captures, as `Watch.origin` gives them; absent where each is its own
 
     def check_operands(self) -> None:
         program = parse(self.program)
@@ -90,26 +99,47 @@ def references(arguments: Sequence[Any]) -> Iterator[Ref]:
 
 
 def check_format(found: object, newest: int, what: str) -> None:
-    if found not in range(1, newest + 1):
+    if type(found) is not int or found not in range(1, newest + 1):
         raise ValueError(f"this {what} has format {found!r}, and this flexattn reads up to {newest}: upgrade flexattn")
 
 
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Program:
-    fields = json.loads(text)
-    check_format(fields.get("format"), FORMAT, "mod program")
+    """`validation.checked_program` also checks that the steps make sense."""
+    if len(text) > LONGEST_TEXT:
+        raise ValueError(f"the mod program has {len(text)} characters, but may have at most {LONGEST_TEXT}")
     try:
+        fields = json.loads(text)
+        check_format(fields["format"], FORMAT, "mod program")
         return Program(
-            score_dtype=vocabulary.DTYPES[fields["score_dtype"]],
-            captures=tuple((vocabulary.DTYPES[dtype], int(ndim)) for dtype, ndim in fields["captures"]),
-            ints=int(fields["ints"]),
-            floats=int(fields["floats"]),
+            score_dtype=_float_dtype(fields["score_dtype"]),
+            index_dtype=torch.int32 if fields["format"] == 1 else torch.int64,
+            default_dtype=_float_dtype(fields.get("default_dtype", "float32")),
+            captures=tuple((vocabulary.DTYPES[dtype], _count(ndim)) for dtype, ndim in fields["captures"]),
+            ints=_count(fields["ints"]),
+            floats=_count(fields["floats"]),
             steps=tuple(_parse_step(*step) for step in fields["steps"]),
             score=_parse_argument(fields["score"]),
             mask=_parse_argument(fields["mask"]),
         )
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, AttributeError, RecursionError, json.JSONDecodeError) as error:
         raise ValueError(f"the mod program is damaged: {error!r}") from error
+
+
+def fits_64_bits(number: int) -> bool:
+    return -(2**63) <= number < 2**63
+
+
+def _float_dtype(name: str) -> torch.dtype:
+    if not vocabulary.DTYPES[name].is_floating_point:
+        raise TypeError(f"{name} is no floating-point dtype")
+    return vocabulary.DTYPES[name]
+
+
+def _count(number: Any) -> int:
+    if type(number) is not int or not 0 <= number <= LONGEST_TEXT:
+        raise TypeError(f"{number!r} is no count")
+    return number
 
 
 def _parse_step(function: str, args: list[Any], kwargs: dict[str, Any], dtype: str | None) -> Step:
@@ -121,7 +151,9 @@ def _parse_step(function: str, args: list[Any], kwargs: dict[str, Any], dtype: s
 
 def _parse_argument(argument: Any) -> Any:
     match argument:
-        case None | bool() | int() | float():
+        case None | bool() | float():
+            return argument
+        case int() if fits_64_bits(argument):
             return argument
         case list():
             return tuple(_parse_argument(item) for item in argument)
@@ -131,6 +163,6 @@ def _parse_argument(argument: Any) -> Any:
             return vocabulary.DTYPES[name]
         case {"word": word} if word in vocabulary.WORDS:
             return word
-        case {"slice": bounds}:
-            return slice(*bounds)
+        case {"slice": [*bounds]} if all(bound is None or type(bound) is int for bound in bounds):
+            return slice(*_parse_argument(bounds))
     raise TypeError(f"unknown argument {argument!r}")

@@ -1,9 +1,10 @@
 """Writes down what a mod does, as a program and its operands. It runs on every eager call, so it stays light."""
 
+import contextlib
 import json
 import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,13 +15,14 @@ from flexattn.errors import ModError
 from flexattn.tracing import custom_gradient, indexing, program, result_types, vocabulary
 from flexattn.tracing.indexing import Span, Window
 from flexattn.tracing.value import Value
+from flexattn.tracing.watch import Watch
 
 #: Vectors are unrolled, so each element costs registers and compile time.
 MAX_VECTOR = 256
 
 #: Exponents that stay in the program's text, where they become a few products or a root.
 _PLAIN_EXPONENTS = (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4)
-_IGNORED_KEYWORDS = ("device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad")
+IGNORED_KEYWORDS = ("device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad")
 _LIBRARY_FOLDERS = (Path(__file__).parents[1], Path(torch.__file__).parent)
 
 
@@ -34,20 +36,39 @@ class Recorder:
         self.function_results: dict[Any, Value] = {}  # of each `autograd.Function`, by autograd edge
         self.location: str | None = None  # the user's line, where the Python stack does not show it
         self._grad_was_enabled = torch.is_grad_enabled()
+        self._versions: dict[int, tuple[torch.Tensor, int | None]] = {}  # by id: as the mod first read each tensor
+        self._watch: Watch | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Run the mods, and `finish`, inside it."""
+        self._watch = Watch(self.refuse)
+        try:
+            with torch_private.in_this_thread(self._watch):
+                yield
+        finally:
+            self._watch = None  # or the cycle would keep the captures alive
 
     def parameter(self, position: int) -> Value:
         """One of score, b, h, q_idx and kv_idx."""
-        return Value.create(self, f'"a{position}"', torch.int32 if position else self.score_dtype, ())
+        return Value.create(self, f'"a{position}"', torch.int64 if position else self.score_dtype, ())
 
     def finish(self, score: torch.Tensor | None, mask: torch.Tensor | None) -> program.Mods:
         score_text, mask_text = self._encode(score, False), self._encode(mask, False)
         captures = ",".join(f'["{vocabulary.DTYPE_NAMES[t.dtype]}",{t.ndim}]' for t in self.captures)
+        default = vocabulary.DTYPE_NAMES[torch.get_default_dtype()]
         text = (
             f'{{"format":{program.FORMAT},"score_dtype":"{vocabulary.DTYPE_NAMES[self.score_dtype]}",'
             f'"captures":[{captures}],"ints":{len(self.ints)},"floats":{len(self.floats)},'
-            f'"steps":[{",".join(self.steps)}],"score":{score_text},"mask":{mask_text}}}'
-        )
-        return program.Mods(text, self.captures, self.ints, self.floats)
+            f'"steps":[{",".join(self.steps)}],"score":{score_text},"mask":{mask_text}'
+        ) + ("}" if default == "float32" else f',"default_dtype":"{default}"}}')
+        if len(text) > program.LONGEST_TEXT:
+            self.refuse(f"the mods take {len(self.steps)} steps, which is too many", "put a part into a table")
+        # Every read happens after the mod has returned.
+        if any(torch_private.version(tensor) != version for tensor, version in self._versions.values()):
+            self.refuse("a mod writes to a tensor that it has read", "compute a new tensor in its place")
+        origins = self._watch.origin(self.captures) if self._watch else ()
+        return program.Mods(text, self.captures, self.ints, self.floats, origins)
 
     def refuse(self, cause: str, mend: str) -> NoReturn:
         raise ModError(f"{self.location or _user_line()}: {cause}; {mend}")
@@ -59,7 +80,7 @@ class Recorder:
         if kwargs.get("inplace"):
             return self.update(name, args, {**kwargs, "inplace": False})
         args = [self._as_operand(argument) for argument in args]
-        kwargs = {key: self._as_operand(value) for key, value in kwargs.items() if key not in _IGNORED_KEYWORDS}
+        kwargs = {key: self._as_operand(value) for key, value in kwargs.items() if key not in IGNORED_KEYWORDS}
         if name == "Tensor.to":
             args = [argument for argument in args if not isinstance(argument, (str, torch.device))]
         short = vocabulary.short_name(name)
@@ -69,15 +90,20 @@ class Recorder:
         arguments = self.encode(args, lifts)
         keywords = ",".join(f"{json.dumps(k)}:{self._encode(v, lifts and k != 'alpha')}" for k, v in kwargs.items())
         try:
-            result = result_types.infer(name, args, kwargs, lifts)
+            result, is_view = result_types.infer(name, args, kwargs, lifts)
         except (RuntimeError, TypeError, IndexError, ValueError) as error:
             self.refuse(f"`{short}` fails here", str(error).partition("\n")[0])
-        if isinstance(result, result_types.ResultType):
-            return self._detached_under_no_grad(self.append(name, arguments, result.dtype, result.shape, keywords))
-        self.steps.append(f'["{name}",{arguments},{{{keywords}}},null]')
-        whole = len(self.steps) - 1
-        parts = [self.append("operator.getitem", f'["v{whole}",{n}]', *part) for n, part in enumerate(result)]
-        return type(result)([self._detached_under_no_grad(part) for part in parts])
+        is_single = isinstance(result, result_types.ResultType)
+        if is_single:
+            parts = [self.append(name, arguments, result.dtype, result.shape, keywords)]
+        else:
+            self.steps.append(f'["{name}",{arguments},{{{keywords}}},null]')
+            whole = len(self.steps) - 1
+            parts = [self.append("operator.getitem", f'["v{whole}",{n}]', *part) for n, part in enumerate(result)]
+        parts = [self._detached_under_no_grad(part) for part in parts]
+        for part in parts if is_view else ():
+            part.shares_memory_with(args[0])
+        return parts[0] if is_single else type(result)(parts)
 
     def update(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
         """Record an in-place call: from now on its first argument stands for the result."""
@@ -90,6 +116,8 @@ class Recorder:
                 self.refuse(f"{result.dtype} cannot be written into {target.dtype}", "do not work in place")
             result = result.to(target.dtype)
         target.reference, target.window = result.reference, None
+        if target.writes is not None:
+            target.writes[0] = target.writes_seen = target.writes[0] + 1
         return target
 
     def index(self, target: torch.Tensor, key: Any) -> Value:
@@ -112,9 +140,15 @@ class Recorder:
         if not isinstance(tensor, torch.Tensor):
             return self.as_value(self.parameter(1).new_full((), tensor))
         if not isinstance(tensor, Value):
+            self._versions.setdefault(id(tensor), (tensor, torch_private.version(tensor)))
             return Window.whole(tensor).as_value(self)
         if tensor.recorder is not self:
             self.refuse("a value is left over from an earlier call of a mod", "do not store a mod's arguments")
+        if tensor.writes is not None and tensor.writes[0] != tensor.writes_seen:
+            self.refuse(
+                "a value is used after an in-place operation on another that shares its memory",
+                "write `y = y * 2` in place of `y *= 2`, or `clone()` it first",
+            )
         return tensor
 
     def snapshot(self, tensor: torch.Tensor) -> Value:
@@ -162,7 +196,7 @@ class Recorder:
         return argument
 
     def _lift_int(self, number: Any) -> str:
-        if isinstance(number, int) and not -(2**63) <= number < 2**63:
+        if isinstance(number, int) and not program.fits_64_bits(number):
             self.refuse(f"{number} does not fit in 64 bits", "use a smaller number or a float")
         self.ints.append(number)
         return f'"i{len(self.ints) - 1}"'

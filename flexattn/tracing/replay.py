@@ -8,6 +8,7 @@ import torch
 
 from flexattn.tracing import vocabulary
 from flexattn.tracing.program import COTANGENT, CUSTOM_GRADIENT, PICK, READ, Program, Ref, Step, references
+from flexattn.tracing.value import Value
 
 #: (capture, one index or slice for each dimension) -> the elements there
 Reader = Callable[[int, tuple[Any, ...]], torch.Tensor]
@@ -39,12 +40,15 @@ class Replay:
         if step.function == READ:
             return self.read(*self.value(step.args))
         if step.function == PICK:
-            return _pick(*self.value(step.args))
+            return self.pick(*self.value(step.args))
         if step.function == CUSTOM_GRADIENT:
             return _CustomGradient.apply(self, step, self.value(step.args[0]).detach(), *self.value(step.args[2]))
         if step.function == COTANGENT:
             raise ValueError("the mod program uses a gradient outside a custom backward")
         return self.call(step)
+
+    def pick(self, vector: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        return vector[index] if isinstance(vector, Value) else selected(vector, index)
 
     def call(self, step: Step) -> Any:
         kwargs = {name: self.value(argument) for name, argument in step.kwargs.items()}
@@ -63,31 +67,37 @@ class LiftedReplay(Replay):
         name = vocabulary.short_name(step.function)
         operands: dict[Any, Any] = {**dict(enumerate(step.args)), **step.kwargs}
         numbers = {key for key, ref in operands.items() if isinstance(ref, Ref) and ref.kind in _NUMBER_KINDS}
-        if not numbers:
-            result = super().call(step)
-            return result if step.dtype is None else result.to(step.dtype)
-        assert step.dtype is not None
+        if step.dtype is None:
+            return super().call(step)
         values = {key: self.value(operand) for key, operand in operands.items()}
-        if name in vocabulary.FILLS:
+        if numbers and name in vocabulary.FILLS:
             shape = values[0].shape if name == "full_like" else values.get(1, values.get("size"))
             return values[numbers.pop()].to(step.dtype).expand(shape)
-        dtype = self._working_dtype(name, step.dtype, values, numbers)
         condition = _condition_keys(step.function)
-        for key, value in values.items():
-            if isinstance(value, torch.Tensor) and key not in condition:
-                values[key] = value.to(dtype)
+        tensors = {key: x for key, x in values.items() if isinstance(x, torch.Tensor) and key not in condition}
+        if (dtype := self._working_dtype(name, step.dtype, tensors, numbers)) is not None:
+            values |= {key: tensor.to(dtype) for key, tensor in tensors.items()}
         args = [values.pop(position) for position in range(len(step.args))]
-        return _with_tensor_operands(step.function, self.clamp_passes)(*args, **values).to(step.dtype)
+        function = vocabulary.FUNCTIONS[step.function]
+        function = _with_tensor_operands(step.function, self.clamp_passes) if numbers else function
+        return function(*args, **values).to(step.dtype)
 
-    @staticmethod
-    def _working_dtype(name: str, result: torch.dtype, values: dict[Any, Any], numbers: set[Any]) -> torch.dtype:
+    def _working_dtype(
+        self, name: str, result: torch.dtype, tensors: dict[Any, torch.Tensor], numbers: set[Any]
+    ) -> torch.dtype | None:
+        """What the operands are cast to first, so that the present default dtype has no say. None leaves them."""
+        are_integers = not any(tensor.dtype.is_floating_point for tensor in tensors.values())
+        if not numbers:
+            if name == "isclose" and are_integers:
+                return self.program.default_dtype
+            return result if result.is_floating_point and (are_integers or name == "ldexp") else None
         if name not in vocabulary.COMPARISONS:
             return torch.float32 if result in _HALF else result  # a number is not rounded to half precision
-        (tensor,) = (value for key, value in values.items() if key not in numbers)
-        (number,) = (values[key] for key in numbers)
-        if number.dtype.is_floating_point or tensor.dtype.is_floating_point:
-            return torch.result_type(tensor, 1.0)
-        return torch.promote_types(tensor.dtype, number.dtype)
+        (tensor,) = (value for key, value in tensors.items() if key not in numbers)
+        (number,) = (tensors[key] for key in numbers)
+        if are_integers:
+            return torch.promote_types(tensor.dtype, number.dtype)
+        return tensor.dtype if tensor.dtype.is_floating_point else self.program.default_dtype
 
 
 def _condition_keys(function: str) -> tuple[Any, ...]:
@@ -125,7 +135,7 @@ def _clamp(input: torch.Tensor, *bounds: Any, upper_first: bool, passes: bool, *
     return input
 
 
-def _pick(vector: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+def selected(vector: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     result = torch.zeros_like(vector[0])
     for position in range(len(vector)):
         result = torch.where((index == position) | (index == position - len(vector)), vector[position], result)

@@ -19,22 +19,32 @@ _known: dict[Any, Any] = {}
 
 
 def infer(name: str, args: Sequence[Any], kwargs: dict[str, Any], lifts: bool) -> Any:
-    """A `ResultType`, or a tuple of them. Raises what the function itself raises for such arguments."""
+    """A `ResultType` or a tuple of them, and whether the result shares the first argument's memory.
+
+    Raises what the function itself raises for such arguments.
+    """
     described = tuple(_describe(argument, lifts) for argument in args)
     keywords = tuple((key, _describe(value, lifts)) for key, value in kwargs.items())
     key = (name, described, keywords, torch.get_default_dtype())
     if key not in _known:
-        function = vocabulary.FUNCTIONS[name]
-        _known[key] = in_clean_thread(
-            lambda: _type_of(function(*map(_sample, described), **{k: _sample(v) for k, v in keywords}))
-        )
+        _known[key] = in_clean_thread(lambda: _try(name, described, keywords))
     return _known[key]
+
+
+def _try(name: str, described: Sequence[Any], keywords: Sequence[Any]) -> tuple[Any, bool]:
+    args = [*map(_sample, described)]
+    result = vocabulary.FUNCTIONS[name](*args, **{key: _sample(value) for key, value in keywords})
+    found, part = _type_of(result), result[0] if isinstance(result, tuple) else result
+    has_source = bool(args) and isinstance(args[0], torch.Tensor)
+    return found, has_source and args[0].untyped_storage().data_ptr() == part.untyped_storage().data_ptr()
 
 
 def _describe(argument: Any, lifts: bool) -> tuple[Any, Any]:
     """A kind and a content. The kind keeps 1, 1.0 and True apart."""
     if isinstance(argument, Value):
         return Value, (argument.value_dtype, argument.value_shape)
+    if isinstance(argument, ResultType):
+        return Value, tuple(argument)
     if isinstance(argument, tuple):
         return tuple, tuple(_describe(item, False) for item in argument)
     if isinstance(argument, slice):
@@ -49,7 +59,7 @@ def _describe(argument: Any, lifts: bool) -> tuple[Any, Any]:
 def _sample(description: tuple[Any, Any]) -> Any:
     kind, content = description
     if kind is Value:
-        return torch.ones(content[1], dtype=content[0])
+        return torch.ones(content[1], dtype=content[0], device="cpu")
     if kind is tuple:
         return tuple(map(_sample, content))
     if kind is slice:

@@ -27,6 +27,10 @@ class Value(torch.Tensor):
     window: Window | None  # the part of a captured tensor that this stands for, if it does
     value_dtype: torch.dtype
     value_shape: tuple[int, ...]
+    # In PyTorch some values would share memory. Those share a count of the writes to it, and each knows how many of
+    # them its reference includes.
+    writes: list[int] | None = None
+    writes_seen = 0
 
     @staticmethod
     def create(
@@ -37,6 +41,10 @@ class Value(torch.Tensor):
         value.recorder, value.reference, value.window = recorder, reference, window
         value.value_dtype, value.value_shape = dtype, shape
         return value
+
+    def shares_memory_with(self, source: Value) -> None:
+        self.writes = source.writes = source.writes or [0]
+        self.writes_seen = source.writes_seen
 
     @classmethod
     def __torch_function__(

@@ -9,7 +9,7 @@ from flexattn import masks, mods
 class Deployed(torch.nn.Module):
     def forward(self, q, k, v, ids, table, sink, offsets, library=flexattn):
         bias, cap = mods.relative_bias(table), mods.soft_cap(3.5)
-        score_mod = lambda score, *place: cap(bias(score, *place), *place)
+        score_mod = lambda s, b, h, q, kv: cap(bias(s + table[h, ids[kv]], b, h, q, kv), b, h, q, kv)
         documents = flexattn.and_masks(masks.causal, masks.documents(ids))
         packed = [tensor[0].transpose(0, 1) for tensor in (q, k, v)]
         return (

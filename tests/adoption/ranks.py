@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import datetime
+import faulthandler
 import multiprocessing
 import os
 import tempfile
@@ -11,10 +12,25 @@ import warnings
 import torch
 import torch.distributed as dist
 
+#: Where this process computes. All ranks share one GPU.
+DEVICE = "cpu"
 
-def _join(store, rank, count):
+
+def _gather_on_the_host(tensor, *args):
+    """PyTorch's functional all-gather crashes when gloo is given a tensor on a GPU."""
+    operators = torch.ops._c10d_functional
+    return operators.wait_tensor(operators.all_gather_into_tensor(tensor.cpu(), *args)).to(tensor.device)
+
+
+def _join(store, rank, count, device):
+    global DEVICE
+    DEVICE = device
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    faulthandler.enable()
+    if device == "cuda":
+        torch.cuda.set_device(0)
+        torch.library.impl("_c10d_functional::all_gather_into_tensor", "CUDA", _gather_on_the_host)
     patience = datetime.timedelta(minutes=4)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=count, timeout=patience)
     return os.getpid()
@@ -31,14 +47,16 @@ def _run(function, *args):
 
 
 class Ranks:
-    def __init__(self, count):
-        self.count, self.workers, self.pids = count, [], []
+    def __init__(self, count, device="cpu"):
+        self.count, self.device, self.workers, self.pids = count, device, [], []
 
     def _start(self):
         self.folder, spawn = tempfile.TemporaryDirectory(), multiprocessing.get_context("spawn")
         self.workers = [concurrent.futures.ProcessPoolExecutor(1, spawn) for _ in range(self.count)]
         store = os.path.join(self.folder.name, "store")
-        joining = [worker.submit(_join, store, rank, self.count) for rank, worker in enumerate(self.workers)]
+        joining = [
+            worker.submit(_join, store, rank, self.count, self.device) for rank, worker in enumerate(self.workers)
+        ]
         self.pids = [future.result() for future in joining]
 
     def run(self, function, *args):

@@ -37,6 +37,10 @@ def test_a_package_runs_without_the_library(tmp_path):
     subprocess.run([sys.executable, "-c", RUN_ALONE], cwd=tmp_path, check=True)
     for results, inputs in zip(torch.load(tmp_path / "results.pt"), cases, strict=True):
         assert_right(results, inputs)
+    for place, spoil, message in ((3, lambda ids: ids + 10**4, "out of range"), (6, torch.flipud, "never decrease")):
+        torch.save([(*cases[0][:place], spoil(cases[0][place]), *cases[0][place + 1 :])], tmp_path / "inputs.pt")
+        run = subprocess.run([sys.executable, "-c", RUN_ALONE], cwd=tmp_path, capture_output=True, text=True)
+        assert run.returncode and re.search(f"flexattn: .*{message}", run.stdout + run.stderr), run.stderr[-3000:]
 
 
 @pytest.mark.skipif(not has_triton(), reason="compiles Triton kernels")

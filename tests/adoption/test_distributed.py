@@ -15,16 +15,18 @@ import flexattn
 from flexattn import masks, mods
 from flexattn.distributed import context_parallel_attention
 from flexattn.templates.tiled import backend as tiled
-from tests.adoption.ranks import Ranks
+from tests.adoption.ranks import DEVICE, Ranks
 from tests.judge import TOLERANCE, assert_near, check, on, seeded
 
-CPU = on("cpu", torch.float64)
+# A rank imports this module after it has joined.
+HERE = on(DEVICE, torch.float64 if DEVICE == "cpu" else torch.float16)
+COMPILER = "aot_eager" if DEVICE == "cpu" else "inductor"
 BY = {"batch": Shard(0), "head": Shard(1), "length": Shard(2), "none": Replicate()}
 
 
 @pytest.fixture(scope="module")
 def pools():
-    started = {count: Ranks(count) for count in (2, 4)}
+    started = {2: Ranks(2), 4: Ranks(4), "gpu": Ranks(2, "cuda")}
     yield started
     for pool in started.values():
         pool.stop()
@@ -38,12 +40,12 @@ def ranks(request, pools):
 @functools.cache
 def mesh_of(dimensions=1):
     if dimensions == 1:
-        return init_device_mesh("cpu", (dist.get_world_size(),))
+        return init_device_mesh(DEVICE, (dist.get_world_size(),))
     return init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "context"))
 
 
 def learnable(*shape):
-    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+    return torch.randn(shape).to(DEVICE, torch.promote_types(HERE.dtype, torch.float32)).requires_grad_()
 
 
 def spread(tensor, mesh, placements):
@@ -78,7 +80,7 @@ def reading_every_index(batch, heads, q_len, kv_len):
 
 
 def _against_the_reference(split, batch, heads, kv_heads, q_len, kv_len, kv_batch=None):
-    qkv = CPU.qkv(batch, heads, q_len, kv_len, kv_heads=kv_heads, kv_batch=kv_batch, value_dim=8)
+    qkv = HERE.qkv(batch, heads, q_len, kv_len, kv_heads=kv_heads, kv_batch=kv_batch, value_dim=8)
     arguments, learned = reading_every_index(batch, heads, q_len, kv_len)
     check(qkv, learnable=learned, attention=sharded(split), enable_gqa=True, **arguments)
 
@@ -106,7 +108,7 @@ def test_a_mesh_of_two_dimensions(pools, split):
 
 def _three_of_four():
     mesh, (arguments, learned) = DeviceMesh("cpu", [0, 1, 2]), reading_every_index(1, 2, 50, 50)
-    qkv = CPU.qkv(q_len=50)
+    qkv = HERE.qkv(q_len=50)
     if dist.get_rank() < 3:
         check(qkv, learnable=learned, attention=sharded("length", mesh=mesh), **arguments)
         return
@@ -121,14 +123,14 @@ def test_an_odd_number_of_ranks(pools):
 def _block_masks(split):
     batch, heads, length = 3, 4, 100
     mod = lambda b, h, q, kv: (q >= kv) & (q - kv < 20 + 9 * b + 15 * h)
-    built = flexattn.create_block_mask(mod, batch, heads, length, length, "cpu", (16, 32))
-    chosen, sizes = torch.rand(batch, heads, 5, 5) < 0.6, torch.tensor([20, 3, 20, 11, 20])
+    built = flexattn.create_block_mask(mod, batch, heads, length, length, DEVICE, (16, 32))
+    chosen, sizes = HERE.tensor(torch.rand(batch, heads, 5, 5) < 0.6), HERE.tensor([20, 3, 20, 11, 20])
     lists = copy.copy(built)
     every_kind = [
         built,
         built,  # with what the first call kept
-        flexattn.create_block_mask(mod, None, None, length, length, "cpu", 16),
-        flexattn.create_block_mask(masks.causal, None, None, length, length, "cpu"),
+        flexattn.create_block_mask(mod, None, None, length, length, DEVICE, 16),
+        flexattn.create_block_mask(masks.causal, None, None, length, length, DEVICE),
         built.to_torch(),
         flexattn.BlockMask.from_kv_blocks(
             lists.kv_num_blocks[0, 0], lists.kv_indices[0, 0], BLOCK_SIZE=(16, 32), seq_lengths=(length, length)
@@ -137,9 +139,9 @@ def _block_masks(split):
         None,
     ]
     for mask in every_kind:
-        check(CPU.qkv(batch, heads, length), None, mask, attention=sharded(split))
-    shifted = flexattn.create_block_mask(mod, batch, heads, 70, length, "cpu", 16, align="bottom_right")
-    check(CPU.qkv(batch, heads, 70, length), None, shifted, attention=sharded(split))
+        check(HERE.qkv(batch, heads, length), None, mask, attention=sharded(split))
+    shifted = flexattn.create_block_mask(mod, batch, heads, 70, length, DEVICE, 16, align="bottom_right")
+    check(HERE.qkv(batch, heads, 70, length), None, shifted, attention=sharded(split))
 
 
 @pytest.mark.parametrize("split", ["batch", "head", "length"])
@@ -147,19 +149,30 @@ def test_each_kind_of_block_mask_is_for_the_whole_call(ranks, split):
     ranks.run(_block_masks, split)
 
 
+def _one_mask_for_both(split):
+    mask, qkv = HERE.mask(lambda b, h, q, kv: q >= kv + 30 * h, 300, heads=2, BLOCK_SIZE=32), HERE.qkv(2, 2, 300)
+    for attention in (sharded(split), flexattn.flex_attention) * 2:
+        check(qkv, None, mask, attention=attention)
+
+
+@pytest.mark.parametrize("split", ["head", "length"])
+def test_a_sharded_call_leaves_its_mask_fit_for_an_ordinary_one(pools, split):
+    pools[2].run(_one_mask_for_both, split)
+
+
 def results_and_gradients(attention, inputs, *args, **kwargs):
     out, lse = attention(*inputs[:3], *args, **kwargs, return_lse=True)
-    weights = torch.randn(out.shape, dtype=out.dtype, generator=torch.Generator().manual_seed(1))
+    weights = torch.randn(out.shape, dtype=out.dtype, generator=torch.Generator().manual_seed(1)).to(DEVICE)
     return out, lse, *torch.autograd.grad((out * weights).sum() + lse.sum(), inputs)
 
 
 def assert_all_near(got, want):
     for place, (ours, exact) in enumerate(zip(got, want, strict=True)):
-        assert_near(ours, exact, TOLERANCE[torch.float64], 1, f"result {place}")
+        assert_near(ours, exact, TOLERANCE[HERE.dtype], 1, f"result {place}")
 
 
 def _dropout(split):
-    (arguments, learned), qkv = reading_every_index(3, 4, 75, 90), CPU.qkv(3, 4, 75, 90)
+    (arguments, learned), qkv = reading_every_index(3, 4, 75, 90), HERE.qkv(3, 4, 75, 90)
     both = (seeded(sharded(split)), seeded(flexattn.flex_attention))
     assert_all_near(*(results_and_gradients(call, qkv + learned, **arguments, dropout_p=0.3) for call in both))
 
@@ -170,11 +183,17 @@ def test_dropout_draws_what_one_process_would(ranks, split):
 
 
 def _captured_dtensors():
-    mesh, qkv, slopes, sink, ids = mesh_of(), CPU.qkv(2, 4, 40), learnable(4), learnable(4), torch.arange(40) // 9
+    mesh, qkv, slopes, sink, ids = (
+        mesh_of(),
+        HERE.qkv(2, 4, 40),
+        learnable(4),
+        learnable(4),
+        HERE.tensor(range(40)) // 9,
+    )
     documents = masks.documents(spread(ids, mesh, [Shard(0)]))
     arguments = {
         "score_mod": mods.alibi(spread(slopes, mesh, [Shard(0)])),
-        "block_mask": flexattn.create_block_mask(documents, None, None, 40, 40, "cpu", 8),
+        "block_mask": flexattn.create_block_mask(documents, None, None, 40, 40, DEVICE, 8),
         "sink": spread(sink, mesh, [Shard(0)]),
     }
     truth = {"score_mod": mods.alibi(slopes), "block_mask": None, "mask_mod": masks.documents(ids), "sink": sink}
@@ -186,7 +205,7 @@ def test_a_capture_or_a_sink_may_be_a_dtensor(ranks):
 
 
 def _other_placements():
-    mesh, qkv = mesh_of(), CPU.qkv(2, 4, 40)
+    mesh, qkv = mesh_of(), HERE.qkv(2, 4, 40)
     want = flexattn.reference.flex_attention(*qkv, mask_mod=masks.causal)
     for of_query, of_keys in ((Shard(3), Shard(3)), (Partial(), Shard(2)), (Shard(1), Shard(0))):
         query, key, value = (spread(tensor, mesh, [of_keys]) for tensor in qkv)
@@ -232,14 +251,14 @@ def _visible_blocks():
     """How many blocks this rank's kernels are given under a causal mask."""
     counts, forward = [], tiled.forward
     length = 64 * dist.get_world_size()
-    mask = flexattn.create_block_mask(masks.causal, None, None, length, length, "cpu", 16)
+    mask = flexattn.create_block_mask(masks.causal, None, None, length, length, DEVICE, 16)
     with pytest.MonkeyPatch.context() as patch:
         counting = lambda problem, results: [
             counts.append(problem.blocks.states.count_nonzero()),
             forward(problem, results),
         ]
         patch.setattr(tiled, "forward", counting)
-        sharded("length")(*CPU.qkv(q_len=length), None, mask, return_lse=True)
+        sharded("length")(*HERE.qkv(q_len=length), None, mask, return_lse=True)
     return int(sum(counts))
 
 
@@ -249,10 +268,10 @@ def test_causal_work_is_even(ranks):
 
 
 def _compiled(split):
-    (arguments, learned), qkv = reading_every_index(4, 4, 48, 64), CPU.qkv(4, 4, 48, 64, kv_heads=2)
+    (arguments, learned), qkv = reading_every_index(4, 4, 48, 64), HERE.qkv(4, 4, 48, 64, kv_heads=2)
     mask_mod, align = arguments.pop("mask_mod"), arguments.pop("align")
-    mask = flexattn.create_block_mask(mask_mod, 4, 4, 48, 64, "cpu", 16, align=align)
-    compiled = sharded(split, torch.compile(flexattn.flex_attention, fullgraph=True, backend="aot_eager"))
+    mask = flexattn.create_block_mask(mask_mod, 4, 4, 48, 64, DEVICE, 16, align=align)
+    compiled = sharded(split, torch.compile(flexattn.flex_attention, fullgraph=True, backend=COMPILER))
     check(qkv, learnable=learned, attention=compiled, block_mask=mask, enable_gqa=True, **arguments)
 
 
@@ -268,12 +287,12 @@ def _compiled_for_any_length():
     def attend(q, k, v, *captures):
         return flexattn.flex_attention(q, k, v, score_mod(*captures), mask_mod=masks.causal, return_lse=True)
 
-    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(attend, fullgraph=True, backend=COMPILER)
     for split, length in (("head", 40), ("head", 52), ("length", 40), ("length", 52), ("length", 45)):
         captures = spread(slopes, mesh, [Shard(0)]), spread(gain, mesh, [Replicate()])
         call = sharded(split, lambda *qkv, return_lse, captures=captures: compiled(*qkv, *captures))
         truth = {"score_mod": score_mod(slopes, gain), "mask_mod": masks.causal}
-        check(CPU.qkv(2, 4, length), learnable=[slopes, gain], attention=call, truth=truth)
+        check(HERE.qkv(2, 4, length), learnable=[slopes, gain], attention=call, truth=truth)
 
 
 def test_compiles_with_changing_lengths_and_a_captured_dtensor(pools):
@@ -283,14 +302,14 @@ def test_compiles_with_changing_lengths_and_a_captured_dtensor(pools):
 def _local_tensors(compiles):
     mesh, (arguments, learned) = mesh_of(), reading_every_index(2, 2, 48, 64)
     call = context_parallel_attention
-    call = torch.compile(call, fullgraph=True, backend="aot_eager") if compiles else call
+    call = torch.compile(call, fullgraph=True, backend=COMPILER) if compiles else call
 
     def attend(*qkv, **kwargs):
         own = [spread(tensor, mesh, [Shard(2)]).to_local() for tensor in qkv]
         results = call(*own, mesh, sum_captured_gradients=True, **kwargs)
         return [DTensor.from_local(result, mesh, [Shard(2)]).full_tensor() for result in results]
 
-    check(CPU.qkv(2, 2, 48, 64), learnable=learned, attention=attend, **arguments)
+    check(HERE.qkv(2, 2, 48, 64), learnable=learned, attention=attend, **arguments)
 
 
 @pytest.mark.parametrize(("count", "compiles"), [(2, False), (4, False), (2, True)])
@@ -337,8 +356,28 @@ def test_training_matches_one_process(pools, wrapper, count, split):
     pools[count].run(_training, wrapper, split)
 
 
+ON_A_GPU = [
+    *((_against_the_reference, split, *shape) for split in BY for shape in SHAPES.values()),
+    *(
+        (function, split)
+        for function in (_block_masks, _one_mask_for_both, _dropout, _compiled)
+        for split in ("batch", "head", "length")
+    ),
+    (_captured_dtensors,),
+    (_compiled_for_any_length,),
+    (_local_tensors, False),
+    (_local_tensors, True),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", ON_A_GPU, ids=lambda call: "-".join([call[0].__name__, *map(str, call[1:])]))
+def test_two_processes_that_share_a_gpu(pools, call):
+    pools["gpu"].run(*call)
+
+
 def _refusals():
-    mesh, plain = mesh_of(), [tensor.detach() for tensor in CPU.qkv(2, 2, 16)]
+    mesh, plain = mesh_of(), [tensor.detach() for tensor in HERE.qkv(2, 2, 16)]
     q, k, v = (spread(tensor, mesh, [Shard(1)]) for tensor in plain)
     slopes, offsets = spread(torch.ones(2), mesh, [Shard(0)]), torch.tensor([0, 2], dtype=torch.int32)
     local_mask = flexattn.create_block_mask(masks.causal, None, None, 8, 16, "cpu")

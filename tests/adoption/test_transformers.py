@@ -1,6 +1,7 @@
 """Models of Hugging Face transformers on flexattn, against the same weights on their own eager attention."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -78,17 +79,56 @@ def test_logits_and_gradients(models, device, padding):
     assert_same(*(step(model, inputs, inputs.get("attention_mask")) for model in models))
 
 
-@pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens"])
-def test_packed_sequences_are_each_on_their_own(models, device, marked_by):
-    (ours, eager), lengths = models, [50, 1, 89]
+def chunked_llama4(device):
+    sizes = dict(intermediate_size_mlp=64, num_local_experts=2, attention_chunk_size=4, no_rope_layers=[1, 0])
+    config = transformers.Llama4TextConfig(**SMALL, **sizes, moe_layers=[])
+    return beside_eager(AutoModelForCausalLM.from_config(config, attn_implementation="eager"), device)
+
+
+PACKINGS = list(itertools.product(CONFIGS, ["position_ids", "cu_seq_lens", "a mask of ones too"], [True, False]))
+#: Llama 4 does not hand its positions to attention, so they count only where transformers looks at them itself.
+PACKINGS += [("llama4", "cu_seq_lens", True), ("llama4", "cu_seq_lens", False), ("llama4", "position_ids", False)]
+
+
+@pytest.mark.parametrize(("family", "marked_by", "use_cache"), PACKINGS)
+def test_packed_sequences_are_each_on_their_own(family, device, marked_by, use_cache):
+    (ours, eager), lengths = chunked_llama4(device) if family == "llama4" else small(family, device), [50, 1, 89]
     ids = batch(device)["input_ids"][:1]
-    inputs = {"input_ids": ids, "position_ids": torch.cat([torch.arange(n, device=device) for n in lengths])[None]}
-    offsets = torch.tensor([0, 50, 51, 140], dtype=torch.int32, device=device)
-    # With a cache, which is the default, transformers takes no notice of positions that start again.
-    inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets} if marked_by == "cu_seq_lens" else {}
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=marked_by == "cu_seq_lens")
+    inputs = collate([{"input_ids": part.tolist()} for part in ids[0].split(lengths)])
+    inputs = {
+        name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in inputs.items() if name != "labels"
+    }
+    inputs |= {"attention_mask": torch.ones_like(ids)} if "ones" in marked_by else {}
     rows = torch.nn.utils.rnn.pad_sequence(ids[0].split(lengths), batch_first=True)
     apart = step(eager, {"input_ids": rows, "attention_mask": rows != 0}, rows != 0)
-    assert_same(step(ours, inputs | {"use_cache": marked_by == "cu_seq_lens"}), apart)
+    assert_same(step(ours, inputs | {"use_cache": use_cache}), apart)
+
+
+@pytest.mark.parametrize("form", ["map", "lists", "pytorch", "built", "edited"])
+@pytest.mark.parametrize("ends", [[0, LENGTH], [0, 50, LENGTH]], ids=str)
+def test_the_users_own_blocks_count_in_packed_sequences(device, form, ends):
+    (ours, eager), ids = small("llama", device), batch(device)["input_ids"][:1]
+    block_map = torch.ones(1, 1, 5, 5, dtype=torch.bool, device=device).tril()
+    mask = flexattn.BlockMask.from_block_map(block_map, 32, seq_lengths=(LENGTH, LENGTH))
+    if form in ("built", "edited"):
+        mask = flexattn.create_block_mask(flexattn.masks.causal, None, None, LENGTH, LENGTH, device, 32)
+        if form == "edited":
+            mask.full_kv_num_blocks.clamp_(max=1)
+    elif form != "map":
+        mask = mask.to_torch() if form == "pytorch" else flexattn.BlockMask(*mask.as_tuple(False)[:9], (32, 32))
+    offsets = torch.tensor(ends, dtype=torch.int32, device=device)
+    sequence = torch.bucketize(torch.arange(LENGTH, device=device), offsets, right=True)
+    visible = flexattn.reference.visible_pairs((1, 1, LENGTH, LENGTH), device, mask) & (sequence[:, None] == sequence)
+    added = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+    got = step(ours, {"input_ids": ids, "attention_mask": mask, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets})
+    assert_same(got, step(eager, {"input_ids": ids, "attention_mask": added}))
+
+
+def test_lengths_in_place_of_offsets_are_refused():
+    lengths = torch.tensor([90, 50], dtype=torch.int32)
+    with pytest.raises(ValueError, match="cu_seq_lens must never decrease"):
+        small("llama", "cpu")[0](batch("cpu")["input_ids"][:1], cu_seq_lens_q=lengths, cu_seq_lens_k=lengths)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

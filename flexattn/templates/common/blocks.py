@@ -1,10 +1,30 @@
-"""The kernel that turns a mask's block states into a work list."""
+"""The kernels that turn a user's lists into block states, and block states into a work list."""
 
 import triton
 import triton.language as tl
 
 from flexattn.templates.common.scores import FULL, PARTIAL
 from flexattn.templates.common.sequences import FIRST_ENTRY, FIRST_STATE, FIRST_TILE, field, lengths_of, sequence_at
+
+
+@triton.jit
+def read_lists(states, lists, sizes):
+    """One row a program. `lists` are (counts, indices, their width), of the partial blocks and perhaps the full."""
+    CHUNK: tl.constexpr = 256
+    row, columns = tl.program_id(0).to(tl.int64), sizes[0]
+    states += row * columns
+    for first in range(0, columns, CHUNK):
+        tl.store(states + first + tl.arange(0, CHUNK), 0, mask=first + tl.arange(0, CHUNK) < columns)
+    for number in tl.static_range(len(lists)):
+        counts, indices, width = lists[number]
+        count = tl.load(counts + row)
+        tl.device_assert((count >= 0) & (count <= width), "flexattn: kv_num_blocks is beyond the width of kv_indices")
+        tl.debug_barrier()  # the last word on a block is the later list's
+        for first in range(0, tl.minimum(count, width).to(tl.int32), CHUNK):
+            at = first + tl.arange(0, CHUNK)
+            block = tl.load(indices + row * width + at, mask=at < tl.minimum(count, width), other=-1)
+            tl.device_assert((block >= -1) & (block < columns), "flexattn: kv_indices lists a block beyond the keys")
+            tl.store(states + block, PARTIAL + number, mask=(block >= 0) & (block < columns))
 
 
 @triton.jit

@@ -65,27 +65,55 @@ def padded_tile(sizes, table, ROWS: tl.constexpr):
 
 
 @triton.jit
-def prepare_backward(out, grad_out, lse, row_terms, overlap, table, sizes, ROWS: tl.constexpr, BASE_2: tl.constexpr):
-    """Write each row's lse and delta. `lse` may be followed by its gradient, and `overlap` may be absent.
+def is_extreme(maximum, EXTREME: tl.constexpr):
+    return (tl.abs(maximum) > EXTREME) & (maximum != float("-inf"))
 
-    A row that is padding or sees no key gets an lse of +inf, so that all its weights come out as 0.
+
+@triton.jit
+def flag_extremes(flags, maxima, sizes, EXTREME: tl.constexpr):
+    """The first programs each take all the rows of a head, so that no flag has to be cleared beforehand."""
+    CHUNK: tl.constexpr = 2048
+    head = tl.program_id(0)
+    if head < sizes[0] * sizes[1]:
+        found = tl.zeros([CHUNK], tl.int32)
+        for first in range(0, sizes[2], CHUNK):
+            q = first + tl.arange(0, CHUNK)
+            maximum = tl.load(maxima + head.to(tl.int64) * sizes[2] + q, mask=q < sizes[2], other=0.0)
+            found |= is_extreme(maximum, EXTREME).to(tl.int32)
+        tl.store(flags + head, tl.max(found, 0))
+
+
+@triton.jit
+def prepare_backward(
+    out, grad_out, stats, row_terms, extremes, overlap, table, sizes,
+    ROWS: tl.constexpr, BASE_2: tl.constexpr, EXTREME: tl.constexpr, SATURATED: tl.constexpr,
+):  # fmt: skip
+    """Write each row's base and delta, and `extremes`, as `scores` describes them.
+
+    `stats` are the maxima and the log-sums, and perhaps lse's gradient. `overlap` may be absent. A row that is padding
+    or sees no key gets a base of +inf, so that all its weights come out as 0.
     """
     rows, first = padded_tile(sizes, table, ROWS)
     q = first + tl.arange(0, ROWS)
     output = load_rows(out, rows, first, ROWS, True).to(tl.float32)
     delta = tl.sum(output * load_rows(grad_out, rows, first, ROWS, True).to(tl.float32), 1)
     offsets = first_statistic(sizes, rows, len(table) > 1) + q
-    base = tl.load(lse[0] + offsets, mask=q < rows[2], other=float("-inf"))
+    maximum = tl.load(stats[0] + offsets, mask=q < rows[2], other=0.0)
+    log_sum = tl.load(stats[1] + offsets, mask=q < rows[2], other=float("-inf"))
     if len(overlap) > 1:
         tl.store(overlap[0] + offsets, delta, mask=q < rows[2])
-    if len(lse) > 1:
-        delta -= tl.load(lse[1] + offsets, mask=q < rows[2], other=0.0)
-    empty = base == float("-inf")
-    if BASE_2:
-        base *= LOG2E
+    empty, extreme = log_sum == float("-inf"), is_extreme(maximum, EXTREME)
+    saturated = extreme & (log_sum < SATURATED)
+    delta = tl.where(saturated, 0.0, delta)
+    if len(stats) > 2:
+        delta -= tl.load(stats[2] + offsets, mask=q < rows[2], other=0.0)
+    base = tl.where(extreme, log_sum, maximum + log_sum) * (LOG2E if BASE_2 else 1.0)
+    base = tl.where(saturated, 0.0, tl.where(base == 0, 1e-30, base))  # only a saturated row's is 0
     padded = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     tl.store(row_terms[0] + padded, tl.where(empty, float("inf"), base))
     tl.store(row_terms[1] + padded, tl.where(empty, 0.0, delta))
+    tl.store(extremes[0] + padded, tl.where(extreme, maximum, 0.0))
+    flag_extremes(extremes[1], stats[0], sizes, EXTREME)
 
 
 @triton.jit
@@ -113,8 +141,8 @@ def clear_padding(tensors, stats, table, sizes, ROWS: tl.constexpr, KEYS: tl.con
                 zeros = tl.zeros(pointers.shape, tensors[number][0].dtype.element_ty)
                 tl.store(pointers, zeros, mask=whole_rows(tensors[number], padding))
             if len(stats) > 1:
-                tl.store(stats[0] + (h * total + tokens), float("-inf"), mask=padding)
-                tl.store(stats[1] + (h * total + tokens), float("-inf"), mask=padding)
+                for number in tl.static_range(3):
+                    tl.store(stats[number] + (h * total + tokens), float("-inf"), mask=padding)
 
 
 @triton.jit

@@ -10,10 +10,14 @@
     terms    values that the mods' functions share. The first is the gain, a positive factor that the scores still lack
     tile     (terms, place, the queries' rows); the first row may stand for rows that are all in one block
     MODS     the generated functions and constants, in the order below; a function is None where it would do nothing
+    running  a softmax's (largest score so far, without the gain; the base that its weights are relative to)
+    extremes  in the backward, (each padded row's maximum if that is extreme and else 0, a flag for each head with any)
 
-Under `BASE_2` one FMA applies the gain, log2(e) and the row's maximum, and maxima and lse are kept in base 2. But some
-mods may return -1e30 or less, which that FMA would round into an overflow. Their scores have a gain of 1, have the
-maximum subtracted first, and stay in base e.
+Under `BASE_2` one FMA applies the gain, log2(e) and the base, which is in base 2. But some mods may return -1e30 or
+less beside ordinary scores. Theirs have a gain of 1, have the base subtracted first, and stay in base e.
+
+The backward takes lse for its base, which beside an extreme maximum has rounded away some or all of the row's sum. A
+head with such a row has all its tiles visited as masked ones, with the maximum subtracted first.
 """
 
 import triton
@@ -23,6 +27,10 @@ LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 PARTIAL = tl.constexpr(1)
 FULL = tl.constexpr(2)
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+#: The score of a pair that reads out of range, which so becomes its row's maximum. It is just under float32's largest.
+FAULTY_SCORE = tl.constexpr((2**24 - 11) * 2.0**104)
 
 HOIST = tl.constexpr(0)  # the terms that no tile of the loop changes
 FETCH = tl.constexpr(1)  # adds a tile's loads to those
@@ -33,10 +41,12 @@ MASK = tl.constexpr(5)  # what else it hides
 SCORE_GRADIENT = tl.constexpr(6)
 CAPTURE_GRADIENTS = tl.constexpr(7)
 ADD_CARRIED = tl.constexpr(8)  # ends the gradients that are summed across the loop
-CARRIED = tl.constexpr(9)  # how many those are
-LINEAR = tl.constexpr(10)  # whether the gradients are linear in the incoming one
-BASE_2 = tl.constexpr(11)
-GLUON = tl.constexpr(12)
+READS_OUTSIDE = tl.constexpr(9)  # where the score is to be `FAULTY_SCORE`
+CARRIED = tl.constexpr(10)  # how many gradients are summed across the loop
+LINEAR = tl.constexpr(11)  # whether the gradients are linear in the incoming one
+BASE_2 = tl.constexpr(12)
+GLUON = tl.constexpr(13)
+TAME = tl.constexpr(14)  # whether the score's gradient is 0 wherever the weight is
 
 
 @triton.jit
@@ -132,6 +142,9 @@ def tile_scores(product, tile, entry, site, context, MODS, MASKED: tl.constexpr,
     scores = product
     if MODS[SCORE] is not None:
         scores = tl.broadcast(MODS[SCORE](product, tile[0], tile[1], context[0], context[1], not MASKED), product)[0]
+    if MODS[READS_OUTSIDE] is not None:
+        outside = MODS[READS_OUTSIDE](product, tile[0], tile[1], context[0], context[1], not MASKED)
+        scores = tl.where(outside, FAULTY_SCORE, scores)
     if MASKED:
         visible = visible_pairs(tile, entry, site, context, MODS, KEY_ROWS)
         if MODS[GLUON] and not KEY_ROWS and (MODS[FIRST_VISIBLE] is not None or MODS[MASK] is not None):
@@ -145,7 +158,7 @@ def tile_scores(product, tile, entry, site, context, MODS, MASKED: tl.constexpr,
 
 @triton.jit
 def exponential(scores, base, tile, MODS):
-    """exp(score - base), with each in the form that this file keeps it in."""
+    """The backward's weights, from `rows.prepare_backward`'s base."""
     if MODS[BASE_2]:
         return tl.exp2(scores * (tile[0][0] * LOG2E) - base)
     else:
@@ -153,44 +166,105 @@ def exponential(scores, base, tile, MODS):
 
 
 @triton.jit
-def raise_peak(largest, peak, tile, MODS):
-    """From a tile's largest scores: the base for `exponential`, the factor for earlier weights, and the new peak."""
+def power_of_two_above(factor):
+    return ((factor.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def huge_score(gain):
+    """The FMA does not round its product, and the base is rounded. Beyond this the difference could overflow a weight,
+    so the weights are taken relative to the maximum itself."""
+    return 2.0**28 / power_of_two_above(gain * LOG2E)
+
+
+@triton.jit
+def no_scores_yet(zeros, gain, MODS):
+    """The `running` of a softmax that has not begun. It is finite, so the loop needs no test for an empty row."""
     if MODS[BASE_2]:
-        factor = tile[0][0] * LOG2E
-        if MODS[SCORE] is not None:  # far tiles can have huge scores, whose peak must not be rounded down
-            factor *= tl.where(largest < 0, 1 - 2.0**-22, 1 + 2.0**-22)
-        largest *= factor
-    unit: tl.constexpr = 1.0 if MODS[BASE_2] else LOG2E
-    new_peak = tl.maximum(peak, largest)
-    base = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-    return base, tl.exp2((peak - base) * unit), new_peak
+        return zeros + LOWEST / tl.maximum(2 * power_of_two_above(gain * LOG2E), 1.0), zeros + LOWEST
+    else:
+        return zeros + LOWEST, zeros + LOWEST
 
 
 @triton.jit
-def softmax_step(scores, peak, total, tile, MODS):
-    """Take one more tile into a running softmax. Returns the weights, the factor for earlier ones, peak and total."""
-    base, decay, peak = raise_peak(tl.max(scores, 1), peak, tile, MODS)
-    weights = exponential(scores, base[:, None], tile, MODS)
-    return weights, decay, peak, total * decay + tl.sum(weights, 1)
+def raise_maximum(largest, running, gain, MODS):
+    """From a tile's largest scores: the new `running`, and the factor for earlier weights."""
+    maximum = tl.maximum(running[0], largest)
+    if MODS[BASE_2]:
+        base = tl.fma(maximum, gain * LOG2E, 0.0)  # a plain product would be fused into the next line
+        return (maximum, base), tl.exp2(running[1] - base)
+    else:
+        return (maximum, maximum), tl.exp2((running[0] - maximum) * LOG2E)
 
 
 @triton.jit
-def finish_rows(stats, first, q, peak, total, site, IN_BASE_2: tl.constexpr):
-    """Store lse and the maximum score, in base e. Returns the factor that normalises the output.
+def running_weights(scores, running, gain, MODS):
+    """A huge row's factor is raised to a power of two, which rounds nothing. Its unequal scores are 8 apart anyway."""
+    if MODS[BASE_2]:
+        factor = tl.where(tl.abs(running[0]) > huge_score(gain), power_of_two_above(gain * LOG2E), gain * LOG2E)
+        # The FMA takes `* -1` for free, where Triton's minus sign is a subtraction from 0.
+        return tl.exp2(tl.fma(scores, factor[:, None], tl.fma(running[0], factor, 0.0)[:, None] * -1))
+    else:
+        return tl.exp2((scores - running[0][:, None]) * LOG2E)
 
-    `stats` are those two, and then the sinks if there are any.
+
+@triton.jit
+def softmax_step(scores, running, total, gain, MODS):
+    """Take one more tile into a softmax. Returns the weights, the factor for earlier ones, `running` and the total."""
+    running, decay = raise_maximum(tl.max(scores, 1), running, gain, MODS)
+    weights = running_weights(scores, running, gain, MODS)
+    return weights, decay, running, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def row_maximum(running, total, gain, MODS):
+    """The largest score with its gain, and the factor that makes the weights relative to that."""
+    maximum, factor = running[0], 1.0
+    if MODS[BASE_2]:
+        factor = tl.where(tl.abs(maximum) > huge_score(gain), 1.0, tl.exp2(-tl.fma(maximum, gain * LOG2E, -running[1])))
+        maximum *= gain
+    maximum = tl.where(total == 0, float("-inf"), maximum)
+    if MODS[READS_OUTSIDE] is not None:
+        maximum = tl.where(running[0] == FAULTY_SCORE, FAULTY_SCORE, maximum)
+    return maximum, factor
+
+
+@triton.jit
+def finish_rows(stats, first, q, maximum, total, site):
+    """Store each row's statistics, from a total that is relative to its maximum. Returns what normalises the output.
+
+    `stats` are those of `problem.Results`, and then the sinks if there are any.
     """
-    UNIT: tl.constexpr = LN2 if IN_BASE_2 else 1.0  # of the peak, in base e
-    offsets, share = first + q, 1.0
-    tl.store(stats[1] + offsets, peak * UNIT, mask=q < site[2])
-    if len(stats) > 2:
-        sink = tl.load(stats[2] + site[1]) * (1 / UNIT)
-        top = tl.maximum(peak, sink)
-        top = tl.where(top == float("-inf"), 0.0, top)
-        share = tl.exp2((peak - top) * (UNIT / LN2))
-        peak, total = top, total * share + tl.exp2((sink - top) * (UNIT / LN2))
-    tl.store(stats[0] + offsets, peak * UNIT + tl.log2(total) * LN2, mask=q < site[2])
+    offsets, share, top = first + q, 1.0, tl.maximum(maximum, LOWEST)
+    tl.store(stats[1] + offsets, maximum, mask=q < site[2])
+    if len(stats) > 3:
+        sink = tl.load(stats[3] + site[1])
+        share = tl.exp2((top - tl.maximum(top, sink)) * LOG2E)
+        top = tl.maximum(top, sink)
+        total = total * share + tl.exp2((sink - top) * LOG2E)
+    log_sum = tl.log2(total) * LN2
+    tl.store(stats[0] + offsets, top + log_sum, mask=q < site[2])
+    tl.store(stats[2] + offsets, log_sum, mask=q < site[2])
     return tl.where(total == 0.0, 0.0, share / total)
+
+
+@triton.jit
+def has_extremes(extremes, sizes, item, b, h):
+    return tl.load(extremes[1] + (h if len(item) > 3 else b * sizes[1] + h)) != 0
+
+
+@triton.jit
+def less_maximum(scores, maxima, tile):
+    """For the extreme rows. Each score is rounded as the maximum was, and may have come out a little above it."""
+    gain = tile[0][0]
+    return tl.where(maxima == 0, scores, (tl.minimum(scores * gain, maxima) - maxima) * (1 / gain))
+
+
+@triton.jit
+def unless_saturated(d_weights, base):
+    """A base of 0 marks an extreme row with one weight of 1. Its dP and delta would cancel but for their rounding,
+    which the scale or the mod may then multiply by a billion. So both are left out."""
+    return tl.where(base == 0, 0.0, d_weights)
 
 
 @triton.jit
@@ -198,7 +272,7 @@ def through_mod(grad, product, weights, tile, context, MODS, MASKED: tl.constexp
     if MODS[SCORE_GRADIENT] is not None:
         grad = MODS[SCORE_GRADIENT](product, grad, tile[0], tile[1], context[0], context[1], not MASKED)
         grad = tl.broadcast(grad, product)[0]
-        if MASKED:
+        if MASKED and not (MODS[TAME] and MODS[LINEAR]):
             grad = tl.where(weights == 0.0, 0.0, grad)
     return grad
 

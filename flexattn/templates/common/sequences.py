@@ -62,8 +62,20 @@ def stated_length(offsets, b, count):
 
 
 @triton.jit
+def check_offsets(side, b, count):
+    lengths, starts, total = side
+    first, end = offset_at(lengths, b, count), offset_at(lengths, b + 1, count)
+    start, limit = offset_at(starts, b, count), offset_at(starts, b + 1, count)
+    tl.device_assert((first <= end) & (start <= limit), "flexattn: cu_seqlens falls, but offsets must never decrease")
+    inside = (tl.minimum(first, start) >= 0) & (tl.maximum(end, limit) <= total)
+    tl.device_assert(inside, "flexattn: cu_seqlens must lie within the tokens given")
+    tl.device_assert(end - first <= limit - start, "flexattn: padded cu_seqlens leave a sequence too little room")
+
+
+@triton.jit
 def safe_span(side, b, count, floor):
-    """Starts and lengths that stay inside the tensor and never overlap, whatever the offsets hold."""
+    """Starts and lengths that stay inside the tensor and never overlap, even where assertions are compiled out."""
+    check_offsets(side, b, count)
     lengths, starts, total = side
     start = tl.associative_scan(tl.minimum(tl.maximum(offset_at(starts, b, count), floor), total), 0, larger)
     end = tl.minimum(tl.maximum(offset_at(starts, b + 1, count), start), total)
@@ -76,6 +88,7 @@ def span_of(side, b, count, floor):
         return b.to(tl.int64), tl.where(b < count, side[0], 0).to(tl.int64)
     elif len(side) == 2:  # (lengths, the longest allowed): a paged cache
         lengths = tl.load(side[0] + b, mask=b < count, other=0).to(tl.int64)
+        tl.device_assert((lengths >= 0) & (lengths <= side[1]), "flexattn: kv_lens is beyond the room in page_table")
         return b.to(tl.int64), tl.minimum(tl.maximum(lengths, 0), side[1])
     else:
         return safe_span(side, b, count, floor)
@@ -108,6 +121,7 @@ def lay_out(table, queries, keys, built, TILES, KEY_ROWS: tl.constexpr, CHUNK: t
             blocks = tl.cdiv(height, built[3]) * tl.cdiv(width, built[4])
             first_state, states = running_sum(blocks, states)
             fits = (height == q_len) & (width == kv_len) & (first_state <= built[2] - blocks)
+            tl.device_assert(fits, "flexattn: block_mask was built for other lengths; build a mask for these offsets")
             first_state = tl.where(fits, first_state, -1)
         rows = tl.cdiv(kv_len if KEY_ROWS else q_len, TILES[0])
         columns = tl.cdiv(q_len if KEY_ROWS else kv_len, TILES[1])

@@ -13,14 +13,17 @@ import triton.language as tl
 
 from flexattn.templates.common.rows import row_pointers, whole_rows
 from flexattn.templates.common.scores import (
-    BASE_2,
+    FAULTY_SCORE,
     FIRST_VISIBLE,
     LAST_VISIBLE,
     MASK,
     PARTIAL,
+    READS_OUTSIDE,
     across,
+    no_scores_yet,
     pair_states,
     place_of,
+    row_maximum,
     softmax_step,
     steady_terms,
     tile_scores,
@@ -56,8 +59,8 @@ def attention_decode(
     queries = tl.load(head_pointers(query, slabs[0], rows[0], rows[1]), mask=whole_rows(query, rows[2]), other=0.0)
     held = (queries, head_scale(scales[0], kv_h))
 
-    peak = tl.full([ROWS], float("-inf"), tl.float32)
-    state = (tl.zeros([ROWS, value[6]], tl.float32), peak, tl.zeros_like(peak))
+    total = tl.zeros([ROWS], tl.float32)
+    state = (tl.zeros([ROWS, value[6]], tl.float32), no_scores_yet(total, own[0][0], MODS), total)
     low, high = tiles_in_range(own, site, context, MODS, TILE)
     if len(context[2]) > 1 or MODS[MASK] is not None:
         for start in range(low + split, high, splits * ROUND):
@@ -69,9 +72,13 @@ def attention_decode(
         turns = (low + split, splits, tl.cdiv(tl.maximum(high - low - split, 0), splits))
         state = take_tiles(state, turns, held, (key, value, pages, kv_rows), own, site, context, MODS, TILE, PRECISION)
 
-    state = (state[0] * head_scale(scales[1], kv_h), state[1], state[2])
+    maximum, factor = row_maximum(state[1], state[2], own[0][0], MODS)
+    if MODS[READS_OUTSIDE] is not None:
+        tl.device_assert(maximum != FAULTY_SCORE, "flexattn: score_mod reads a tensor out of range at a visible pair")
+    factor += tl.zeros_like(maximum)
+    state = (state[0] * (factor * head_scale(scales[1], kv_h))[:, None], maximum, state[2] * factor)
     if splits == 1:
-        finish_heads(out, stats, state, rows, slabs[0], site, sizes, PACKED, MODS[BASE_2])
+        finish_heads(out, stats, state, rows, slabs[0], site, sizes, PACKED)
     else:
         places = part_rows(share, walk, split, tl.arange(0, ROWS), ROWS)
         tl.store(parts[0] + places[:, None] * value[6] + tl.arange(0, value[6]), state[0], mask=rows[2][:, None])
@@ -131,7 +138,7 @@ def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.conste
 @triton.jit
 def take_tiles(state, turns, held, source, own, site, context, MODS, TILE: tl.constexpr, PRECISION: tl.constexpr):
     """`turns` is (the first tile, the distance between tiles, how many to take), and then perhaps which, as bits."""
-    result, peak, total = state
+    result, running, total = state
     queries, k_scale = held
     # Each turn's place and pages are found a turn ahead, which lets the compiler prefetch the tiles that they name.
     first, bits = next_tile(turns, 0, turns[-1], TILE)
@@ -152,10 +159,11 @@ def take_tiles(state, turns, held, source, own, site, context, MODS, TILE: tl.co
             states = pair_states(own[1][0], probes, site, context).to(tl.int32)
             visible = visible & (states != 0)
         scores = tile_scores(product, tile, states, site, without_states(context), MODS, True, False)
-        weights, decay, peak, total = softmax_step(tl.where(visible, scores, float("-inf")), peak, total, tile, MODS)
+        scores = tl.where(visible, scores, float("-inf"))
+        weights, decay, running, total = softmax_step(scores, running, total, own[0][0], MODS)
         result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision=PRECISION)
         first, entries = next_first, next_entries
-    return result, peak, total
+    return result, running, total
 
 
 @triton.jit
@@ -182,7 +190,7 @@ def page_entries(pages, site, first, TILE: tl.constexpr):
 
 @triton.jit
 def load_tile(key, value, pages, rows, entries, first, site, context, DTYPE: tl.constexpr, TILE: tl.constexpr):
-    """Keys and values, and which are there. The others are 0: padding, and the keys of a page that does not exist."""
+    """Keys and values, and which are there. The others are 0: padding, and the keys of a page that is -1 or wrong."""
     kv = first + tl.arange(0, TILE)
     present = kv < site[3]
     if len(context[3]) > 1:

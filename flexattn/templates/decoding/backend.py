@@ -5,20 +5,20 @@ from typing import Any, NamedTuple
 import torch
 
 from flexattn.inductor import codegen, tiles
-from flexattn.inductor.launcher import Literal, Template
+from flexattn.inductor.launcher import Literal, Template, new_buffer
 from flexattn.inductor.target import Target
 from flexattn.options import MOST_SPLITS
 from flexattn.sparsity.states import count_blocks
-from flexattn.templates import packing, planning, row_passes, tabulation
+from flexattn.templates import packing, planning, read_checks, row_passes, tabulation
 from flexattn.templates.decoding.attend import attention_decode
-from flexattn.templates.decoding.splits import merge_parts, share_out
+from flexattn.templates.decoding.splits import PAGES_AT_ONCE, merge_parts, share_out
 from flexattn.templates.packing import Table
 from flexattn.templates.portable.backend import demand_of, precision_of
 from flexattn.templates.problem import Problem, Results
 from flexattn.templates.row_passes import padded_width, strided
 
-_SHARE_OUT = Template(share_out, aligned=())
-_DECODE = Template(attention_decode, aligned=("query", "key", "value", "out", "parts"))
+_SHARE_OUT = Template(share_out, aligned=(), asserts=True)
+_DECODE = Template(attention_decode, aligned=("query", "key", "value", "out", "parts"), asserts=True)
 _MERGE = Template(merge_parts, aligned=("out", "parts"))
 
 _ROLE = codegen.Kernel(key_rows=False)
@@ -40,19 +40,21 @@ class _Sharing(NamedTuple):
 
 
 def forward(problem: Problem, results: Results) -> None:
-    mods, target = tabulation.prepare(problem), problem.target
+    mods = read_checks.before_forward(problem, tabulation.prepare(problem), results, decodes=True)
+    target, cache = problem.target, _cache_arguments(problem, problem.target)
     kv_heads, packed = problem.key.shape[1], problem.is_packed
     rows = problem.query.shape[2] * (problem.query.shape[1] // kv_heads)
     mean_rows = count_blocks(rows, max(1, problem.extent.batch) if packed else 1)
     demand = demand_of(problem, mods, _ROLE)
     tiling = tiles.choose_for_decoding(mean_rows, problem.is_paged, target, demand, problem.tuning)
-    sharing, bound = _share(problem, rows, tiling, target), mods.for_kernel(_ROLE)
+    sharing, bound = _share(problem, rows, tiling, cache["pages"]), mods.for_kernel(_ROLE)
     part_rows = max(1, sharing.parts) * kv_heads * tiling.rows
     lanes = count_blocks(min(rows, tiling.rows), sharing.splits)
+    widths = (padded_width(problem.value), 2)
     shared: dict[str, Any] = {
         "out": strided(results.out, packed),
         "stats": row_passes.stats_of(problem, results),
-        "parts": tuple(results.lse.new_empty(part_rows, width) for width in (padded_width(problem.value), 2)),
+        "parts": tuple(new_buffer((part_rows, width), torch.float32, results.lse.device) for width in widths),
         "sizes": planning.sizes_of(problem),
         "walk": (kv_heads, int(problem.bottom_right), sharing.splits, lanes),
         "table": sharing.table,
@@ -64,37 +66,33 @@ def forward(problem: Problem, results: Results) -> None:
         bound.source,
         {"num_warps": tiling.warps, "num_stages": tiling.stages},
         query=strided(problem.query, packed),
-        **_cache_arguments(problem, target),
+        **cache,
         context=planning.context_of(problem, bound.operands, looks_up_states=True),
         TILE=tiling.columns,
         PRECISION=precision_of(problem),
         **shared,
     )
     if sharing.parts:
-        _MERGE.launch(sharing.parts * kv_heads * lanes, None, {"num_warps": 4}, BASE_2=mods.simplified.base_2, **shared)
+        _MERGE.launch(sharing.parts * kv_heads * lanes, None, {"num_warps": 4}, **shared)
     if packed:
         row_passes.clear_padding(sharing.table, [results.out], stats=shared["stats"])
 
 
-def _share(problem: Problem, rows: int, tiling: tiles.Tiling, target: Target) -> _Sharing:
+def _share(problem: Problem, rows: int, tiling: tiles.Tiling, pages: tuple[Any, ...]) -> _Sharing:
     """One wave of programs, unless the tiles of rows are more than that."""
-    (batch, heads, q_len, _), kv_heads, sequences = problem.query.shape, problem.key.shape[1], problem.extent.batch
+    (batch, heads, _, _), kv_heads, sequences = problem.query.shape, problem.key.shape[1], problem.extent.batch
     row_tiles = rows // tiling.rows + sequences if problem.is_packed else batch * count_blocks(rows, tiling.rows)
-    budget, fewest = _RESIDENT * target.processors // kv_heads, count_blocks(_FEWEST_KEYS, tiling.columns)
+    budget, fewest = _RESIDENT * problem.target.processors // kv_heads, count_blocks(_FEWEST_KEYS, tiling.columns)
     if "SPLIT_KV" in problem.tuning:
         budget, fewest = problem.tuning["SPLIT_KV"] * row_tiles, 1
     room = problem.extras.key_room(problem.key)
     if not (problem.is_packed or problem.is_paged):
         splits = max(1, min(budget // row_tiles, count_blocks(room, tiling.columns) // fewest, MOST_SPLITS))
         return _Sharing(row_tiles * splits, row_tiles * splits * (splits > 1), splits, ())
-    given = packing.table_arguments(problem.query, sequences, problem.blocks)
-    given["queries"], given["keys"] = (q_len,), ()
-    if problem.offsets is not None:
-        given["queries"], given["keys"] = packing.sides_of(problem.offsets, (q_len, room))
-    if problem.extras.kv_lens is not None:
-        given["keys"] = (problem.extras.kv_lens.contiguous(), room)
-    sizes = (heads // kv_heads, budget, fewest)
-    _SHARE_OUT.launch(1, None, {"num_warps": 4}, **given, sizes=sizes, TILES=(tiling.rows, tiling.columns))
+    given = packing.table_arguments(packing.sides_of_problem(problem), sequences, problem.blocks)
+    given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
+    runs = count_blocks(room // problem.key.shape[2], PAGES_AT_ONCE.value) if pages else 0
+    _SHARE_OUT.launch(1 + sequences * runs, None, {"num_warps": 4}, **given)
     return _Sharing(row_tiles + budget, budget * (budget > 1), 2, given["table"])
 
 

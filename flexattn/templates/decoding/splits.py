@@ -6,7 +6,7 @@ The rows of a key head are its sequence's queries, each with all the query heads
     sizes  as in `common.schedule`
     walk   (key heads, whether the alignment is bottom-right, the splits of a dense batch)
     table  as in `common.sequences`, for a packed batch or a paged cache; its last three fields are those below
-    parts  what a program leaves if it is one of several: (unnormalised results, each row's peak and total)
+    parts  what a program leaves if it is one of several: (unnormalised results, each row's maximum and total)
     share  (b, key head, tile of rows, split, splits, the number of the tile's first part)
 """
 
@@ -35,6 +35,7 @@ FIRST_PROGRAM = tl.constexpr(6)
 SPLITS = tl.constexpr(7)
 
 MOST = tl.constexpr(MOST_SPLITS)
+PAGES_AT_ONCE = tl.constexpr(1024)
 
 
 @triton.jit
@@ -45,8 +46,25 @@ def tiles_of(table, b, group, TILES):
 
 
 @triton.jit
-def share_out(table, queries, keys, built, sizes, TILES, CHUNK: tl.constexpr):
-    """One program fills the table. Sequences get the `budget` of parts in proportion to their work."""
+def check_pages(number, pages, keys):
+    """One run of one sequence's entries. Those beyond its length may hold anything."""
+    runs = tl.cdiv(keys[1] // pages[3], PAGES_AT_ONCE)
+    b, entry = number // runs, number % runs * PAGES_AT_ONCE + tl.arange(0, PAGES_AT_ONCE)
+    page = tl.load(pages[0] + b.to(tl.int64) * pages[1] + entry, mask=entry < keys[1] // pages[3], other=-1)
+    fine = (entry * pages[3] >= tl.load(keys[0] + b)) | ((page >= -1) & (page < pages[2]))
+    tl.device_assert(fine, "flexattn: page_table names a page that is not in the cache")
+
+
+@triton.jit
+def share_out(table, queries, keys, built, pages, sizes, TILES, CHUNK: tl.constexpr):
+    """The first program fills the table, and meanwhile any others check the `pages`, which `attend` describes.
+
+    Sequences get the `budget` of parts in proportion to their work.
+    """
+    if len(pages) > 1:
+        if tl.program_id(0) > 0:
+            check_pages(tl.program_id(0) - 1, pages, keys)
+            return
     group, budget, fewest_tiles = sizes
     lay_out(table, queries, keys, built, TILES, False, CHUNK)
     tl.debug_barrier()
@@ -121,20 +139,19 @@ def part_rows(share, walk, splits, offsets, ROWS: tl.constexpr):
 
 
 @triton.jit
-def finish_heads(out, stats, state, rows, slab, site, sizes, PACKED: tl.constexpr, BASE_2: tl.constexpr):
+def finish_heads(out, stats, state, rows, slab, site, sizes, PACKED: tl.constexpr):
     result, peak, total = state
     q, h, real = rows
     first = first_statistic(sizes, (slab, h), PACKED)
-    factor = finish_rows(stats, first, tl.where(real, q, site[2]), peak, total, (site[0], h, site[2]), BASE_2)
+    factor = finish_rows(stats, first, tl.where(real, q, site[2]), peak, total, (site[0], h, site[2]))
     result = (result * factor[:, None]).to(out[0].dtype.element_ty)
     tl.store(head_pointers(out, slab, q, h), result, mask=whole_rows(out, real))
 
 
 @triton.jit
-def merge_parts(out, stats, parts, sizes, walk, table, ROWS: tl.constexpr, PACKED: tl.constexpr, BASE_2: tl.constexpr):
+def merge_parts(out, stats, parts, sizes, walk, table, ROWS: tl.constexpr, PACKED: tl.constexpr):
     """A tile has `walk[3]` programs for each of its parts, and each of them takes one row of all the parts."""
     CHUNK: tl.constexpr = min(64, 8192 // out[6])
-    UNIT: tl.constexpr = 1.0 if BASE_2 else LOG2E
     share, site, slabs = locate_share(tl.program_id(0) // walk[3], sizes, walk, table, FIRST_PART, ROWS)
     offset = tl.program_id(0) % walk[3] * share[4] + share[3]
     if (offset < ROWS) & (share[2].to(tl.int64) * ROWS + offset < site[2].to(tl.int64) * sizes[5]):
@@ -148,8 +165,8 @@ def merge_parts(out, stats, parts, sizes, walk, table, ROWS: tl.constexpr, PACKE
             results = tl.load(parts[0] + rows[:, None] * out[6] + tl.arange(0, out[6]), mask=there[:, None], other=0.0)
             new_peak = tl.maximum(peak, tl.max(peaks, 0))
             base = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-            decay, weights = tl.exp2((peak - base) * UNIT), tl.exp2((peaks - base) * UNIT)
+            decay, weights = tl.exp2((peak - base) * LOG2E), tl.exp2((peaks - base) * LOG2E)
             result = result * decay[:, None] + tl.sum(results * weights[:, None], 0)[None, :]
             peak, total = new_peak, total * decay + tl.sum(totals * weights, 0)
         own = rows_at(offset + tl.arange(0, 1), share, site, sizes, ROWS)
-        finish_heads(out, stats, (result, peak, total), own, slabs[0], site, sizes, PACKED, BASE_2)
+        finish_heads(out, stats, (result, peak, total), own, slabs[0], site, sizes, PACKED)

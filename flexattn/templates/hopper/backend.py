@@ -12,7 +12,7 @@ from flexattn.inductor.ir import BOTH, ancestors
 from flexattn.inductor.launcher import Template
 from flexattn.inductor.simplify import BY_PAIR, GENERAL, Simplified
 from flexattn.sparsity.states import count_blocks
-from flexattn.templates import fixed_point, planning, row_passes, tabulation
+from flexattn.templates import fixed_point, planning, read_checks, row_passes, tabulation
 from flexattn.templates.hopper.backward import hopper_backward
 from flexattn.templates.hopper.descriptors import describe, describe_row_terms, product_depth, tile_width
 from flexattn.templates.hopper.dkdv import hopper_dkdv
@@ -47,11 +47,12 @@ _ENOUGH_ITEMS, _FEWEST_QUERIES = 8, 4096
 
 
 def forward(problem: Problem, results: Results) -> None:
-    mods = tabulation.prepare(problem)
+    mods = read_checks.before_forward(problem, tabulation.prepare(problem), results)
     tiles, stats = _forward_tiles(problem, mods.simplified), row_passes.stats_of(problem, results)
     out = describe(results.out, _NARROW, problem.is_packed)
     table = _launch_resident(_FORWARD, problem, mods, tiles, out=out, stats=stats, GROUPS=tiles[0] // _NARROW)
     row_passes.clear_padding(table, [results.out], stats=stats)
+    read_checks.after_forward(mods, results)
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
@@ -80,14 +81,14 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
     (tile_q, tile_kv), packed = _backward_tiles(problem, mods.simplified), problem.is_packed
     work = planning.schedule(problem, mods, tile_q, tile_kv, Kernel(True, True, _spare_tiles(problem)))
-    dq_sum = gradients.lse.new_zeros(problem.query.shape) if tile_kv == _WIDE else None
-    row_terms = row_passes.prepare(problem, gradients, mods, work.table)
+    dq_sum = gradients.log_sums.new_zeros(problem.query.shape) if tile_kv == _WIDE else None
+    of_rows = row_passes.prepare(problem, gradients, mods, work.table)
     grad_out = describe(gradients.grad_out, tile_q, packed)  # for both passes, since it may take a copy
     if dq_sum is None:
-        given = {"grad_out": grad_out, "row_terms": row_terms, "dq": describe(gradients.dq, _NARROW, packed)}
+        given = {"grad_out": grad_out, **of_rows, "dq": describe(gradients.dq, _NARROW, packed)}
         table = _launch_resident(_DQ, problem, mods, (_NARROW, _NARROW), **given)
         row_passes.clear_padding(table, [gradients.dq])
-        fixed_point.choose_units(mods, gradients.lse.numel())
+        fixed_point.choose_units(mods, gradients.log_sums.numel())
     particular: dict[str, Any]
     if _has_wide_heads(problem):
         template, options, particular = _DKDV, _options(sharing=1), {"DEPTH": product_depth(problem.key)}
@@ -106,7 +107,8 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
         value=describe(work.value, tile_kv, packed, problem.has_short_blocks),
         dk=describe(gradients.dk, tile_kv, packed),
         dv=describe(gradients.dv, tile_kv, packed),
-        row_terms=tuple(describe_row_terms(terms, tile_q) for terms in row_terms),
+        row_terms=tuple(describe_row_terms(terms, tile_q) for terms in of_rows["row_terms"]),
+        extremes=of_rows["extremes"],
         **particular,
         **work.arguments,
     )

@@ -30,12 +30,15 @@ from flexattn.templates.common.scores import (
     down,
     exponential,
     gradient_factor,
+    has_extremes,
+    less_maximum,
     new_sums,
     place_of,
     product_gradient,
     steady_terms,
     tile_scores,
     tile_terms,
+    unless_saturated,
 )
 from flexattn.templates.hopper.diagonals import add_diagonals
 from flexattn.templates.hopper.ring import (
@@ -95,7 +98,9 @@ class Exchange(NamedTuple):
 
 
 @gluon.jit
-def hopper_backward(query, key, value, grad_out, row_terms, dq_sum, dk, dv, sizes, walk, plan, items, context, MODS):
+def hopper_backward(
+    query, key, value, grad_out, row_terms, extremes, dq_sum, dk, dv, sizes, walk, plan, items, context, MODS
+):
     if len(items) > 1:
         if not has_rows(gl.program_id(0), items, True):
             return
@@ -105,7 +110,7 @@ def hopper_backward(query, key, value, grad_out, row_terms, dq_sum, dk, dv, size
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (compute, (shared, (0,), (dk, dv), sizes, walk, plan, items, context, MODS, 0)),
+                (compute, (shared, (0,), (dk, dv), extremes, sizes, walk, plan, items, context, MODS, 0)),
                 (load, (shared, query, key, value, grad_out, row_terms, sizes, walk, plan, items, context)),
             ],
             [1],
@@ -120,8 +125,8 @@ def hopper_backward(query, key, value, grad_out, row_terms, dq_sum, dk, dv, size
         )
         gl.warp_specialize(
             [
-                (compute, (shared, exchange, (dk,), sizes, walk, plan, items, context, MODS, 0)),
-                (compute, (shared, exchange, (dv,), sizes, walk, plan, items, context, MODS, 1)),
+                (compute, (shared, exchange, (dk,), extremes, sizes, walk, plan, items, context, MODS, 0)),
+                (compute, (shared, exchange, (dv,), extremes, sizes, walk, plan, items, context, MODS, 1)),
                 (load, (shared, query, key, value, grad_out, row_terms, sizes, walk, plan, items, context)),
             ],
             [4, 1],
@@ -210,8 +215,39 @@ def add_dq(part, exchange, q_rows, first, GROUP: gl.constexpr):
 
 
 @gluon.jit
+def tile_weights(scores, bases, maxima, entry, tile, MODS):
+    """`maxima` points to the head's, in the loop for a head with extreme rows. Otherwise it is None."""
+    TILE_Q: gl.constexpr = bases.shape[0]
+    COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, accumulator_layout(TILE_Q))
+    if maxima is not None:
+        own = gl.load(maxima + (entry >> 1) * TILE_Q + gl.arange(0, TILE_Q, COLUMN_LAYOUT))
+        scores = less_maximum(scores, own[None, :], tile)
+    return exponential(scores, bases.load(COLUMN_LAYOUT)[None, :], tile, MODS)
+
+
+@gluon.jit
+def tile_spread(d_weights, shared, slot, maxima, kept, context):
+    COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, d_weights.type.layout)
+    if maxima is not None:
+        d_weights = unless_saturated(d_weights, shared.lse.index(slot).load(COLUMN_LAYOUT)[None, :])
+    return spread_of(d_weights, shared.delta.index(slot).load(COLUMN_LAYOUT)[None, :], kept, context)
+
+
+@gluon.jit
+def loop_ends(extremes, sizes, walk, plan, item, b, h):
+    """A handle for `entry_at`, the head's maxima, and where the loops for masked, extreme and plain tiles end."""
+    visits, masked, count = visits_of(plan, walk, item, b, h)
+    extreme = has_extremes(extremes, sizes, item, b, h)
+    return (
+        visits,
+        extremes[0] + first_row_term(sizes, item, b, h),
+        (gl.where(extreme, 0, masked), gl.where(extreme, count, masked), count),
+    )
+
+
+@gluon.jit
 def visit(
-    state, begin, end, visits, shared, exchange, q_rows, own, site, context, MODS,
+    state, begin, end, visits, shared, exchange, q_rows, own, maxima, site, context, MODS,
     GROUP: gl.constexpr, MASKED: gl.constexpr,
 ):  # fmt: skip
     TILE_Q: gl.constexpr = shared.lse.shape[1]
@@ -228,20 +264,23 @@ def visit(
         queries = take(shared.q, step)
         product = start_product((own_rows(keys, GROUP),), queries)
         grads = take(shared.grads, step)
-        d_weights = start_product((own_rows(matrix(shared.v, zero), GROUP),), grads)
+        if maxima is None:
+            d_weights = start_product((own_rows(matrix(shared.v, zero), GROUP),), grads)
         q = across((entry >> 1) * TILE_Q, gl.arange(0, TILE_Q, COLUMN_LAYOUT))
         place = place_of(q, kv, site, True)
         tile = (tile_terms(terms, place, context, MODS, MASKED), place, q[0])
         kept = kept_pairs(place, site, context)
-        product = warpgroup_mma_wait(1, deps=[product])
+        product = warpgroup_mma_wait(1 if maxima is None else 0, deps=[product])
 
         scores = tile_scores(product, tile, entry, site, context, MODS, MASKED, True)
-        weights = exponential(scores, shared.lse.index(slot).load(COLUMN_LAYOUT)[None, :], tile, MODS)
+        weights = tile_weights(scores, shared.lse.index(slot), maxima, entry, tile, MODS)
         rounded_weights = only_kept(weights, kept, context).to(keys.dtype)
         rounded_weights = gl.convert_layout(rounded_weights, left_layout(d_values.shape[1]))
         factor = gradient_factor(product, weights, tile, context, MODS, MASKED)
+        if maxima is not None:  # until now they had its registers
+            d_weights = start_product((own_rows(matrix(shared.v, zero), GROUP),), grads)
         d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-        spread = spread_of(d_weights, shared.delta.index(slot).load(COLUMN_LAYOUT)[None, :], kept, context)
+        spread = tile_spread(d_weights, shared, slot, maxima, kept, context)
         sums = add_capture_gradients(sums, weights, spread, product, tile, context, MODS, MASKED, add_diagonals)
         d_product = product_gradient(factor, spread, product, tile, context, MODS, MASKED).to(keys.dtype)
 
@@ -273,7 +312,7 @@ def meet(barrier, PHASE: gl.constexpr):
 
 
 @gluon.jit
-def compute(shared, exchange, results, sizes, walk, plan, items, context, MODS, GROUP: gl.constexpr):
+def compute(shared, exchange, results, extremes, sizes, walk, plan, items, context, MODS, GROUP: gl.constexpr):
     """`results` are the ones of dk and dv that this group sends off."""
     item = locate(gl.program_id(0), sizes, walk, plan, items, True)
     first_key = item[2] * height_of(shared.k.shape)
@@ -283,12 +322,13 @@ def compute(shared, exchange, results, sizes, walk, plan, items, context, MODS, 
     state = (step, new_accumulator(width_of(shared.k.shape)), new_accumulator(width_of(shared.v.shape)))
     for reader in range(sizes[7]):
         b, h = reader_of(sizes, item, reader)
-        visits, masked, count = visits_of(plan, walk, item, b, h)
+        visits, maxima, ends = loop_ends(extremes, sizes, walk, plan, item, b, h)
         site, q_rows = real_site(site_of(sizes, item, b, h), first_key, context), query_rows(sizes, item, b, h)
         own, run = (kv, steady_terms(kv, site, context, MODS, True)), state + (new_sums(kv, MODS),)
         mbarrier.wait(shared.loaded.index(0), 0)
-        run = visit(run, 0, masked, visits, shared, exchange, q_rows, own, site, context, MODS, GROUP, True)
-        run = visit(run, masked, count, visits, shared, exchange, q_rows, own, site, context, MODS, GROUP, False)
+        run = visit(run, 0, ends[0], visits, shared, exchange, q_rows, own, None, site, context, MODS, GROUP, True)
+        run = visit(run, *ends[:2], visits, shared, exchange, q_rows, own, maxima, site, context, MODS, GROUP, True)
+        run = visit(run, *ends[1:], visits, shared, exchange, q_rows, own, None, site, context, MODS, GROUP, False)
         add_carried(run[3], kv, site, context, MODS)
         state = run[:3]
 

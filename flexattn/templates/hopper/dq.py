@@ -17,10 +17,13 @@ from flexattn.templates.common.scores import (
     down,
     exponential,
     gradient_factor,
+    has_extremes,
+    less_maximum,
     new_sums,
     product_gradient,
     steady_terms,
     tile_scores,
+    unless_saturated,
 )
 from flexattn.templates.hopper.feeding import announced, load, new_shared, release_queries, send_result
 from flexattn.templates.hopper.forward import open_tile
@@ -46,12 +49,13 @@ TILE = GROUP_ROWS
 
 @gluon.jit
 def hopper_dq(
-    query, key, value, grad_out, row_terms, dq, drawn, sizes, walk, plan, items, context, DEPTH: gl.constexpr, MODS
-):
+    query, key, value, grad_out, row_terms, extremes, dq, drawn, sizes, walk, plan, items, context,
+    DEPTH: gl.constexpr, MODS,
+):  # fmt: skip
     shared = new_shared((query, grad_out), key, value, dq, 1)
     gl.warp_specialize(
         [
-            (compute, (shared, row_terms, dq, sizes, walk, plan, items, context, MODS, DEPTH)),
+            (compute, (shared, row_terms, extremes, dq, sizes, walk, plan, items, context, MODS, DEPTH)),
             (load, (shared, (query, grad_out), key, value, drawn, sizes, walk, plan, items, context)),
         ],
         [1],
@@ -66,11 +70,12 @@ def own_tiles(shared, zero, DEPTH: gl.constexpr):
 
 @gluon.jit
 def visit(state, begin, end, visits, held, shared, own, site, context, MODS, DEPTH: gl.constexpr, MASKED: gl.constexpr):
-    """`held` is the rows' lse and delta, and then the queries and the output's gradient if those are in registers."""
+    """`held` is the rows' base, delta and extreme maximum, whether the head has any, and then the queries and the
+    output's gradient if those are in registers."""
     step, result, sums = state
-    lse, delta = held[:2]
+    lse, delta, maxima, extreme = held[:4]
     for position in range(begin, end):
-        queries, grads = held[2:] if len(held) > 2 else own_tiles(shared, unforeseen_zero(position), DEPTH)
+        queries, grads = held[4:] if len(held) > 4 else own_tiles(shared, unforeseen_zero(position), DEPTH)
         entry = entry_at(visits, position)
         keys = take(shared.k, step)
         product = start_product(queries, keys)
@@ -81,9 +86,16 @@ def visit(state, begin, end, visits, held, shared, own, site, context, MODS, DEP
         product = warpgroup_mma_wait(1, deps=[product])
 
         scores = tile_scores(product, tile, entry, tile_site, context, MODS, MASKED, False)
+        if MASKED:
+            if extreme:
+                scores = less_maximum(scores, maxima[:, None], tile)
         weights = exponential(scores, lse[:, None], tile, MODS)
         factor = gradient_factor(product, weights, tile, context, MODS, MASKED)
-        spread = spread_of(warpgroup_mma_wait(0, deps=[d_weights]), delta[:, None], kept, context)
+        d_weights = warpgroup_mma_wait(0, deps=[d_weights])
+        if MASKED:
+            if extreme:
+                d_weights = unless_saturated(d_weights, lse[:, None])
+        spread = spread_of(d_weights, delta[:, None], kept, context)
         release(shared.v, step)
         sums = add_capture_gradients(sums, weights, spread, product, tile, context, MODS, MASKED, None)
         d_product = product_gradient(factor, spread, product, tile, context, MODS, MASKED).to(keys.dtype)
@@ -96,7 +108,7 @@ def visit(state, begin, end, visits, held, shared, own, site, context, MODS, DEP
 
 
 @gluon.jit
-def compute(shared, row_terms, dq, sizes, walk, plan, items, context, MODS, DEPTH: gl.constexpr):
+def compute(shared, row_terms, extremes, dq, sizes, walk, plan, items, context, MODS, DEPTH: gl.constexpr):
     # In registers, these tiles save bandwidth and make room for the next item's. But a mod or a wide head needs those.
     HELD: gl.constexpr = MODS[SCORE] is None and DEPTH <= 128 and width_of(shared.grads.shape) <= 128
     turn = 0
@@ -112,7 +124,8 @@ def compute(shared, row_terms, dq, sizes, walk, plan, items, context, MODS, DEPT
         own = (q, steady_terms(q, site, context, MODS, False), q[0])
         terms = first_row_term(sizes, item, b, h) + (row_tile * TILE + rows)
         lse, delta = gl.load(row_terms[0] + terms), gl.load(row_terms[1] + terms)
-        held = (lse, delta)
+        held = (lse, delta, gl.load(extremes[0] + terms), has_extremes(extremes, sizes, item, b, h))
+        masked_count = gl.where(held[3], count, masked_count)
         if HELD:
             queries, grads = own_tiles(shared, 0, DEPTH)
             held += (in_registers(queries, TILE), in_registers(grads, TILE))

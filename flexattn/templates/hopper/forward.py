@@ -11,7 +11,6 @@ from flexattn.templates.common.schedule import (
     visits_of,
 )
 from flexattn.templates.common.scores import (
-    BASE_2,
     FETCH,
     SCORE,
     across,
@@ -19,6 +18,7 @@ from flexattn.templates.common.scores import (
     finish_rows,
     pair_states,
     place_of,
+    row_maximum,
     steady_terms,
     tile_scores,
     tile_terms,
@@ -148,9 +148,10 @@ def first_visit(product, step, entry, shared, own, site, context, MODS):
     tile = open_tile(entry, own, site, context, MODS, TILE_KV, True)
     product = warpgroup_mma_wait(0, deps=[product])
     release(shared.k, step)
-    exact, peak, totals = first_weights(tile_scores(product, tile, entry, site, context, MODS, True, False), tile, MODS)
+    scores = tile_scores(product, tile, entry, site, context, MODS, True, False)
+    exact, running, totals = first_weights(scores, own[1][0], MODS)
     words = packed(drop_out(exact, tile[1], site, context, MODS), shared.v.tiles.dtype)
-    return step, words, new_accumulator(width_of(shared.v.tiles.shape)), peak, totals
+    return step, words, new_accumulator(width_of(shared.v.tiles.shape)), running, totals
 
 
 @gluon.jit
@@ -159,7 +160,7 @@ def visit(
 ):
     """Each turn computes one tile's softmax while the tensor cores multiply the tile before by its values."""
     TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
-    step, words, result, peak, totals = state
+    step, words, result, running, totals = state
     for position in range(begin, end):
         weights = unpacked(words, shared.v.tiles.dtype, result.shape[1])
         entry = entry_at(visits, position)
@@ -181,14 +182,14 @@ def visit(
         product = warpgroup_mma_wait(1, deps=[product])
         release(shared.k, step + 1)
         scores = tile_scores(product, tile, entry, tile_site, context, MODS, MASKED, False)
-        exact, decay, peak, totals = next_weights(scores, peak, totals, step, tile, MODS)
+        exact, decay, running, totals = next_weights(scores, running, totals, step, own[1][0], MODS)
         exact = drop_out(exact, tile[1], site, context, MODS)
         result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
         release(shared.v, step)
         words = packed(exact, weights.dtype)
         result = scale_rows(result, decay)
         step += 1
-    return step, words, result, peak, totals
+    return step, words, result, running, totals
 
 
 @gluon.jit
@@ -239,14 +240,15 @@ def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH: 
             queries = hold(queries, shared, turn)
         first_plain = gl.maximum(masked_count, start)
         state = visit(state, first_plain, count, visits, queries, shared, own, site, context, MODS, GROUP, False)
-        step, words, result, peak, totals = state
+        step, words, result, running, totals = state
         weights = unpacked(words, out.dtype, VALUE_DIM)
         if not (HELD or HELD_LATER):
             release_queries(shared, turn)
 
         pending = warpgroup_mma(weights, take(shared.v, step), result, is_async=True)
         first, total = first_statistic(sizes, q_rows, len(items) > 1), row_sums(totals, TILE_KV)
-        factor = with_gain(finish_rows(stats, first, first_row + rows, peak, total, site, MODS[BASE_2]), context)
+        maximum, factor = row_maximum(running, total, own[1][0], MODS)
+        factor *= with_gain(finish_rows(stats, first, first_row + rows, maximum, total * factor, site), context)
         result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
         release(shared.v, step)
         send_result(shared, out, scale_rows(result, factor), q_rows, first_row, turn, GROUP)

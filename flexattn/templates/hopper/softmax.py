@@ -1,6 +1,6 @@
 """The forward's running softmax, in the layout of a wgmma's result, where four threads share each row."""
 
-from flexattn.templates.common.scores import exponential, raise_peak
+from flexattn.templates.common.scores import BASE_2, LOG2E, huge_score, no_scores_yet, raise_maximum, running_weights
 from flexattn.templates.hopper.ring import GROUP_ROWS, accumulator_layout, left_layout
 from flexattn.triton_private import gl, gluon
 
@@ -22,10 +22,14 @@ def scale_rows(tile, factor):
 
 
 @gluon.jit
-def row_maxima(scores):
-    """In two chains of comparisons for each row, which do not wait for each other."""
-    largest = gl.max(gl.max(gl.max(by_thread(scores), 1), 2), 1)
-    return gl.convert_layout(largest, gl.SliceLayout(1, scores.type.layout), assert_trivial=True)
+def thread_maxima(scores):
+    """(rows, 4), in two chains of comparisons for each row, which do not wait for each other."""
+    return gl.max(gl.max(by_thread(scores), 1), 2)
+
+
+@gluon.jit
+def row_maxima(own, scores):
+    return gl.convert_layout(gl.max(own, 1), gl.SliceLayout(1, scores.type.layout), assert_trivial=True)
 
 
 @gluon.jit
@@ -46,22 +50,67 @@ def found_by_now(decay, step):
     return gl.inline_asm_elementwise(_BRANCH, "=f,=f,0,1,r,r", [decay, step], gl.float32, False, 2)
 
 
-@gluon.jit
-def first_weights(scores, tile, MODS):
-    """Returns them, the peak and the totals."""
-    largest = row_maxima(scores)
-    base, _, peak = raise_peak(largest, gl.full_like(largest, float("-inf")), tile, MODS)
-    weights = exponential(scores, base[:, None], tile, MODS)
-    return weights, peak, thread_sums(weights)
+@gluon.constexpr_function
+def _less_huge_maxima(count):
+    """PTX for `count` scores of a thread, which go by rows as 0, 0, 1, 1, 0, 0 and so on."""
+    names = ("scores", "bases", "_", "own", "earlier", "maximum", "base", "limit")
+    at = {name: (f"${count * n}", f"${count * n + 2}") for n, name in enumerate(names)}
+    ptx = ["{ .reg .pred p<2>; .reg .f32 m<2>, b<2>"]
+    for row in (0, 1):
+        ptx += [f"max.f32 m{row}, {at['own'][row]}, {at['earlier'][row]}", f"abs.f32 m{row}, m{row}"]
+        ptx += [f"mov.f32 b{row}, {at['base'][row]}"]
+    ptx += ["max.f32 m0, m0, m1", f"setp.gt.f32 p0, m0, {at['limit'][0]}", "vote.sync.any.pred p0, p0, -1"]
+    ptx += ["@!p0 bra.uni GO"]
+    for row in (0, 1):
+        ptx += [f"abs.f32 m{row}, {at['maximum'][row]}", f"setp.gt.f32 p{row}, m{row}, {at['limit'][0]}"]
+        ptx += [f"selp.f32 m{row}, {at['maximum'][row]}, 0.0, p{row}", f"selp.f32 b{row}, 0.0, b{row}, p{row}"]
+    ptx += [f"sub.f32 ${n}, ${n}, m{n // 2 % 2}" for n in range(count)]
+    ptx += [f"{'' if n else 'GO: '}neg.f32 ${count + n}, b{n // 2 % 2}" for n in range(count)]
+    return "; ".join(ptx) + "; }"
+
+
+@gluon.constexpr_function
+def _constraints(count):
+    return ",".join(["=f"] * (2 * count) + [str(n) for n in range(count)] + ["f"] * (6 * count))
 
 
 @gluon.jit
-def next_weights(scores, peak, totals, step, tile, MODS):
-    """Returns them, the factor for the earlier ones, the peak and the totals."""
-    base, decay, peak = raise_peak(row_maxima(scores), peak, tile, MODS)
-    decay = found_by_now(decay, step)
-    weights = exponential(scores, base[:, None], tile, MODS)
-    return weights, decay, peak, thread_sums(weights) + scale_rows(totals, decay)
+def weights_in_base_2(scores, own, earlier, running, decay, gain):
+    """As `running_weights`, but with one factor for all rows, with which the FMAs are faster.
+
+    A huge maximum is subtracted in a branch, on which the threads vote while they exchange their `own` maxima. That
+    branch also does for the decay what `found_by_now` does.
+    """
+    COUNT: gl.constexpr = scores.shape[1] // 2
+    own = gl.broadcast(own[:, :, None][:, None, :, :], by_thread(scores))[0].reshape(scores.shape)
+    own = gl.convert_layout(own, scores.type.layout, assert_trivial=True)
+    given = [scores, own, earlier[:, None], running[0][:, None], running[1][:, None], huge_score(gain), decay[:, None]]
+    scores, bases = gl.inline_asm_elementwise(
+        _less_huge_maxima(COUNT), _constraints(COUNT), given, (gl.float32, gl.float32), False, COUNT
+    )
+    return gl.exp2(gl.fma(scores, gl.full_like(scores, 1) * (gain * LOG2E), bases))
+
+
+@gluon.jit
+def first_weights(scores, gain, MODS):
+    """Returns them, the softmax's `running` and the totals."""
+    largest = row_maxima(thread_maxima(scores), scores)
+    running, _ = raise_maximum(largest, no_scores_yet(gl.full_like(largest, 0), gain, MODS), gain, MODS)
+    weights = running_weights(scores, running, gain, MODS)
+    return weights, running, thread_sums(weights)
+
+
+@gluon.jit
+def next_weights(scores, running, totals, step, gain, MODS):
+    """Returns them, the factor for the earlier ones, `running` and the totals."""
+    own, earlier = thread_maxima(scores), running[0]
+    running, decay = raise_maximum(row_maxima(own, scores), running, gain, MODS)
+    if MODS[BASE_2]:
+        weights = weights_in_base_2(scores, own, earlier, running, decay, gain)
+    else:
+        decay = found_by_now(decay, step)
+        weights = running_weights(scores, running, gain, MODS)
+    return weights, decay, running, thread_sums(weights) + scale_rows(totals, decay)
 
 
 @gluon.jit

@@ -8,7 +8,7 @@ from flexattn.inductor import codegen, tiles
 from flexattn.inductor.binding import CallMods
 from flexattn.inductor.ir import BOTH, COMPUTED
 from flexattn.inductor.launcher import Template
-from flexattn.templates import fixed_point, planning, row_passes, tabulation
+from flexattn.templates import fixed_point, planning, read_checks, row_passes, tabulation
 from flexattn.templates.planning import Work
 from flexattn.templates.portable.backward import attention_backward_dkdv, attention_backward_dq
 from flexattn.templates.portable.forward import attention_forward
@@ -24,20 +24,21 @@ _TEMPLATES = {
 
 
 def forward(problem: Problem, results: Results) -> None:
-    mods = tabulation.prepare(problem)
+    mods = read_checks.before_forward(problem, tabulation.prepare(problem), results)
     tiling, work = _plan(tiles.FORWARD, problem, mods)
     stats = row_passes.stats_of(problem, results)
     _launch(tiles.FORWARD, problem, tiling, work, out=results.out, stats=stats)
     row_passes.clear_padding(work.table, [results.out], stats=stats)
+    read_checks.after_forward(mods, results)
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
     tiling, work = _plan(tiles.DQ, problem, mods)
-    given = {"grad_out": gradients.grad_out, "row_terms": row_passes.prepare(problem, gradients, mods, work.table)}
+    given = {"grad_out": gradients.grad_out, **row_passes.prepare(problem, gradients, mods, work.table)}
     _launch(tiles.DQ, problem, tiling, work, **given, dq=gradients.dq)
     row_passes.clear_padding(work.table, [gradients.dq])
-    fixed_point.choose_units(mods, gradients.lse.numel())
+    fixed_point.choose_units(mods, gradients.log_sums.numel())
     tiling, work = _plan(tiles.DKDV, problem, mods)
     _launch(tiles.DKDV, problem, tiling, work, **given, dk=gradients.dk, dv=gradients.dv)
     tabulation.finish(mods, gradients.captures)

@@ -26,18 +26,21 @@ from flexattn.templates.common.scores import (
     down,
     exponential,
     gradient_factor,
+    has_extremes,
+    less_maximum,
     new_sums,
     place_of,
     product_gradient,
     steady_terms,
     tile_scores,
+    unless_saturated,
 )
 from flexattn.templates.common.sequences import ROW_PADDING
 
 
 @triton.jit
 def load_row_term(term, first, q_len, ROWS: tl.constexpr):
-    """The rows' lse or delta. `first` is added as a scalar: a vector of pointers kept across the loop would spill."""
+    """`first` is added as a scalar: a vector of pointers kept across the loop would spill."""
     rows = tl.arange(0, ROWS)
     if ROWS > ROW_PADDING:
         return tl.load(term + first + rows, mask=rows < q_len - first, other=0.0)
@@ -62,12 +65,14 @@ def add_diagonals(origin, values, place):
 
 @triton.jit
 def attention_backward_dq(
-    query, key, value, grad_out, row_terms, dq, sizes, walk, plan, items, context,
+    query, key, value, grad_out, row_terms, extremes, dq, sizes, walk, plan, items, context,
     TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
 ):  # fmt: skip
     item = locate(tl.program_id(0), sizes, walk, plan, items, False)
     b, h, row_tile = item[:3]
     visits, masked_count, count = visits_of(plan, walk, item, b, h)
+    extreme = has_extremes(extremes, sizes, item, b, h)
+    masked_count = tl.where(extreme, count, masked_count)
     site = site_of(sizes, item, b, h)
     q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes[5])
     q = down(row_tile * TILE_Q, tl.arange(0, TILE_Q))
@@ -92,9 +97,16 @@ def attention_backward_dq(
             values = load_rows(value, rows, first, TILE_KV, not plain)
             product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
             scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, False)
+            if not plain:
+                if extreme:
+                    maxima = load_row_term(extremes[0] + start, row_tile * TILE_Q, site[2], TILE_Q)
+                    scores = less_maximum(scores, maxima[:, None], tile)
             weights = exponential(scores, lse[:, None], tile, MODS)
             factor = gradient_factor(product, weights, tile, context, MODS, not plain)
             d_weights = tl.dot(grads, tl.trans(values), input_precision=PRECISION)
+            if not plain:
+                if extreme:
+                    d_weights = unless_saturated(d_weights, lse[:, None])
             spread = spread_of(d_weights, delta[:, None], kept_pairs(tile[1], site, context), context)
             sums = add_capture_gradients(sums, weights, spread, product, tile, context, MODS, not plain, None)
             d_product = product_gradient(factor, spread, product, tile, context, MODS, not plain)
@@ -107,7 +119,7 @@ def attention_backward_dq(
 
 @triton.jit
 def attention_backward_dkdv(
-    query, key, value, grad_out, row_terms, dk, dv, sizes, walk, plan, items, context,
+    query, key, value, grad_out, row_terms, extremes, dk, dv, sizes, walk, plan, items, context,
     TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
 ):  # fmt: skip
     """Tiles are transposed here, keys down the rows, so that the weights are the left operand of each product."""
@@ -122,6 +134,8 @@ def attention_backward_dkdv(
     for reader in range(sizes[7]):
         b, h = reader_of(sizes, item, reader)
         visits, masked_count, count = visits_of(plan, walk, item, b, h)
+        extreme = has_extremes(extremes, sizes, item, b, h)
+        masked_count = tl.where(extreme, count, masked_count)
         site = site_of(sizes, item, b, h)
         # Kept apart: if it placed the captures' gradients, Inductor would take all of `context` to be written.
         tile_site = real_site(site, first_key, context)
@@ -137,6 +151,10 @@ def attention_backward_dkdv(
                 queries = load_rows(query, q_rows, first, TILE_Q, not plain)
                 product = tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
                 scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, True)
+                if not plain:
+                    if extreme:
+                        maxima = load_row_term(extremes[0] + start, first, site[2], TILE_Q)
+                        scores = less_maximum(scores, maxima[None, :], tile)
                 lse = load_row_term(row_terms[0] + start, first, site[2], TILE_Q)
                 weights = exponential(scores, lse[None, :], tile, MODS)
                 factor = gradient_factor(product, weights, tile, context, MODS, not plain)
@@ -144,6 +162,9 @@ def attention_backward_dkdv(
                 kept = kept_pairs(tile[1], site, context)
                 rounded_weights = only_kept(weights, kept, context).to(grads.dtype)
                 d_weights = tl.dot(values, tl.trans(grads), input_precision=PRECISION)
+                if not plain:
+                    if extreme:
+                        d_weights = unless_saturated(d_weights, lse[None, :])
                 delta = load_row_term(row_terms[1] + start, first, site[2], TILE_Q)
                 spread = spread_of(d_weights, delta[None, :], kept, context)
                 sums = add_capture_gradients(

@@ -19,11 +19,12 @@ from flexattn.templates.common.schedule import (
     visits_of,
 )
 from flexattn.templates.common.scores import (
-    BASE_2,
     across,
     down,
     finish_rows,
+    no_scores_yet,
     place_of,
+    row_maximum,
     softmax_step,
     steady_terms,
     tile_scores,
@@ -44,8 +45,8 @@ def attention_forward(
     terms = steady_terms(q, site, context, MODS, False)
     queries = load_rows(query, q_rows, row_tile * TILE_Q, TILE_Q, True)
 
-    peak = tl.full([TILE_Q], float("-inf"), tl.float32)
     total = tl.zeros([TILE_Q], tl.float32)
+    running = no_scores_yet(total, terms[0], MODS)
     result = tl.zeros([TILE_Q, value[6]], tl.float32)
     # Each entry is read one turn ahead, which lets the compiler prefetch the tiles it names.
     entry = entry_at(visits, 0)
@@ -61,12 +62,13 @@ def attention_forward(
             product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
             tile = (terms, place_of(q, across(first, tl.arange(0, TILE_KV)), site, False), q[0])
             scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, False)
-            weights, decay, peak, total = softmax_step(scores, peak, total, tile, MODS)
+            weights, decay, running, total = softmax_step(scores, running, total, terms[0], MODS)
             weights = drop_out(weights, tile[1], site, context, MODS)
             result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision=PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
 
     positions = row_tile * TILE_Q + tl.arange(0, TILE_Q)
     start = first_statistic(sizes, q_rows, len(items) > 1)
-    factor = with_gain(finish_rows(stats, start, positions, peak, total, site, MODS[BASE_2]), context)
+    maximum, factor = row_maximum(running, total, terms[0], MODS)
+    factor *= with_gain(finish_rows(stats, start, positions, maximum, total * factor, site), context)
     store_rows(out, result * factor[:, None], q_rows, row_tile * TILE_Q)

@@ -9,7 +9,7 @@ from flexattn import dropout
 from flexattn.inductor import binding, lowering
 from flexattn.inductor.ir import LoweredMods
 from flexattn.sparsity.states import count_blocks, real_keys
-from flexattn.templates.problem import Gradients, Problem, Results
+from flexattn.templates.problem import SATURATED, Gradients, Problem, Results
 from flexattn.templates.tiled.evaluate import Evaluator, Scorer, accumulate
 from flexattn.templates.tiled.gathering import paged_sequences
 from flexattn.templates.tiled.walk import Band, bands, positions, sequences
@@ -81,7 +81,7 @@ def forward(problem: Problem, results: Results) -> None:
     if not problem.is_packed and not problem.is_paged:
         return _dense_forward(problem, results)
     results.clear(problem.extras.sink, problem.offsets)
-    buffers = (results.out, results.lse, results.max_scores)
+    buffers = results.tensors
     for sequence, span in paged_sequences(problem) if problem.is_paged else sequences(problem):
         b = 0 if problem.is_packed else sequence.sequence
         _dense_forward(sequence, Results(*(buffer[b : b + 1, :, span.queries] for buffer in buffers)))
@@ -90,7 +90,8 @@ def forward(problem: Problem, results: Results) -> None:
 def backward(problem: Problem, gradients: Gradients) -> None:
     if not problem.is_packed:
         return _dense_backward(problem, gradients)
-    given = (gradients.out, gradients.lse, gradients.grad_out, gradients.grad_lse, gradients.dq.zero_())
+    stats = (gradients.maxima, gradients.log_sums)
+    given = (gradients.out, *stats, gradients.grad_out, gradients.grad_lse, gradients.dq.zero_())
     of_keys = (gradients.dk.zero_(), gradients.dv.zero_())
     for sequence, span in sequences(problem):
         parts: list[Any] = [None if tensor is None else tensor[:, :, span.queries] for tensor in given]
@@ -123,36 +124,55 @@ def _dense_forward(problem: Problem, results: Results) -> None:
             decay, peak = (peak - base).exp(), base
             result, total = result * decay, total * decay + (sink - base).exp()
         results.out[place] = torch.where(total == 0, 0, result / total)
-        results.lse[place] = (peak + total.log()).squeeze(-1)
+        results.log_sums[place] = total.log().squeeze(-1)
+        results.lse[place] = peak.squeeze(-1) + results.log_sums[place]
 
 
 def _dense_backward(problem: Problem, gradients: Gradients) -> None:
-    mods, dtype = problem.mods, gradients.lse.dtype
+    mods, dtype = problem.mods, gradients.log_sums.dtype
     learnable = tuple(slot in gradients.captures for slot in range(len(mods.captures)))
     lowered = lowering.lower(mods.program, binding.runtime_ints(mods.ints), learnable)
     tiles = _Tiles(problem, lowered, dtype)
     through_mod = _ModBackward(lowered, mods, gradients)
     dk, dv = (torch.zeros_like(buffer, dtype=dtype) for buffer in (gradients.dk, gradients.dv))
     for band in bands(problem):
-        queries, grads = tiles.rows(problem.query, band), tiles.rows(gradients.grad_out, band)
-        lse = tiles.rows(gradients.lse, band)[..., None]
-        delta = (grads * tiles.rows(gradients.out, band)).sum(-1, keepdim=True)
-        if gradients.overlap is not None:
-            gradients.overlap[band.batch, band.heads, band.rows] = delta.squeeze(-1)
-        if gradients.grad_lse is not None:
-            delta = torch.where(lse == -torch.inf, 0, delta - tiles.rows(gradients.grad_lse, band)[..., None])
+        queries, (maxima, grads, unsaturated, delta) = (
+            tiles.rows(problem.query, band),
+            _row_terms(tiles, gradients, band),
+        )
         dq = torch.zeros_like(queries)
         for keys, masked in band.runs:
             key_tile, value_tile = (tiles.keys(tensor, band, keys).to(dtype) for tensor in (tiles.key, tiles.value))
             scores, parameters = tiles.scores(_times(queries, key_tile.mT), band, keys, masked)
-            weights, drop = (scores - _finite_or_zero(lse)).exp_(), tiles.dropper(band, keys)
+            weights, drop = (scores - maxima).clamp_(max=0).exp_(), tiles.dropper(band, keys)
             _add_product(tiles.keys(dv, band, keys), drop(weights), grads)
-            d_product = through_mod(drop(_times(grads, value_tile.mT)).sub_(delta).mul_(weights), weights, parameters)
+            d_scores = drop(_times(unsaturated, value_tile.mT)).sub_(delta).mul_(weights)
+            d_product = through_mod(d_scores, weights, parameters)
             dq += _times(d_product, key_tile)
             _add_product(tiles.keys(dk, band, keys), d_product, queries)
         gradients.dq[band.batch, band.heads, band.rows] = dq * tiles.scale
     gradients.dk.copy_(dk.mul_(tiles.scale))
     gradients.dv.copy_(dv)
+
+
+def _row_terms(tiles: _Tiles, gradients: Gradients, band: Band) -> tuple[torch.Tensor, ...]:
+    """The rows' maxima, and divided by each row's sum: the output's gradient for dv, that for dP, and delta.
+
+    A saturated row's dP and delta are left out, as `common.scores.unless_saturated` explains.
+    """
+    maxima, log_sums = (tiles.rows(statistic, band)[..., None] for statistic in (gradients.maxima, gradients.log_sums))
+    grads, empty = tiles.rows(gradients.grad_out, band), log_sums == -torch.inf
+    delta = (grads * tiles.rows(gradients.out, band)).sum(-1, keepdim=True)
+    if gradients.overlap is not None:
+        gradients.overlap[band.batch, band.heads, band.rows] = delta.squeeze(-1)
+    least = SATURATED if tiles.dtype == torch.float32 else torch.finfo(tiles.dtype).eps
+    saturated = (log_sums < least) & (maxima.abs() > tiles.problem.extreme_score)
+    delta = delta.masked_fill(saturated, 0)
+    if gradients.grad_lse is not None:
+        delta = delta - tiles.rows(gradients.grad_lse, band)[..., None]
+    share = (-log_sums).exp()
+    grads, delta = (torch.where(empty, 0, term * share) for term in (grads, delta))
+    return _finite_or_zero(maxima), grads, grads.masked_fill(saturated, 0), delta
 
 
 class _ModBackward:

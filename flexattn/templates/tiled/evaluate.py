@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from flexattn.inductor import bounds
 from flexattn.inductor.ir import LoweredMods, Node, ancestors
 from flexattn.inductor.op_table import OPS
 from flexattn.sparsity.states import FULL, HIDDEN, PARTIAL
@@ -17,7 +18,9 @@ class Evaluator:
         self.roots, self.mods, self.device = roots, mods, device
         self.order = ancestors(roots)
         self.last_use = {arg: node for node in self.order for arg in node.args if arg not in roots}
-        self.strays: list[tuple[torch.Tensor, torch.Tensor, int, int]] = []  # (outside, index, capture, dimension)
+        self.strays: list[
+            tuple[torch.Tensor, torch.Tensor, int, Sequence[int]]
+        ] = []  # (where, index, dimension, shape)
 
     def __call__(self, parameters: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
         self.strays = []
@@ -31,13 +34,18 @@ class Evaluator:
 
     def check_reads(self, visible: torch.Tensor | None) -> None:
         """Raise if the last call read outside a capture at a visible pair."""
-        for outside, index, slot, dimension in self.strays:
+        for outside, index, dimension, shape in self.strays:
             wrong = outside if visible is None else outside & visible
             if wrong.any():
-                raise IndexError(
-                    f"a mod reads index {index.expand(wrong.shape)[wrong][0]} in dimension {dimension} of a tensor of "
-                    f"shape {tuple(self.mods.captures[slot].shape)}, at a visible pair; clamp it or hide the pair"
-                )
+                bounds.refuse(int(index.expand(wrong.shape)[wrong][0]), dimension, shape)
+
+    def check_mask_reads(self, parameters: Mapping[str, torch.Tensor], applies: torch.Tensor | None = None) -> None:
+        """Likewise for a mask, whose reads also count where they hide a pair."""
+        if self.strays:
+            fault = bounds.faults(self.roots[0], bounds.accesses(self.roots[0]), ()).of_mask
+            assert fault is not None
+            (faulty,) = Evaluator([fault], self.mods, self.device)(parameters)
+            self.check_reads(faulty if applies is None else faulty & applies)
 
     def _compute(self, node: Node, args: list[torch.Tensor], parameters: Mapping[str, torch.Tensor]) -> torch.Tensor:
         match node.op:
@@ -50,22 +58,30 @@ class Evaluator:
                 exact = torch.tensor(number, dtype=torch.int64 if node.op == "int" else torch.float64)
                 return exact.to(node.dtype).to(self.device)
             case "size":
-                return torch.tensor(self.mods.captures[node.detail[0]].shape[node.detail[1]], device=self.device)
+                size = self.mods.captures[node.detail[0]].shape[node.detail[1]]
+                return torch.full((), min(size, torch.iinfo(node.dtype).max), dtype=node.dtype, device=self.device)
             case "cast":
                 return args[0].to(node.dtype)
             case "read":
                 return self._read(node.detail, args)
+            case "within":
+                self._note_outside(args[0], 0, (int(args[1]),))
         return OPS[node.op].torch(*args)
+
+    def _note_outside(self, index: torch.Tensor, dimension: int, shape: Sequence[int]) -> torch.Tensor | None:
+        (lowest, highest), size = torch.aminmax(index), shape[dimension]
+        if int(lowest) >= -size and int(highest) < size:
+            return None
+        outside = (index.long() < -size) | (index.long() >= size)
+        self.strays.append((outside, index, dimension, shape))
+        return outside
 
     def _read(self, slot: int, indices: list[torch.Tensor]) -> torch.Tensor:
         """An element outside the capture reads as 0."""
         capture = self.mods.captures[slot]
         inside = None
-        for dimension, (index, size) in enumerate(zip(indices, capture.shape, strict=True)):
-            lowest, highest = torch.aminmax(index)
-            if int(lowest) < -size or int(highest) >= size:
-                outside = (index.long() < -size) | (index.long() >= size)
-                self.strays.append((outside, index, slot, dimension))
+        for dimension, index in enumerate(indices):
+            if (outside := self._note_outside(index, dimension, capture.shape)) is not None:
                 indices[dimension] = index.masked_fill(outside, 0)
                 inside = ~outside if inside is None else inside & ~outside
         zero = capture.new_zeros(())
@@ -86,9 +102,9 @@ class Scorer:
         """The scores, with hidden pairs at -inf. `states` are those of each pair's block, unless all are full."""
         visible = None if states is None else states != HIDDEN
         if states is not None and self.mask_mod:
-            partial = (states == PARTIAL) & self.mask_mod(parameters)[0]
-            self.mask_mod.check_reads(partial)
-            visible = partial | (states == FULL)
+            partial = states == PARTIAL
+            visible = (partial & self.mask_mod(parameters)[0]) | (states == FULL)
+            self.mask_mod.check_mask_reads(parameters, partial)
         scores = parameters["score"]
         if self.score_mod:
             scores = self.score_mod(parameters)[0].expand_as(scores)

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import torch
 
 from flexattn.inductor import lowering
+from flexattn.inductor.extent import Extent
 from flexattn.sparsity.offsets import Span, read_queries
-from flexattn.sparsity.states import count_blocks
+from flexattn.sparsity.states import FULL, count_blocks
 from flexattn.templates.problem import Blocks, Extras, Problem
 from flexattn.templates.tiled import masks
 
@@ -28,7 +29,7 @@ def paged_sequences(problem: Problem) -> Iterator[tuple[Problem, Span]]:
                 query=problem.query[0 if problem.offsets else b, None, :, queries],
                 key=_gathered(problem.key, pages, kv_len, extras.k_scale),
                 value=_gathered(problem.value, pages, kv_len, extras.v_scale),
-                blocks=_blocks(problem, b, span.lengths),
+                blocks=_blocks(problem, b, span.lengths, pages >= 0),
                 offsets=None,
                 extras=Extras(extras.sink),
                 sequence=b,
@@ -41,10 +42,16 @@ def _gathered(cache: torch.Tensor, pages: torch.Tensor, length: int, scale: torc
     return rows if scale is None else rows.to(scale.dtype) * scale[:, None, None]
 
 
-def _blocks(problem: Problem, b: int, lengths: tuple[int, int]) -> Blocks | None:
-    if (mask := lowering.outline(problem.mods).mask) is None:
+def _blocks(problem: Problem, b: int, lengths: tuple[int, int], is_page: torch.Tensor) -> Blocks | None:
+    """A page of -1 becomes a block that has no real key."""
+    mask, size, key_counts = lowering.outline(problem.mods).mask, (_BLOCK, _BLOCK), None
+    if not is_page.all():
+        size, key_counts = (_BLOCK, problem.key.shape[2]), is_page * problem.key.shape[2]
+    elif mask is None:
         return None
-    shape = (1, problem.query.shape[1] if "h" in mask.inputs else 1, *(count_blocks(n, _BLOCK) for n in lengths))
-    blocks = Blocks(problem.query.new_empty(shape, dtype=torch.uint8), (_BLOCK, _BLOCK))
-    masks.classify(blocks, problem.mods, lengths, problem.bottom_right, b)
+    heads = problem.query.shape[1] if mask and "h" in mask.inputs else 1
+    states = problem.query.new_full((1, heads, *map(count_blocks, lengths, size)), FULL, dtype=torch.uint8)
+    blocks = Blocks(states, size, key_counts=key_counts)
+    if mask is not None:
+        masks.classify(blocks, problem.mods, Extent(b + 1, heads, *lengths, problem.bottom_right, False), b)
     return blocks

@@ -2,7 +2,8 @@
 
 import torch
 
-from flexattn.inductor import binding, intervals
+from flexattn.inductor import binding, bounds, intervals
+from flexattn.inductor.extent import Extent
 from flexattn.sparsity.offsets import Offsets, read_spans, split_states
 from flexattn.sparsity.states import FULL, PARTIAL
 from flexattn.templates.problem import Blocks
@@ -11,10 +12,12 @@ from flexattn.templates.tiled.walk import TILE_ELEMENTS
 from flexattn.tracing.program import Mods
 
 
-def classify(blocks: Blocks, mods: Mods, lengths: tuple[int, int], bottom_right: bool, first_b: int = 0) -> None:
-    mask = binding.lowered_mask(mods)
+def classify(blocks: Blocks, mods: Mods, extent: Extent, first_b: int = 0) -> None:
+    mask, lengths, bottom_right = binding.lowered_mask(mods, extent), extent[2:4], extent.bottom_right
     device, parts = blocks.states.device, [(blocks.states, lengths)]
-    judge = Evaluator(intervals.over_blocks(mask, sure_of_reads=True), mods, device)
+    faults = bounds.faults(mask, bounds.unproved(mask, mods, extent), ())
+    assert faults.mask is not None
+    judge = Evaluator(intervals.over_blocks(faults.mask, faults.of_mask), mods, device)
     evaluate = Evaluator([mask], mods, device)
     if blocks.built_for:
         spans = read_spans(Offsets(*blocks.built_for), *lengths)
@@ -59,7 +62,7 @@ def _pair_by_pair(evaluate: Evaluator, parameters: dict[str, torch.Tensor], quer
     lowest, highest = [], []
     for q in queries.split(max(1, TILE_ELEMENTS // parameters["kv"].numel()), 1):
         (visible,) = evaluate(parameters | {"q": q})
-        evaluate.check_reads(visible)
+        evaluate.check_mask_reads(parameters | {"q": q})
         pairs = visible.expand(torch.broadcast_shapes(visible.shape, (len(q), 1, 1))).flatten(1).view(torch.uint8)
         lowest.append(pairs.amin(1))
         highest.append(pairs.amax(1))

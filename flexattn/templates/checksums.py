@@ -1,0 +1,61 @@
+"""Finds, without waiting, that a tensor on a GPU has changed although its version has not."""
+
+import torch
+import triton
+import triton.language as tl
+
+from flexattn import tapes, torch_private
+from flexattn.inductor.launcher import Template
+from flexattn.inductor.target import on_device
+from flexattn.sparsity.states import count_blocks, without_repeats
+
+_CHUNK = tl.constexpr(4096)
+_AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
+
+
+@triton.jit
+def sum_chunks(elements, sums, count, COMPARES: tl.constexpr):  # type: ignore[no-untyped-def]
+    first, steps = tl.program_id(0).to(tl.int64) * _CHUNK, tl.arange(0, _CHUNK)
+    if first + _CHUNK <= count:  # without a mask, the loads are wide
+        values = tl.load(elements + first + steps)
+    else:
+        values = tl.load(elements + first + steps, mask=steps < count - first, other=0)
+    mixed = (values.to(tl.uint32) ^ steps.to(tl.uint32) * 0x3C6EF35F) * 0x2C1B3C6D
+    total = tl.sum((mixed ^ (mixed >> 15)) * (2 * steps + 1).to(tl.uint32), 0).to(tl.int32)
+    if COMPARES:
+        tl.device_assert(
+            total == tl.load(sums + tl.program_id(0)),
+            "flexattn: a tensor of a block mask or of its mod was written behind PyTorch's back, as through .data "
+            "or by a kernel; call torch.autograd.graph.increment_version on it after such a write",
+        )
+    else:
+        tl.store(sums + tl.program_id(0), total)
+
+
+_SUM = Template(sum_chunks, aligned=("elements",), asserts=True)
+
+
+def take(tensor: torch.Tensor) -> torch.Tensor:
+    return _run([tensor])
+
+
+def compare(tensor: torch.Tensor, sums: torch.Tensor) -> None:
+    """Trips a device assertion unless `take` would give the same again."""
+    _run([tensor, sums])
+
+
+def _run(tensors: list[torch.Tensor]) -> torch.Tensor:
+    device = tensors[0].device
+    stream = torch_private.current_stream(device.index) if device.type == "cuda" else None
+    with on_device(device):
+        signature = ("checksums", tapes.layouts(tensors), device, stream)
+        return tapes.run(lambda: _launch(*tensors), tensors, {}, signature, lambda: True)[0]
+
+
+def _launch(tensor: torch.Tensor, sums: torch.Tensor | None = None) -> list[torch.Tensor]:
+    elements, compares = without_repeats(tensor).contiguous().view(-1), sums is not None
+    elements = elements.view(_AS_INTEGERS[elements.element_size()])
+    if sums is None:
+        sums = elements.new_empty(count_blocks(len(elements), _CHUNK.value), dtype=torch.int32)
+    _SUM.launch(len(sums), None, {"num_warps": 4}, elements=elements, sums=sums, count=len(elements), COMPARES=compares)
+    return [sums]

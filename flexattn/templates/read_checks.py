@@ -1,0 +1,103 @@
+"""Fails a call whose mods read out of range: on the host where shapes prove it, and otherwise on the GPU.
+
+A read that ranges prove to be inside costs nothing. The rest get a kernel of their own, so that the attention kernels
+stay as they are. Only an index that needs the score, and any in the decoding kernel's `score_mod`, is checked in those.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from flexattn.errors import require
+from flexattn.inductor import binding, bounds, codegen
+from flexattn.inductor.binding import CallMods
+from flexattn.inductor.bounds import Faults
+from flexattn.inductor.extent import Extent
+from flexattn.inductor.ir import Node
+from flexattn.inductor.launcher import Float32, Literal, Template
+from flexattn.inductor.target import Target, target_of
+from flexattn.sparsity.offsets import Offsets
+from flexattn.sparsity.states import count_blocks
+from flexattn.templates import packing, planning
+from flexattn.templates.common import check_reads as kernels
+from flexattn.templates.common.scores import FAULTY_SCORE
+from flexattn.templates.problem import Blocks, Problem, Results
+from flexattn.tracing.program import Mods
+
+_CHECK = Template(kernels.check_reads, aligned=(), asserts=True)
+_TILE: int = kernels.CHECKED_TILE.value
+
+#: For each processor
+_PROGRAMS = 8
+
+
+def before_forward(problem: Problem, mods: CallMods, results: Results, decodes: bool = False) -> CallMods:
+    """Returns the mods with the faults that the attention kernel has to look for."""
+    lowered, extent, blocks = mods.lowered, problem.extent, problem.blocks
+    was_checked = blocks is not None and blocks.follows_mod  # when it was built
+    of_mask = () if was_checked else bounds.unproved(lowered.mask, problem.mods, extent)
+    of_score = bounds.unproved(lowered.score, problem.mods, extent)
+    if not of_mask and not of_score:
+        return mods
+    if blocks is None or blocks.follows_mod:
+        bounds.refuse_if_certain(bounds.faults(lowered.mask, of_mask, of_score), problem.mods, extent)
+    in_kernel = tuple(access for access in of_score if decodes or access.needs_score)
+    if (ahead := tuple(access for access in of_score if access not in in_kernel)) or of_mask:
+        table: packing.Table = ()
+        if extent.packed:
+            table = packing.lay_out(packing.sides_of_problem(problem), extent.batch, blocks, (_TILE, _TILE), False)
+        faults = bounds.faults(lowered.mask, of_mask, ahead)
+        _launch(faults, problem.mods, extent, problem.target, blocks, table, results.out)
+    return dataclasses.replace(mods, score_fault=bounds.faults(None, (), in_kernel).of_score)
+
+
+def after_forward(mods: CallMods, results: Results) -> None:
+    """An assertion is a call, which a kernel that shares out its registers cannot hold."""
+    if mods.score_fault is not None:
+        message = "score_mod reads a tensor out of range at a visible pair"
+        require((results.max_scores != FAULTY_SCORE.value).all(), message)
+
+
+def after_building(mask: Node, mods: Mods, extent: Extent, blocks: Blocks) -> None:
+    if not (unproved := bounds.unproved(mask, mods, extent)):
+        return
+    faults = bounds.faults(mask, unproved, ())
+    bounds.refuse_if_certain(faults, mods, extent)
+    table: packing.Table = ()
+    if blocks.built_for:
+        sides = packing.sides_of(Offsets(*blocks.built_for), extent[2:4])
+        table = packing.lay_out(sides, extent.batch, None, (_TILE, _TILE), False)
+    _launch(faults, mods, extent, target_of(blocks.states.device), None, table, blocks.states)
+
+
+def _launch(
+    faults: Faults,
+    mods: Mods,
+    extent: Extent,
+    target: Target,
+    blocks: Blocks | None,
+    table: packing.Table,
+    result: torch.Tensor,
+) -> None:
+    roots = (faults.mask, faults.of_mask, faults.of_score)
+    stored = (1, 1) if blocks is None else blocks.states.shape[:2]
+    batch, heads = (
+        size if count > 1 or any(root and name in root.inputs for root in roots) else 1
+        for name, size, count in zip("bh", extent, stored, strict=False)
+    )
+    rows = count_blocks(extent.q_len, _TILE)
+    if table:  # which counts the rows of all sequences
+        batch, rows = 1, rows * extent.batch if extent.paged else rows + extent.batch
+    wanted = count_blocks(_PROGRAMS * target.processors, batch * heads * rows)
+    lanes: Any = torch.sym_min(count_blocks(extent.kv_len, _TILE), wanted) if target.processors > 1 else 2
+    source, operands = binding.bound(codegen.for_faults, faults, mods, target)
+    _CHECK.launch(
+        batch * heads * rows * lanes,
+        source,
+        {"num_warps": 4},
+        result=result,
+        table=table,
+        sizes=(heads, extent.q_len, extent.kv_len, int(extent.bottom_right), rows, lanes),
+        context=(Float32(Literal(0)), operands, planning.lookup_of(blocks), planning.key_counts_of(blocks)),
+    )
