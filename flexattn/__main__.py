@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 import flexattn
-from flexattn.options import BACKENDS
+from flexattn.runtime.options import BACKENDS
 
 _HEADS, _DIM, _WINDOW = 4, 64, 512
 

@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from flexattn import torch_private
-from flexattn.inductor.target import interpreting
+from flexattn.compiler.target import interpreting
 
 
 class ModError(ValueError):

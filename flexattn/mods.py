@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from flexattn.preparation import ScoreMod
+from flexattn.api.preparation import ScoreMod
 
 __all__ = ["alibi", "alibi_slopes", "bucketed_bias", "relative_bias", "soft_cap"]
 

@@ -24,7 +24,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from flexattn.tapes import Derived
+from flexattn.runtime.tapes import Derived
 
 __all__ = [
     "TensorDescriptor",

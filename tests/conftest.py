@@ -6,8 +6,8 @@ import types
 import pytest
 import torch
 
-from flexattn import recall, tapes
-from flexattn.inductor.target import has_triton, interpreting
+from flexattn.compiler.target import has_triton, interpreting
+from flexattn.runtime import recall, tapes
 from tests.judge import Backend, on
 
 HAS_GPU = torch.cuda.is_available()

@@ -13,8 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
-from flexattn import selection
-from flexattn.inductor import launcher, target
+from flexattn.compiler import target
+from flexattn.runtime import launcher, selection
 
 #: Triton's target, the compute capability, and the shared memory that a block may have
 CARDS = {

@@ -17,7 +17,8 @@ from flexattn import (
     flex_attention_varlen,
     torch_private,
 )
-from flexattn.inductor import bounds, launcher
+from flexattn.compiler import bounds
+from flexattn.runtime import launcher
 
 
 def run(label, attention, q_shape, kv_shape, backend, dims=(80, 40), **keywords):

@@ -13,12 +13,12 @@ from flexattn import (
     BlockMask,
     create_block_mask,
     create_varlen_block_mask,
-    execution,
     flex_attention,
     flex_attention_varlen,
     mods,
     reference,
 )
+from flexattn.runtime import execution
 from tests.judge import TOLERANCE, assert_near, causal, check, counted, on
 from tests.packed import check_packed, make_batch
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from flexattn import AuxRequest, BlockMask, explain, flex_attention, masks, mods, reference
-from flexattn.inductor import launcher
+from flexattn.runtime import launcher
 from tests.judge import TOLERANCE, assert_near, causal, counted, on
 from tests.judge import check as check_with_gradients
 from tests.packed import check_packed, make_batch

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from flexattn import dropout, explain, flex_attention, flex_attention_varlen, mods
+from flexattn import explain, flex_attention, flex_attention_varlen, mods
+from flexattn.runtime import dropout
 from tests.judge import TOLERANCE, assert_near, captured, causal, check, counted, on, seeded
 from tests.packed import check_packed, make_batch
 from tests.test_simplifier import half

@@ -9,8 +9,8 @@ import torch
 import triton
 
 import flexattn
-from flexattn import execution, flex_attention, flex_attention_varlen, rehearsal
-from flexattn.inductor import launcher
+from flexattn import flex_attention, flex_attention_varlen
+from flexattn.runtime import execution, launcher, rehearsal
 from tests import offline
 from tests.judge import causal
 

@@ -10,7 +10,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
-from flexattn import BlockMask, and_masks, classification, flex_attention, masks, reference
+from flexattn import BlockMask, and_masks, flex_attention, masks, reference
+from flexattn.sparsity import classification
 from tests.judge import TOLERANCE, assert_near, captured, causal, check, counted, on
 from tests.packed import check_packed, make_batch
 from tests.test_block_mask import LISTS, saved_and_loaded
@@ -30,7 +31,7 @@ def ids_of(backend, size):
 
 def counting_builds():
     """Later builds replay a tape, and so do not get this far."""
-    return mock.patch("flexattn.ops.classify", side_effect=classification.classify)
+    return mock.patch("flexattn.runtime.ops.classify", side_effect=classification.classify)
 
 
 def test_a_changed_tensor_is_seen_by_calls_and_by_looking(backend):

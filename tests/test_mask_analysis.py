@@ -10,7 +10,6 @@ import torch
 from flexattn import (
     BlockMask,
     and_masks,
-    classification,
     create_block_mask,
     create_varlen_block_mask,
     errors,
@@ -18,7 +17,8 @@ from flexattn import (
     masks,
     or_masks,
 )
-from flexattn.templates.tiled import masks as tiled_masks
+from flexattn.sparsity import classification
+from flexattn.templates.torch import masks as tiled_masks
 from tests import expressions
 from tests.judge import causal, check, on
 from tests.packed import check_packed, cumulative, make_batch

@@ -222,7 +222,7 @@ def test_the_mask_analysis_compiles(card):
 def test_cache_keys_do_not_depend_on_the_order_of_calls():
     script = """
 import sys, torch
-from flexattn.inductor import launcher
+from flexattn.runtime import launcher
 from tests import offline, test_offline_compilation as tests
 keys = set()
 launcher.run = lambda kernel, *_: keys.add(kernel.cache_key)

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional as F
 
 from flexattn import flex_attention
-from flexattn.inductor.target import interpreting
+from flexattn.compiler.target import interpreting
 from flexattn.tracing import vocabulary
 from tests.judge import on
 

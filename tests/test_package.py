@@ -27,7 +27,7 @@ def test_importing_compiles_nothing(tmp_path):
     caches = dict.fromkeys(("FLEXATTN_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), str(tmp_path))
     script = "import sys, flexattn; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=ROOT, env=os.environ | caches)
-    assert not re.findall(r"flexattn\.templates\.(?:hopper|portable|decoding)|flexattn_generated", modules)
+    assert not re.findall(r"flexattn\.templates\.(?:hopper|triton|decoding)|flexattn_generated", modules)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from flexattn import flex_attention
+from flexattn.api.preparation import prepare
 from flexattn.distributed.part import Parts
-from flexattn.preparation import prepare
 from tests.judge import TOLERANCE, assert_near, seeded
 
 

@@ -11,8 +11,8 @@ import torch
 from torch.autograd import forward_ad
 
 from flexattn import BlockMask, and_masks, flex_attention, masks, mods, reference
-from flexattn.inductor.launcher import Template
-from flexattn.inductor.target import interpreting
+from flexattn.compiler.target import interpreting
+from flexattn.runtime.launcher import Template
 from flexattn.tracing.recorder import Recorder
 from tests.judge import assert_near, causal, check, on
 from tests.packed import check_packed, make_batch

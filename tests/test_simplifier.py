@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import flexattn
-from flexattn import preparation
-from flexattn.inductor import binding, lowering, simplify
-from flexattn.inductor.ir import Node
-from flexattn.inductor.ranges import Ranges
-from flexattn.inductor.target import Target
-from flexattn.stages import Recording
-from flexattn.templates.tiled.evaluate import Evaluator
+from flexattn.api import preparation
+from flexattn.compiler import binding, lowering, simplify
+from flexattn.compiler.ir import Node
+from flexattn.compiler.ranges import Ranges
+from flexattn.compiler.target import Target
+from flexattn.templates.torch.evaluate import Evaluator
+from flexattn.tracing.stages import Recording
 from tests import expressions
 from tests.judge import assert_near, causal, check, on
 

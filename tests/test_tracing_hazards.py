@@ -13,9 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flexattn
 from flexattn import ModError, create_mask, flex_attention, masks, reference
-from flexattn.inductor import cache, lowering
-from flexattn.inductor.ir import ancestors
-from flexattn.inductor.target import interpreting
+from flexattn.compiler import cache, lowering
+from flexattn.compiler.ir import ancestors
+from flexattn.compiler.target import interpreting
 from flexattn.tracing.stored_mod import trace_mask_mod
 from tests import expressions, test_operators
 from tests.judge import TOLERANCE, assert_near, causal, check, counted, on

@@ -285,7 +285,7 @@ def test_bad_offsets_raise_in_the_debug_mode(backend, monkeypatch, side, message
 @pytest.mark.parametrize("side", ["cu_seqlens_q", "cu_seqlens_k"])
 def test_without_assertions_bad_offsets_stay_inside_the_tensors(backend, monkeypatch, side, message):
     """Inductor can be told to leave assertions out."""
-    monkeypatch.setattr("flexattn.inductor.launcher._ASSERTING", {})
+    monkeypatch.setattr("flexattn.runtime.launcher._ASSERTING", {})
     qkv, offsets = with_bad_offsets(backend, side, message)
     out = flex_attention_varlen(*qkv, **offsets, mask_mod=causal)
     assert all(tensor.isfinite().all() for tensor in (out, *torch.autograd.grad(out.sum(), qkv)))

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from flexattn import checks
+from flexattn.api import checks
+from flexattn.api.preparation import AnyMask, ScoreMod, prepare
 from flexattn.distributed.layout import ROWS
 from flexattn.distributed.sharded import attend_sharded
 from flexattn.errors import can_read, require
-from flexattn.options import FlexKernelOptions
-from flexattn.preparation import AnyMask, ScoreMod, prepare
+from flexattn.runtime.options import FlexKernelOptions
 from flexattn.sparsity.base_mask import MaskMod
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from flexattn.errors import warn_once
-from flexattn.execution import memory_order
+from flexattn.runtime.execution import memory_order
 
 BATCH, HEADS, ROWS = range(3)
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flexattn import collectives
+from flexattn.api.preparation import AttentionBody
 from flexattn.distributed.layout import Span
-from flexattn.higher_order_op import Body, run_mods
-from flexattn.preparation import AttentionBody
+from flexattn.runtime import collectives
 from flexattn.sparsity.builds import GIVEN, Builds
-from flexattn.stages import Stage
 from flexattn.templates.problem import Extras
+from flexattn.tracing.higher_order_op import Body, run_mods
+from flexattn.tracing.stages import Stage
 
 #: Dropout draws for rows in groups of this many.
 _DROPOUT_ROWS = 16

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flexattn import collectives
+from flexattn.api.preparation import AttentionBody
 from flexattn.distributed.layout import BATCH, HEADS, ROWS, Layout, Span
 from flexattn.distributed.part import Parts
-from flexattn.preparation import AttentionBody
+from flexattn.runtime import collectives
 
 
 def attend_sharded(

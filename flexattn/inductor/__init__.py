@@ -1,1 +1,1 @@
-"""The compiler's back end: FX graphs to scalar IR, IR to Triton source, and launching templates around that source."""
+"""What `torch.compile` and AOTInductor need."""

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flexattn import checks
+from flexattn.adapters.combining import all_of
+from flexattn.api import checks
+from flexattn.api.mask_building import create_block_mask
 from flexattn.errors import require
-from flexattn.familiar.combining import all_of
-from flexattn.mask_building import create_block_mask
 from flexattn.sparsity import states
 from flexattn.sparsity.base_mask import MaskMod
 from flexattn.sparsity.block_mask import BlockMask

@@ -7,18 +7,18 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from flexattn import masks, mods
-from flexattn.attention import flex_attention
+from flexattn.adapters.combining import all_of, in_turn
+from flexattn.adapters.sdpa import mods_of
+from flexattn.api.attention import flex_attention
+from flexattn.api.preparation import ScoreMod
+from flexattn.api.weights import attention_weights
 from flexattn.errors import require
-from flexattn.familiar.combining import all_of, in_turn
-from flexattn.familiar.sdpa import mods_of
 from flexattn.integrations import packed_rows
 from flexattn.integrations.packed_rows import ModelMask
-from flexattn.options import FlexKernelOptions
-from flexattn.preparation import ScoreMod
+from flexattn.runtime.options import FlexKernelOptions
 from flexattn.sparsity.base_mask import MaskMod
 from flexattn.sparsity.block_mask import BlockMask, TorchBlockMask, adopt
 from flexattn.sparsity.handed_out import cannot_look
-from flexattn.weights import attention_weights
 
 __all__ = ["register"]
 

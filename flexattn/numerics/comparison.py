@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flexattn import checks, reference
-from flexattn.attention import flex_attention
+from flexattn import reference
+from flexattn.api import checks
+from flexattn.api.attention import flex_attention
+from flexattn.api.explanation import explain
+from flexattn.api.preparation import AnyMask, ScoreMod, autocast
 from flexattn.errors import PerformanceWarning
-from flexattn.explanation import explain
 from flexattn.numerics.peers import Attention, Peers
 from flexattn.numerics.table import Comparison, Errors
-from flexattn.options import BACKENDS, FlexKernelOptions
-from flexattn.preparation import AnyMask, ScoreMod, autocast
+from flexattn.runtime.options import BACKENDS, FlexKernelOptions
 from flexattn.sparsity.base_mask import MaskMod
 
 

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as torch_flex
 
 from flexattn import reference
-from flexattn.preparation import ScoreMod
+from flexattn.api.preparation import ScoreMod
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 

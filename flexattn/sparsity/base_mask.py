@@ -10,11 +10,11 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from flexattn import torch_private
-from flexattn.higher_order_op import MaskBody, run_mods
-from flexattn.inductor import lowering
+from flexattn.compiler import lowering
 from flexattn.sparsity.builds import FROZEN, GIVEN, UNSETTLED, Builds, Origin, Plans
 from flexattn.sparsity.handed_out import cannot_look
 from flexattn.sparsity.states import on_stored
+from flexattn.tracing.higher_order_op import MaskBody, run_mods
 from flexattn.tracing.program import Mods
 from flexattn.tracing.stored_mod import StoredMod, trace_mask_mod
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.nn.attention.flex_attention import BlockMask as TorchBlockMask
 
+from flexattn.compiler import lowering
 from flexattn.errors import require
-from flexattn.inductor import lowering
 from flexattn.sparsity import display, states, storage
 from flexattn.sparsity.base_mask import MaskMod, Settings, unassigned_mask_mod
 from flexattn.sparsity.builds import GIVEN, UNSETTLED, Plans

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from flexattn import ops, torch_private
-from flexattn.classification import Grid
-from flexattn.inductor import lowering
-from flexattn.inductor.ir import Node
+from flexattn import torch_private
+from flexattn.compiler import lowering
+from flexattn.compiler.ir import Node
+from flexattn.runtime import ops
+from flexattn.sparsity.classification import Grid
 from flexattn.sparsity.stamps import Stamp, writes_go_unseen
 from flexattn.tracing.program import Mods
 

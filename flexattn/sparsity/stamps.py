@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from flexattn import selection, torch_private
+from flexattn import torch_private
+from flexattn.runtime import selection
 from flexattn.sparsity.states import without_repeats
 from flexattn.tracing.closures import TENSOR_TYPES
 

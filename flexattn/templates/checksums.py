@@ -4,9 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from flexattn import tapes, torch_private
-from flexattn.inductor.launcher import Template
-from flexattn.inductor.target import on_device
+from flexattn import torch_private
+from flexattn.compiler.target import on_device
+from flexattn.runtime import tapes
+from flexattn.runtime.launcher import Template
 from flexattn.sparsity.states import count_blocks, without_repeats
 
 _CHUNK = tl.constexpr(4096)

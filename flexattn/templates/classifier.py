@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from flexattn.compiler import binding, codegen, intervals
+from flexattn.compiler.extent import Extent
+from flexattn.compiler.ir import Node
+from flexattn.compiler.target import target_of
 from flexattn.errors import warn_once
-from flexattn.inductor import binding, codegen, intervals
-from flexattn.inductor.extent import Extent
-from flexattn.inductor.ir import Node
-from flexattn.inductor.launcher import Literal, Template, new_buffer
-from flexattn.inductor.target import target_of
+from flexattn.runtime.launcher import Literal, Template, new_buffer
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing, read_checks

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 import torch
 
-from flexattn.inductor.binding import CallMods
-from flexattn.inductor.launcher import new_buffer
+from flexattn.compiler.binding import CallMods
+from flexattn.runtime.launcher import new_buffer
 
 
 def new_buffers(gradients: Mapping[int, torch.Tensor]) -> dict[str, Mapping[int, torch.Tensor]]:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from flexattn.inductor.launcher import Literal, Template, new_buffer
-from flexattn.inductor.target import interpreting
+from flexattn.compiler.target import interpreting
+from flexattn.runtime.launcher import Literal, Template, new_buffer
 from flexattn.sparsity.offsets import Offsets
 from flexattn.templates.common import sequences
 from flexattn.templates.problem import Blocks, Problem

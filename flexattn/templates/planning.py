@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flexattn import dropout
-from flexattn.inductor import codegen
-from flexattn.inductor.binding import CallMods
-from flexattn.inductor.codegen import Kernel, ModSource
-from flexattn.inductor.launcher import Float32, Literal, Template, new_buffer
-from flexattn.inductor.writer import reads_a_tile
+from flexattn.compiler import codegen
+from flexattn.compiler.binding import CallMods
+from flexattn.compiler.codegen import Kernel, ModSource
+from flexattn.compiler.writer import reads_a_tile
+from flexattn.runtime import dropout
+from flexattn.runtime.launcher import Float32, Literal, Template, new_buffer
 from flexattn.sparsity.offsets import most_blocks
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from flexattn.inductor.extent import Extent
-from flexattn.inductor.target import Target, target_of
+from flexattn.compiler.extent import Extent
+from flexattn.compiler.target import Target, target_of
 from flexattn.sparsity.offsets import Offsets, real_queries
 from flexattn.sparsity.states import real_keys
 from flexattn.tracing.program import Mods

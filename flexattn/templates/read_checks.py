@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from flexattn.compiler import binding, bounds, codegen
+from flexattn.compiler.binding import CallMods
+from flexattn.compiler.bounds import Faults
+from flexattn.compiler.extent import Extent
+from flexattn.compiler.ir import Node
+from flexattn.compiler.target import Target, target_of
 from flexattn.errors import require
-from flexattn.inductor import binding, bounds, codegen
-from flexattn.inductor.binding import CallMods
-from flexattn.inductor.bounds import Faults
-from flexattn.inductor.extent import Extent
-from flexattn.inductor.ir import Node
-from flexattn.inductor.launcher import Float32, Literal, Template
-from flexattn.inductor.target import Target, target_of
+from flexattn.runtime.launcher import Float32, Literal, Template
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing, planning

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import triton
 
-from flexattn.inductor.binding import CallMods
-from flexattn.inductor.launcher import Literal, Template, new_buffer
+from flexattn.compiler.binding import CallMods
+from flexattn.runtime.launcher import Literal, Template, new_buffer
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing, planning
 from flexattn.templates.common import rows

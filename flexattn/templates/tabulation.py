@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from flexattn.inductor import binding, codegen, simplify
-from flexattn.inductor.binding import CallMods
-from flexattn.inductor.codegen import ModSource
-from flexattn.inductor.ir import Node
-from flexattn.inductor.launcher import Template, new_buffer
-from flexattn.inductor.writer import TABLE_UNIT
+from flexattn.compiler import binding, codegen, simplify
+from flexattn.compiler.binding import CallMods
+from flexattn.compiler.codegen import ModSource
+from flexattn.compiler.ir import Node
+from flexattn.compiler.writer import TABLE_UNIT
+from flexattn.runtime.launcher import Template, new_buffer
 from flexattn.templates import fixed_point
 from flexattn.templates.common.rows import each_position
 from flexattn.templates.problem import Problem

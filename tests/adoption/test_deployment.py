@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import flexattn
-from flexattn.inductor.target import has_triton
+from flexattn.compiler.target import has_triton
 from tests.adoption import deployed
 from tests.judge import TOLERANCE, assert_near
 

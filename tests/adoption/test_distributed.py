@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import flexattn
 from flexattn import masks, mods
 from flexattn.distributed import context_parallel_attention
-from flexattn.templates.tiled import backend as tiled
+from flexattn.templates.torch import backend as tiled
 from tests.adoption.ranks import DEVICE, Ranks
 from tests.judge import TOLERANCE, assert_near, check, on, seeded
 

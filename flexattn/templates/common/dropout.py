@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from flexattn import dropout
+from flexattn.runtime import dropout
 from flexattn.templates.common.scores import GLUON
 
 ROUNDS = tl.constexpr(dropout.ROUNDS)

@@ -4,18 +4,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flexattn.inductor import codegen, tiles
-from flexattn.inductor.launcher import Literal, Template, new_buffer
-from flexattn.inductor.target import Target
-from flexattn.options import MOST_SPLITS
+from flexattn.compiler import codegen
+from flexattn.compiler.target import Target
+from flexattn.runtime.launcher import Literal, Template, new_buffer
+from flexattn.runtime.options import MOST_SPLITS
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing, planning, read_checks, row_passes, tabulation
 from flexattn.templates.decoding.attend import attention_decode
 from flexattn.templates.decoding.splits import PAGES_AT_ONCE, merge_parts, share_out
 from flexattn.templates.packing import Table
-from flexattn.templates.portable.backend import demand_of, precision_of
 from flexattn.templates.problem import Problem, Results
 from flexattn.templates.row_passes import padded_width, strided
+from flexattn.templates.triton import tiles
+from flexattn.templates.triton.backend import demand_of, precision_of
 
 _SHARE_OUT = Template(share_out, aligned=(), asserts=True)
 _DECODE = Template(attention_decode, aligned=("query", "key", "value", "out", "parts"), asserts=True)

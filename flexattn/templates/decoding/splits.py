@@ -13,7 +13,7 @@ The rows of a key head are its sequence's queries, each with all the query heads
 import triton
 import triton.language as tl
 
-from flexattn.options import MOST_SPLITS
+from flexattn.runtime.options import MOST_SPLITS
 from flexattn.templates.common.rows import whole_rows
 from flexattn.templates.common.schedule import first_statistic
 from flexattn.templates.common.scores import LOG2E, finish_rows

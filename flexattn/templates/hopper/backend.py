@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from flexattn.inductor.binding import CallMods
-from flexattn.inductor.codegen import Kernel
-from flexattn.inductor.ir import BOTH, ancestors
-from flexattn.inductor.launcher import Template
-from flexattn.inductor.simplify import BY_PAIR, GENERAL, Simplified
+from flexattn.compiler.binding import CallMods
+from flexattn.compiler.codegen import Kernel
+from flexattn.compiler.ir import BOTH, ancestors
+from flexattn.compiler.simplify import BY_PAIR, GENERAL, Simplified
+from flexattn.runtime.launcher import Template
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import fixed_point, planning, read_checks, row_passes, tabulation
 from flexattn.templates.hopper.backward import hopper_backward

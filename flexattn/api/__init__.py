@@ -1,0 +1,1 @@
+"""The public functions: their arguments, checks and results."""

@@ -1,0 +1,189 @@
+"""Checks of the public functions' arguments. None reads a tensor's values."""
+
+import operator
+from typing import NoReturn
+
+import torch
+
+from flexattn.runtime.collectives import is_dtensor
+from flexattn.sparsity import states
+from flexattn.sparsity.base_mask import unassigned_mask_mod
+from flexattn.sparsity.block_mask import BlockMask
+from flexattn.sparsity.offsets import Offsets
+from flexattn.sparsity.varlen_mask import VarlenBlockMask
+
+MAX_HEAD_DIM = 512
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dimensions: tuple[str, ...]) -> None:
+    _check_tensor("query", query, dimensions, query)
+    _check_pair(("key", "value"), key, value, dimensions, query)
+
+
+def check_paged_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packed: bool) -> None:
+    dimensions = ("tokens", "heads", "head dim") if packed else ("batch", "heads", "length", "head dim")
+    _check_tensor(f"query, {'with' if packed else 'without'} cu_seqlens_q,", query, dimensions, query)
+    _check_pair(("key_cache", "value_cache"), key, value, ("pages", "page size", "heads", "head dim"), query)
+    for name, cache in (("key_cache", key), ("value_cache", value)):
+        if cache.dtype in FLOAT8[1:]:
+            raise ValueError(f"{name} is {cache.dtype}, but the float8 that is read in place is {FLOAT8[0]}")
+
+
+def _check_tensor(name: str, tensor: torch.Tensor, dimensions: tuple[str, ...], query: torch.Tensor) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not a {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise ValueError(f"{name} must be an ordinary dense tensor, not a nested or sparse one")
+    if tensor.ndim != len(dimensions):
+        shape = f"({', '.join(dimensions)}{',' * (len(dimensions) == 1)})"
+        raise ValueError(f"{name} must be {shape}, but its shape is {tuple(tensor.shape)}")
+    if tensor.device != query.device:
+        raise ValueError(f"query is on {query.device} and {name} on {tensor.device}; move them to one device")
+
+
+def _check_pair(
+    names: tuple[str, str], key: torch.Tensor, value: torch.Tensor, dimensions: tuple[str, ...], query: torch.Tensor
+) -> None:
+    _check_tensor(names[0], key, dimensions, query)
+    _check_tensor(names[1], value, dimensions, query)
+    if key.shape[:-1] != value.shape[:-1]:
+        raise ValueError(
+            f"{names[0]} is {tuple(key.shape)} and {names[1]} is {tuple(value.shape)}; "
+            f"their {', '.join(dimensions[:-2])} and {dimensions[-2]} must agree"
+        )
+
+
+def check_sharded_alike(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+    for name, tensor in (("key", key), ("value", value)):
+        if is_dtensor(tensor) != is_dtensor(query):
+            raise TypeError(f"only one of query and {name} is a DTensor; make all three DTensors, or none")
+
+
+def refuse_dtensors(call: str, *tensors: torch.Tensor) -> None:
+    if any(is_dtensor(tensor) for tensor in tensors):
+        raise TypeError(f"{call} takes no DTensors; pass each rank's own part, from to_local()")
+
+
+def check_sink(sink: torch.Tensor, query: torch.Tensor) -> None:
+    _check_tensor("sink", sink, ("query heads",), query)
+    if not is_dtensor(query):
+        refuse_dtensors("the sink of an ordinary query", sink)
+    if sink.shape[0] != query.shape[1]:
+        raise ValueError(f"sink must be ({query.shape[1]},), one for each query head, but is {tuple(sink.shape)}")
+    if sink.dtype not in _DTYPES:
+        raise ValueError(f"sink is {sink.dtype}, but must be bfloat16, float16, float32 or float64")
+
+
+def check_dropout(dropout_p: float) -> None:
+    if dropout_p is None or isinstance(dropout_p, (str, torch.Tensor)):
+        raise TypeError(f"dropout_p must be a number, not a {type(dropout_p).__name__}")
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p is {dropout_p}, but must be in [0, 1)")
+
+
+def check_cache_scale(name: str, scale: torch.Tensor | float, query: torch.Tensor, heads: int) -> None:
+    if isinstance(scale, torch.Tensor):
+        _check_tensor(name, scale, ("key heads",)[: scale.ndim], query)
+        if scale.ndim and scale.shape[0] != 1 and scale.shape[0] != heads:
+            raise ValueError(f"{name} must be one number, or ({heads},) for the key heads, but is {tuple(scale.shape)}")
+    elif not isinstance(scale, (int, float)):
+        raise TypeError(f"{name} must be a number or a tensor, not a {type(scale).__name__}")
+
+
+def check_dtypes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+    if query.dtype not in _DTYPES:
+        raise ValueError(f"query is {query.dtype}, but must be bfloat16, float16, float32 or float64")
+    for name, tensor in (("key", key), ("value", value)):
+        if tensor.dtype in FLOAT8:
+            if tensor.requires_grad and torch.is_grad_enabled():
+                raise ValueError(f"{name} is {tensor.dtype}, which gets no gradient; detach it")
+        elif tensor.dtype != query.dtype:
+            raise ValueError(f"query is {query.dtype} and {name} is {tensor.dtype}; cast them to one dtype")
+
+
+def check_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool, paged: bool) -> None:
+    (batch, heads, q_len, dim), (kv_batch, kv_heads, kv_len, key_dim) = query.shape, key.shape
+    if key_dim != dim:
+        raise ValueError(f"query has head dim {dim} and key has {key_dim}; they must agree")
+    for name, size in (("query", dim), ("value", value.shape[3])):
+        if not 1 <= operator.index(size) <= MAX_HEAD_DIM:  # `index` also has Dynamo compile for this size
+            raise ValueError(f"{name} has head dim {size}, but head dims run from 1 to {MAX_HEAD_DIM}")
+    if not paged and kv_batch != batch and kv_batch != 1:
+        raise ValueError(f"query has batch size {batch} and key has {kv_batch}; key's must be the same or 1")
+    if kv_heads != heads and not enable_gqa:
+        raise ValueError(f"query has {heads} heads and key has {kv_heads}; for grouped queries pass enable_gqa=True")
+    if kv_heads != heads and (kv_heads == 0 or heads % kv_heads != 0):
+        raise ValueError(f"query has {heads} heads, which must be a multiple of key's {kv_heads}")
+    if isinstance(q_len, int) and isinstance(kv_len, int) and not torch.compiler.is_compiling():
+        if max(q_len, kv_len) > 2**30:
+            raise ValueError(f"the lengths are {q_len} and {kv_len}, but positions are int32: at most 2**30")
+
+
+def check_align(align: str | None) -> None:
+    if align not in (None, "top_left", "bottom_right"):
+        raise ValueError(f"align is {align!r}, but must be 'top_left' or 'bottom_right'")
+
+
+def check_mask(
+    mask: BlockMask | VarlenBlockMask,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    align: str | None,
+    offsets: Offsets | None,
+) -> None:
+    lengths = (query.shape[2], key.shape[2])
+    mask._settle()
+    if isinstance(mask, VarlenBlockMask):
+        _check_varlen_mask(mask, lengths, offsets)
+    elif offsets is None:
+        _check_dense_mask(mask, lengths)
+    else:
+        raise TypeError("a packed or jagged batch needs a block_mask from create_varlen_block_mask, or a mask_mod")
+    if align is not None and mask.align is not None and align != mask.align:
+        raise ValueError(f"align is {align!r}, but block_mask was built with {mask.align!r}; give both the same")
+    blocks = mask._tensors()[0]
+    if blocks.device != query.device:
+        raise ValueError(
+            f"query is on {query.device} and block_mask on {blocks.device}; use block_mask.to(query.device)"
+        )
+    batch, heads = (1, 1, *blocks.shape[:3])[-3:-1]
+    if (batch != 1 and batch != query.shape[0]) or (heads != 1 and heads != query.shape[1]):
+        raise ValueError(
+            f"block_mask has batch size and heads {(batch, heads)}, but query has {tuple(query.shape[:2])}; "
+            "each must be the same or 1"
+        )
+
+
+def _refuse_lengths(mask: BlockMask | VarlenBlockMask, lengths: tuple[int, int]) -> NoReturn:
+    raise ValueError(
+        f"block_mask was built for lengths {mask.seq_lengths}, but query and key have {lengths}; "
+        "build a mask for these lengths"
+    )
+
+
+def _check_dense_mask(mask: BlockMask, lengths: tuple[int, int]) -> None:
+    if mask.mask_mod is unassigned_mask_mod:
+        unassigned_mask_mod()
+    if mask.seq_lengths[0] != lengths[0] or mask.seq_lengths[1] != lengths[1]:
+        _refuse_lengths(mask, lengths)
+    if mask._states is None:
+        states.check_shapes(mask._lists)
+    rows, columns = mask._rows_shape()[-1], states.count_blocks(lengths[1], mask.BLOCK_SIZE[1])
+    if rows * mask.BLOCK_SIZE[0] < lengths[0] or (mask._states is not None and mask._states.shape[3] < columns):
+        raise ValueError(
+            f"block_mask has too few blocks of size {mask.BLOCK_SIZE} for lengths {lengths}: it has {rows} rows of them"
+        )
+    if mask.kv_block_sizes is not None:
+        states.check_key_counts_shape(mask.kv_block_sizes, columns, mask._tensors()[0].device)
+
+
+def _check_varlen_mask(mask: VarlenBlockMask, lengths: tuple[int, int], offsets: Offsets | None) -> None:
+    if offsets is None:
+        raise TypeError("block_mask is for a packed batch; call flex_attention_varlen, or take block_mask[sequence]")
+    if mask.sequences != offsets.sequences:
+        raise ValueError(f"block_mask was built for {mask.sequences} sequences, but the call has {offsets.sequences}")
+    for built, given, starts in zip(mask.seq_lengths, lengths, offsets[2:], strict=True):
+        if built != given if starts is None else built > given:  # the mask need not count the padding
+            _refuse_lengths(mask, lengths)

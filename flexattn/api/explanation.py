@@ -1,0 +1,139 @@
+"""`explain`: what a call of `flex_attention` or `flex_attention_varlen` would do."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from flexattn.api import attention, checks, preparation
+from flexattn.compiler import binding, codegen, lowering, simplify
+from flexattn.compiler.binding import CallMods
+from flexattn.compiler.codegen import Kernel, ModSource
+from flexattn.compiler.target import Target, target_of
+from flexattn.compiler.writer import reads_a_tile
+from flexattn.runtime.execution import problem_of
+from flexattn.sparsity.offsets import Offsets
+from flexattn.tracing.stages import Recording
+
+#: The card that source is shown for when the tensors are not on a GPU.
+_EXAMPLE_TARGET = Target("cuda", (9, 0), 227 * 1024, 132)
+
+_SUMMED = {
+    simplify.CONSTANT: "summed over whole tiles, in registers",
+    simplify.BY_QUERY: "summed for each query within a tile",
+    simplify.BY_KEY: "summed for each key, in registers",
+    simplify.BY_DIAGONAL: "summed along each diagonal, and then added where the diagonal reads",
+    simplify.BY_PAIR: "written a tile at a time, one element for each pair",
+    simplify.GENERAL: "added pair by pair, with atomics",
+}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    backend: str
+    reason: str
+    backward_backend: str
+    backward_reason: str
+    captures: tuple[str, ...]
+    forward_graph: torch.fx.GraphModule  # both mods
+    joint_graph: torch.fx.GraphModule  # the same, with `score_mod`'s backward
+    source: str  # Triton, for the backward and for building the mask; TORCH runs the plain IR with PyTorch operations
+    simplifications: tuple[str, ...] = ()  # what was done on the way to that source
+
+    def __repr__(self) -> str:
+        sections = {
+            "Backend": f"forward: {self.backend}, since {self.reason}\n"
+            f"backward: {self.backward_backend}, since {self.backward_reason}",
+            "Captured": "\n".join(self.captures) or "nothing",
+            "Traced mods, returning (score, mask)": _code(self.forward_graph),
+            "Derived backward, also returning the gradients of the score and of each read": _code(self.joint_graph),
+            "Simplified for the GPU": "\n".join(self.simplifications) or "nothing",
+            "Generated Triton source": self.source or "none: the mods do nothing",
+        }
+        return "\n\n".join(f"== {title} ==\n{text.strip()}" for title, text in sections.items())
+
+
+def explain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any) -> Explanation:
+    """Takes the arguments of `flex_attention` or `flex_attention_varlen`, and computes nothing. Print the result."""
+    checks.refuse_dtensors("explain", query, key, value)
+    with torch.random.fork_rng([query.device] if getattr(query, "is_cuda", False) else []):  # dropout draws seeds
+        body, tensors = _prepare(query, key, value, *args, **kwargs)
+    with Recording(tensors[0]) as stage:
+        call = stage.call(*body.arguments(stage, *tensors))
+    mods = call.mods
+    learnable = tuple(capture.requires_grad for capture in mods.captures)
+    forward, backward = call.choose_backend(), call.choose_backend(backward=True)
+    ints = binding.runtime_ints(mods.ints)
+    target = target_of(query.device) if query.is_cuda else _EXAMPLE_TARGET
+    gradients = {slot: capture for slot, capture in enumerate(mods.captures) if learnable[slot]}
+    compiled = binding.for_call(mods, target, call.query.dtype, problem_of(call, backward=True).extent, gradients)
+    kernel = Kernel(key_rows=True, gluon=backward.name == "HOPPER")
+    captures = [
+        f"tensor {slot}: {capture.dtype} {tuple(capture.shape)}{', gets a gradient' if learnable[slot] else ''}"
+        for slot, capture in enumerate(mods.captures)
+    ]
+    sources = list(_sources(compiled, kernel))
+    if lowering.outline(mods).mask is not None:
+        sources.append(
+            binding.bound(codegen.for_mask, binding.lowered_mask(mods, compiled.extent), mods, target).source
+        )
+    return Explanation(
+        backend=forward.name,
+        reason=forward.reason,
+        backward_backend=backward.name,
+        backward_reason=backward.reason,
+        captures=(*captures, *(f"{kind}: {v}" for kind, v in (("ints", mods.ints), ("floats", mods.floats)) if v)),
+        forward_graph=lowering.capture_graph(mods.program, ints, None).module,
+        joint_graph=lowering.capture_graph(mods.program, ints, learnable).module,
+        source="\n\n".join(source.text for source in sources if source.text),
+        simplifications=tuple(_simplifications(compiled)),
+    )
+
+
+def _sources(mods: CallMods, kernel: Kernel) -> Iterator[ModSource]:
+    if mods.simplified.tables:
+        yield codegen.for_tables(mods.simplified, mods.dialect)
+    yield codegen.for_attention(mods.simplified, mods.dialect, kernel, mods.proofs(kernel))
+    if any(gradient.kind == simplify.BY_DIAGONAL for gradient in mods.simplified.gradients):
+        yield codegen.for_diagonals(mods.simplified, mods.dialect)
+
+
+def _simplifications(mods: CallMods) -> Iterator[str]:
+    """The terms and loads are those of the forward."""
+    simplified, forward = mods.simplified, Kernel(key_rows=False)
+    yield from simplified.notes
+    if simplified.base_2:
+        yield f"{'the scale and log2(e) are' if simplified.gain.op != 'constant' else 'log2(e) is'} folded into exp2"
+    mask = simplified.masks["kv"]
+    if mask.first or mask.last:
+        yield f"{'part of ' if mask.rest else ''}the mask is a range of keys for each query"
+    if hoisted := [node for node in codegen.hoisted(simplified, forward) if node not in mask]:
+        yield f"terms computed once for a tile of queries, outside the loop: {len(hoisted)}"
+    for table in simplified.tables:
+        yield f"a term is computed once for each {table.kind}, into a table"
+    for load in filter(reads_a_tile, codegen.loads_in_loop(simplified, forward)):
+        wide = mods.dialect.row_units[load.detail] > 1
+        yield f"tensor {load.detail} is read in " + ("wide loads" if wide else "narrow loads: its rows are not aligned")
+    if indices := binding.indices_in_loop(simplified, forward):
+        always, inside = map(len, mods.proofs(forward))
+        yield f"bounds checks removed: {always} of {len(indices)} in masked tiles, and {inside} in the others"
+    for gradient in simplified.gradients:
+        yield f"the gradient of tensor {gradient.slot} is {_SUMMED[gradient.kind]}"
+
+
+def _prepare(*args: Any, **kwargs: Any) -> preparation.Prepared:
+    packed = "cu_seqlens_q" in kwargs or (len(args) > 3 and isinstance(args[3], torch.Tensor))
+    function = attention.flex_attention_varlen if packed else attention.flex_attention
+    given = inspect.signature(function).bind(*args, **kwargs).arguments  # type: ignore[arg-type]
+    given = {name: item for name, item in given.items() if not name.startswith(("return_", "max_seqlen_"))}
+    if not packed:
+        return preparation.prepare(**given)
+    offsets = Offsets(*(given.pop(name, None) for name in Offsets._fields))
+    return preparation.prepare_varlen(**given, offsets=offsets)
+
+
+def _code(module: torch.fx.GraphModule) -> str:
+    """The graph's Python, without the statements that only free memory."""
+    return "\n".join(line.partition(";")[0] for line in module.code.splitlines()).replace("torch.ops.", "")

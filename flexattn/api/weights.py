@@ -1,0 +1,89 @@
+"""`attention_weights`."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from flexattn.api import checks
+from flexattn.api.preparation import AnyMask, AttentionBody, ScoreMod, prepare, prepare_varlen
+from flexattn.runtime import tangents
+from flexattn.sparsity.base_mask import MaskMod
+from flexattn.sparsity.offsets import Offsets
+from flexattn.tracing.higher_order_op import Body, run_mods
+from flexattn.tracing.stages import Stage
+
+Tensor = torch.Tensor
+Chosen = int | slice | Sequence[int] | Tensor | None
+
+
+class _WeightsBody(Body):
+    def __init__(self, attention: AttentionBody, heads: Tensor, rows: Tensor) -> None:
+        self.attention, self.heads, self.rows = attention, heads, rows
+
+    def run(self, stage: Stage, *tensors: Tensor) -> Any:
+        query, key = tensors
+        return stage.weigh(self.heads, self.rows, *self.attention.arguments(stage, query, key, key))
+
+
+def attention_weights(
+    query: Tensor,
+    key: Tensor,
+    score_mod: ScoreMod | None = None,
+    block_mask: AnyMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    heads: Chosen = None,
+    rows: Chosen = None,
+    mask_mod: MaskMod | None = None,
+    align: str | None = None,
+    sink: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_q_padded: Tensor | None = None,
+    cu_seqlens_k_padded: Tensor | None = None,
+) -> Tensor:
+    """The weights that `flex_attention` gives the values, for looking at. They have no gradient.
+
+    Args:
+        heads: The query heads to return: an int, a slice, or a sequence or tensor of ints. By default all.
+        rows: Likewise, the queries. In a packed batch they count through all sequences.
+
+    The other arguments are `flex_attention`'s, or with offsets `flex_attention_varlen`'s.
+
+    Returns:
+        (B, heads, rows, Lk), or packed (heads, rows, total_k), in lse's dtype. Hidden pairs are 0.
+    """
+    for name, tensor in (("query", query), ("key", key)):
+        if not isinstance(tensor, Tensor) or tensor.is_nested:
+            raise TypeError(f"{name} must be a dense tensor; of a nested one, pass the values and the offsets")
+    checks.refuse_dtensors("attention_weights", query, key)
+    if not torch.compiler.is_dynamo_compiling():
+        tangents.refuse(query, key, sink)
+    sink = sink.detach() if isinstance(sink, Tensor) else sink
+    masking = {"block_mask": block_mask, "mask_mod": mask_mod, "align": align}
+    scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa, "sink": sink}
+    query, key = query.detach(), key.detach()
+    offsets: list[Any] = [cu_seqlens_q, cu_seqlens_k, cu_seqlens_q_padded, cu_seqlens_k_padded]
+    packed = any(tensor is not None for tensor in offsets)
+    if packed:
+        body, (query, key, _) = prepare_varlen(query, key, key, Offsets(*offsets), **masking, **scoring)
+    else:
+        body, (query, key, _) = prepare(query, key, key, **masking, **scoring)
+    chosen = _indices("heads", heads, query.shape[1], query), _indices("rows", rows, query.shape[2], query)
+    weights = run_mods(_WeightsBody(body, *chosen), query, key)
+    return weights.squeeze(0) if packed else weights
+
+
+def _indices(name: str, chosen: Chosen, size: int, query: Tensor) -> Tensor:
+    """They may still be negative, or out of range."""
+    if chosen is None or isinstance(chosen, slice):
+        return torch.arange(size, device=query.device)[chosen or slice(None)]
+    if not isinstance(chosen, Tensor):
+        numbers: Any = chosen if isinstance(chosen, (list, tuple, range)) else [chosen]
+        return torch.tensor([operator.index(n) for n in numbers], dtype=torch.int64, device=query.device)
+    if chosen.dtype not in (torch.int32, torch.int64) or chosen.ndim > 1:
+        raise ValueError(f"{name} is {chosen.dtype} {tuple(chosen.shape)}, but must be a vector of int32 or int64")
+    return chosen.to(query.device, torch.int64).reshape(-1)

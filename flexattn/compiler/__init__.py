@@ -1,0 +1,1 @@
+"""From a traced program to Triton source: the IR, its analyses and its simplification."""

@@ -1,0 +1,184 @@
+"""Pairs a call's mods with the Triton source that serves them and the run-time arguments that it takes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from flexattn.compiler import affine, codegen, folding, lowering, narrowing, simplify, writer
+from flexattn.compiler.codegen import Kernel, ModSource
+from flexattn.compiler.extent import Extent
+from flexattn.compiler.ir import LoweredMods, Node, ancestors
+from flexattn.compiler.lowering import IntKinds
+from flexattn.compiler.ranges import Ranges
+from flexattn.compiler.simplify import Simplified
+from flexattn.compiler.target import Target
+from flexattn.compiler.writer import WIDE_SIZE, Dialect, Index, Operand, Proofs
+from flexattn.runtime.launcher import Aligned, Literal
+from flexattn.tracing.program import Mods
+
+Root = TypeVar("Root")
+
+#: By program: the value that each lifted int has always had, or None once it has had two.
+_steady_ints: dict[str, list[int | None]] = {}
+
+
+class BoundMods(NamedTuple):
+    source: ModSource
+    operands: tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class CallMods:
+    """The mods of one forward or backward, with the buffers that they fill."""
+
+    mods: Mods
+    lowered: LoweredMods
+    simplified: Simplified
+    dialect: Dialect
+    extent: Extent
+    buffers: dict[str, Mapping[int, torch.Tensor]]  # by the kind of operand, and its slot
+    score_fault: Node | None = None  # for a forward to look for: see `templates.read_checks`
+
+    def bind(self, source: ModSource) -> BoundMods:
+        return BoundMods(source, tuple(self._argument(operand) for operand in source.operands))
+
+    def for_kernel(self, kernel: Kernel) -> BoundMods:
+        proofs = self.proofs(kernel)
+        return self.bind(codegen.for_attention(self.simplified, self.dialect, kernel, proofs, self.score_fault))
+
+    def proofs(self, kernel: Kernel) -> Proofs:
+        indices = indices_in_loop(self.simplified, kernel)
+        sizes = tuple(self.mods.captures[slot].shape[dimension] for slot, dimension, _ in indices)
+        if not indices or not all(isinstance(n, int) for n in (*sizes, *self.extent, *self.mods.ints)):
+            return Proofs()
+        return _prove(self.simplified, indices, sizes, self.extent, tuple(self.mods.ints))
+
+    def _argument(self, operand: Operand) -> Any:
+        if operand.kind in self.buffers:
+            buffer = self.buffers[operand.kind][operand.slot]
+            return Aligned(buffer) if operand.kind == "table" else buffer
+        if operand.kind in ("heads", "reach"):
+            return getattr(self.extent, operand.kind) // operand.unit
+        return _argument(operand, self.mods)
+
+
+def runtime_ints(ints: Sequence[int]) -> IntKinds:
+    """Every int as an argument. A symbolic one is taken to be as wide as its example, under a guard."""
+    return tuple(lowering.int_dtype(value) for value in ints)
+
+
+def specialised_ints(mods: Mods) -> IntKinds:
+    """An int is compiled in, which makes `q // 64` a shift, until it changes. Then it is an argument for good."""
+    values: list[int | None] = [value if isinstance(value, int) else None for value in mods.ints]
+    steady = _steady_ints.setdefault(mods.program, values)
+    if steady != values:
+        steady[:] = [old if old == new else None for old, new in zip(steady, values, strict=True)]
+    return tuple(
+        lowering.int_dtype(value) if old is None else old for old, value in zip(steady, mods.ints, strict=True)
+    )
+
+
+def _lowered(mods: Mods, extent: Extent, learnable: tuple[bool, ...] | None = None) -> LoweredMods:
+    plain = lowering.lower(mods.program, specialised_ints(mods), learnable)
+    return narrowing.narrowed(plain, extent.limit, extent.bottom_right)
+
+
+def lowered_mask(mods: Mods, extent: Extent) -> Node:
+    mask = _lowered(mods, extent).mask
+    assert mask is not None
+    return mask
+
+
+def bound(generate: Callable[[Root, Dialect], ModSource], root: Root, mods: Mods, target: Target) -> BoundMods:
+    """For a kernel that has no scores and no buffers of the mods'."""
+    source = generate(root, _dialect(mods, (root,) if isinstance(root, Node) else (), target, fast_math=False))
+    return BoundMods(source, tuple(_argument(operand, mods) for operand in source.operands))
+
+
+def for_call(
+    mods: Mods, target: Target, dtype: torch.dtype, extent: Extent, gradients: Mapping[int, torch.Tensor] | None = None
+) -> CallMods:
+    """With `gradients`, a buffer for each learnable capture, the backward is included. No table is made yet.
+
+    The buffers are float32, or all int64 for sums in fixed point.
+    """
+    learnable = None if gradients is None else tuple(slot in gradients for slot in range(len(mods.captures)))
+    lowered = _lowered(mods, extent, learnable)
+    short = bool(extent.q_len <= affine.LONGEST) and bool(extent.kv_len <= affine.LONGEST)
+    positive = tuple(map(folding.is_ordinary_and_positive, mods.floats))
+    premises = simplify.Premises(dtype.itemsize == 2, extent.bottom_right, extent.packed, short, positive, extent.paged)
+    simplified = simplify.simplify(lowered, premises)
+    dialect = _dialect(mods, (lowered.score, lowered.mask), target, premises.fast_math)
+    if any(buffer.dtype == torch.int64 for buffer in (gradients or {}).values()):
+        dialect = dataclasses.replace(dialect, fixed_point=True)
+    return CallMods(mods, lowered, simplified, dialect, extent, {"gradient": gradients or {}})
+
+
+def _dialect(mods: Mods, roots: tuple[Node | None, ...], target: Target, fast_math: bool) -> Dialect:
+    tiled = _read_in_tiles(roots)
+    units = tuple(_row_unit(capture) if slot in tiled else 1 for slot, capture in enumerate(mods.captures))
+    return Dialect(fast_math, target.kind, tuple(map(_needs_64_bits, mods.captures)), units)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_in_tiles(roots: tuple[Node | None, ...]) -> set[int]:
+    return {node.detail for node in ancestors(roots) if writer.reads_a_tile(node)}
+
+
+def _row_unit(capture: torch.Tensor) -> int:
+    """The elements in 16 bytes, if the rows are contiguous and a whole number of those."""
+    unit, (*strides, last_stride) = 16 // capture.element_size(), capture.stride()
+    # Innermost first: under `torch.compile` each test becomes a guard, and the outer strides vary with more sizes.
+    return unit if last_stride == 1 and all(n % unit == 0 for n in (capture.shape[-1], *strides[::-1])) else 1
+
+
+@functools.lru_cache(maxsize=256)
+def indices_in_loop(mods: Simplified, kernel: Kernel) -> tuple[Index, ...]:
+    places = [(load.detail, load.args) for load in codegen.loads_in_loop(mods, kernel) if load.op == "read"]
+    kinds = (simplify.BY_QUERY, simplify.BY_PAIR, simplify.GENERAL) if kernel.key_rows else ()
+    places += [(gradient.slot, gradient.indices) for gradient in mods.gradients if gradient.kind in kinds]
+    return tuple(dict.fromkeys((slot, *entry) for slot, indices in places for entry in enumerate(indices)))
+
+
+@functools.lru_cache(maxsize=256)
+def _prove(
+    mods: Simplified, indices: Sequence[Index], sizes: Sequence[int], extent: Extent, ints: Sequence[int]
+) -> Proofs:
+    """A tensor that covers the lengths does so at any length, so a new length leaves the outcome as it was."""
+    known: dict[str | int, tuple[int, int]] = {slot: (value, value) for slot, value in enumerate(ints)}
+    positions = extent.positions()
+    known |= {"b": positions["b"], "h": positions["h"]}
+
+    def proved(ranges: Ranges) -> frozenset[Index]:
+        spans = ((index, ranges[index[2]], size) for index, size in zip(indices, sizes, strict=True))
+        return frozenset(index for index, (low, high), size in spans if -size <= low and high < size)
+
+    always = proved(Ranges(mods.premises.positions() | known))
+    return Proofs(always, always | proved(Ranges({**known, **positions})))
+
+
+def _needs_64_bits(capture: torch.Tensor) -> bool:
+    reach = sum(size * stride for size, stride in zip(capture.shape, capture.stride(), strict=True))
+    return bool(reach >= 2**31) or bool(capture.numel() >= 2**31) or any(n >= WIDE_SIZE for n in capture.shape)
+
+
+def _argument(operand: Operand, mods: Mods) -> Any:
+    match operand.kind:
+        case "data":
+            return mods.captures[operand.slot]
+        case "aligned":
+            return Aligned(mods.captures[operand.slot])
+        case "size":
+            return mods.captures[operand.slot].shape[operand.dimension] // operand.unit
+        case "stride":
+            capture = mods.captures[operand.slot]
+            stride = capture.stride(operand.dimension)
+            return Literal(1) if operand.dimension == capture.ndim - 1 and stride == 1 else stride // operand.unit
+        case "int":
+            return mods.ints[operand.slot]
+        case "float":
+            return mods.floats[operand.slot]
+    return writer.float_bits(mods.floats[operand.slot])

@@ -1,0 +1,175 @@
+"""Reads out of range: which indices may be, and IR that says at which pairs that is a fault.
+
+It is one at a visible pair. A `mask_mod`'s own read is also a fault where it decides that the pair is hidden.
+"""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from flexattn import torch_private
+from flexattn.compiler.affine import Algebra
+from flexattn.compiler.extent import Extent
+from flexattn.compiler.ir import BOTH, COMPUTED, Builder, Node, ancestors, rewrite
+from flexattn.compiler.ranges import Ranges
+from flexattn.tracing.program import Mods
+from flexattn.tracing.worker import in_clean_thread
+
+Shapes = Sequence[Sequence[int]]  # of the captures
+
+
+class Access(NamedTuple):
+    """One index of a `read`, or that of a `within`."""
+
+    node: Node
+    dimension: int
+
+    @property
+    def place(self) -> Node:
+        return self.node.args[self.dimension]
+
+    @property
+    def needs_score(self) -> bool:
+        return bool(self.place.inputs & COMPUTED)
+
+    def shape(self, shapes: Shapes) -> Sequence[int]:
+        return shapes[self.node.detail] if self.node.op == "read" else (self.node.args[1].detail,)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Faults:
+    """Each node is a bool, or None where there is no such thing."""
+
+    mask: Node | None
+    of_mask: Node | None  # wherever the mask applies
+    of_score: Node | None  # wherever the pair is visible
+    outside: dict[Access, Node]
+
+    @functools.cached_property
+    def anywhere(self) -> Node | None:
+        return _any(self.outside.values())
+
+    @functools.cached_property
+    def shows_on_borders(self) -> bool:
+        """Whether an index that is outside in a tile is so in its first row or its first column."""
+        algebra = Algebra()
+        return all(node.axes != BOTH or algebra.is_diagonal(node) for node in self.outside.values())
+
+
+def refuse(index: int, dimension: int, shape: Sequence[int]) -> NoReturn:
+    raise IndexError(
+        f"a mod reads index {index} in dimension {dimension} of a tensor of shape {tuple(shape)}, "
+        "at a visible pair or to decide if a pair is visible; clamp it or hide the pair"
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def accesses(root: Node | None) -> tuple[Access, ...]:
+    counts = ((node, {"read": len(node.args), "within": 1}.get(node.op, 0)) for node in ancestors([root]))
+    return tuple(Access(node, dimension) for node, count in counts for dimension in range(count))
+
+
+def unproved(root: Node | None, mods: Mods, extent: Extent) -> tuple[Access, ...]:
+    """Those that ranges do not show to be inside at every pair of the call."""
+    if not accesses(root):
+        return ()
+    shapes = _shapes(mods)
+    if _are_numbers(shapes, extent, mods.ints):
+        return _unproved(root, shapes, extent, tuple(mods.ints))
+    return tuple(access for access in accesses(root) if not _spans_its_position(access, shapes, extent))
+
+
+def _shapes(mods: Mods) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(capture.shape) for capture in mods.captures)
+
+
+def _are_numbers(shapes: Shapes, extent: Extent, ints: Sequence[int]) -> bool:
+    return all(isinstance(size, int) for size in itertools.chain(*shapes, extent, ints))
+
+
+def _known(positions: dict[str, Any], shapes: Shapes, ints: Sequence[int]) -> Ranges:
+    numbers: dict[Any, int] = dict(enumerate(ints))
+    numbers |= {(slot, dimension): size for slot, shape in enumerate(shapes) for dimension, size in enumerate(shape)}
+    return Ranges(positions | {key: (number, number) for key, number in numbers.items()})
+
+
+@functools.lru_cache(maxsize=256)
+def _unproved(root: Node, shapes: Shapes, extent: Extent, ints: Sequence[int]) -> tuple[Access, ...]:
+    ranges = _known(extent.positions(), shapes, ints)
+    spans = ((access, *ranges[access.place], access.shape(shapes)[access.dimension]) for access in accesses(root))
+    return tuple(access for access, low, high, size in spans if low < -size or high >= size)
+
+
+def _spans_its_position(access: Access, shapes: Shapes, extent: Extent) -> bool:
+    """For symbolic sizes. Each comparison becomes a guard, which an AOTInductor package would not test."""
+    if access.place.op != "parameter":
+        return False
+    (low, high), size = extent.positions()[access.place.detail], access.shape(shapes)[access.dimension]
+    holds = statically_known_true if torch_private.compiling_a_package() else bool
+    return holds(-size <= low) and holds(high < size)
+
+
+def refuse_if_certain(faults: Faults, mods: Mods, extent: Extent) -> None:
+    """Tries the call's corners, for a call whose only mask is the mod. A ragged batch has none that the host knows."""
+    if not extent.packed and _are_numbers(shapes := _shapes(mods), extent, mods.ints):
+        _try_corners(faults, shapes, extent, tuple(mods.ints))
+
+
+@functools.lru_cache(maxsize=256)
+def _try_corners(faults: Faults, shapes: Shapes, extent: Extent, ints: Sequence[int]) -> None:
+    ends = extent.positions()
+    for corner in sorted(set(itertools.product(*ends.values()))):
+        ranges = _known({name: (at, at) for name, at in zip(ends, corner, strict=True)}, shapes, ints)
+        surely = lambda node, ranges=ranges: node is not None and ranges[node][0] == 1
+        if surely(faults.of_mask) or (surely(faults.of_score) and (faults.mask is None or surely(faults.mask))):
+            access = next(access for access, outside in faults.outside.items() if surely(outside))
+            refuse(ranges[access.place][0], access.dimension, access.shape(shapes))
+
+
+@functools.lru_cache(maxsize=256)
+def faults(mask: Node | None, of_mask: tuple[Access, ...], of_score: tuple[Access, ...]) -> Faults:
+    """Of these accesses of the mask's, and of the score's."""
+    return in_clean_thread(lambda: _faults(mask, of_mask, of_score))
+
+
+def _faults(mask: Node | None, of_mask: tuple[Access, ...], of_score: tuple[Access, ...]) -> Faults:
+    copies = rewrite([mask, *(access.node for access in of_score)], {}, Builder())
+    outside = {access: _outside(copies[access.node], access.dimension) for access in (*of_mask, *of_score)}
+    own_mask, mask_fault = mask and copies[mask], None
+    if own_mask is not None and (any_outside := _any(outside[access] for access in of_mask)):
+        sources = [(copies[access.node], outside[access]) for access in of_mask]
+        mask_fault = _any([own_mask & any_outside, _dependence(own_mask, sources)])
+    return Faults(own_mask, mask_fault, _any(outside[access] for access in of_score), outside)
+
+
+def _outside(node: Node, dimension: int) -> Node:
+    index = node.args[dimension]
+    size = node.builder.node("size", (), index.dtype, (node.detail, dimension)) if node.op == "read" else node.args[1]
+    return (index < -size) | (index >= size)
+
+
+def _dependence(root: Node, sources: Sequence[tuple[Node, Node]]) -> Node | None:
+    """Where the root's value depends on an element that is not there. Each source is a read, and where that is so."""
+    unknown: dict[Node, Node | None] = {}
+    for node in ancestors([root]):
+        of_args = [unknown[arg] for arg in node.args]
+        if any(of_args) and node.op == "where":
+            true, false = (part or node.builder.constant(False, torch.bool) for part in of_args[1:])
+            of_args = [of_args[0], node.args[0].where(true, false)]
+        elif any(of_args) and (node.op in ("and", "mul") or (node.op == "or" and node.dtype == torch.bool)):
+            # One operand that is known can settle these.
+            undecided = [~arg if node.op == "or" else arg.to(torch.bool) for arg in node.args]
+            of_args = [of_args[n] and of_args[n] & _any([of_args[1 - n], undecided[1 - n]]) for n in (0, 1)]  # type: ignore[operator]
+        unknown[node] = _any([*of_args, *(outside for read, outside in sources if read is node)])
+    return unknown[root]
+
+
+def _any(conditions: Iterable[Node | None]) -> Node | None:
+    given = list(dict.fromkeys(filter(None, conditions)))
+    return functools.reduce(operator.or_, given) if given else None

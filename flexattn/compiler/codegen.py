@@ -1,0 +1,319 @@
+"""The Triton functions that a template takes as `MODS`: for attention, a mask's building, the tables and the checks."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flexattn.compiler import intervals, simplify
+from flexattn.compiler.bounds import Faults
+from flexattn.compiler.ir import BOTH, COMPUTED, Node, ancestors, frontier
+from flexattn.compiler.ranges import Ranges
+from flexattn.compiler.simplify import Gradient, Simplified
+from flexattn.compiler.writer import Dialect, Operand, Proofs, Scope, Writer, by_tile, decisive, type_name
+
+#: The most values that are kept in registers across a kernel's loop: of terms, and of sums for captured gradients
+_MOST_HOISTED = 12
+_MOST_CARRIED = 4
+
+_NEVER_NEGATIVE = dict.fromkeys(("b", "h", "kv"), (0, 2**31 - 1))
+
+_PLACE = "b, h, q, q_base, q_step, kv, kv_base, kv_step = place"
+_TILE = "terms, place, scale, operands, INSIDE: tl.constexpr"
+_CAPTURE_GRADIENTS = f"capture_gradients(sums, product, grad, live, {_TILE}, ADD_DIAGONALS: tl.constexpr)"
+_CARRIED_GRADIENTS = "carried_gradients(sums, place, operands)"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ModSource:
+    text: str
+    bundle: str  # the tuple that a template takes as `MODS`
+    operands: tuple[Operand, ...]
+
+
+class Kernel(NamedTuple):
+    key_rows: bool  # it keeps its keys, and streams through the queries
+    gluon: bool = False  # each load stays in the layout of the scores, where plain Triton would choose one for it
+    spare_tiles: float = 0  # the registers that it has for loads issued ahead of the product, in tiles of float32
+
+    @property
+    def streamed(self) -> str:
+        return "q" if self.key_rows else "kv"
+
+
+def _source(scope: Scope, functions: dict[str, str], *constants: object) -> ModSource:
+    entries = [name if text else "None" for name, text in functions.items()] + [repr(value) for value in constants]
+    return ModSource("\n\n".join(filter(None, functions.values())), f"({', '.join(entries)},)", tuple(scope.operands))
+
+
+@functools.lru_cache(maxsize=256)
+def for_mask(mask: Node, dialect: Dialect) -> ModSource:
+    """As `templates.common.classify` takes it."""
+    scope = Scope(dialect, Ranges(_NEVER_NEGATIVE))
+    verdict = intervals.over_blocks(mask)
+    pairs, blocks = Writer(scope, decisive([mask])), Writer(scope, decisive(verdict))
+    summarisers = {}
+    for axis, nodes in intervals.summaries(mask).items():
+        writer = Writer(scope, blocks.exact)
+        for number, node in enumerate(nodes):  # each travels as 64 bits
+            wide = "tl.float64" if node.dtype.is_floating_point else "tl.int64"
+            writer.lines.append(
+                f"tl.store(place + {number}, {writer.value(node)}.to({wide}).to(tl.int64, bitcast=True))"
+            )
+            loaded = f"tl.load(of_{axis} + {number}).to({wide}, bitcast=True)"
+            blocks.names[node] = blocks.assign(f"{loaded}.to({type_name(node.dtype)})")
+        signature = f"summarise_{axis}(b, h, {axis}, place, operands)"
+        summarisers[f"summarise_{axis}"] = writer.function(signature) if nodes else ""
+    signature = "over_blocks(b, h, q_low, q_high, kv_low, kv_high, of_q, of_kv, operands)"
+    functions = {
+        "mask_mod": pairs.function("mask_mod(b, h, q, kv, operands)", pairs.value(mask)),
+        "over_blocks": blocks.function(signature, ", ".join(map(blocks.value, verdict))),
+        **summarisers,
+    }
+    return _source(scope, functions)
+
+
+@functools.lru_cache(maxsize=256)
+def for_faults(faults: Faults, dialect: Dialect) -> ModSource:
+    """As `templates.common.check_reads` takes it."""
+    roots = {
+        "any_outside": faults.anywhere if faults.shows_on_borders else None,
+        "is_visible": faults.of_score and faults.mask,
+        "mask_fault": faults.of_mask,
+        "score_fault": faults.of_score,
+    }
+    scope, functions = Scope(dialect, Ranges(_NEVER_NEGATIVE)), {}
+    for name, root in roots.items():
+        writer = Writer(scope, decisive([root]))
+        functions[name] = writer.function(f"{name}(b, h, q, kv, operands)", writer.value(root)) if root else ""
+    return _source(scope, functions)
+
+
+@functools.lru_cache(maxsize=256)
+def for_tables(mods: Simplified, dialect: Dialect) -> ModSource:
+    """Fills the tables."""
+    terms = [table.term for table in mods.tables]
+    writer = _position_writer(dialect, terms)
+    for number, table in enumerate(mods.tables):
+        _move_to(writer, table.kind)
+        value = writer.value(table.term)
+        writer.lines.append(f"tl.store({writer.origin('table', number, [table.term])} + position, {value})")
+    return _source(writer.scope, {"fill_tables": writer.function("fill_tables(b, h, position, operands)")})
+
+
+@functools.lru_cache(maxsize=256)
+def for_diagonals(mods: Simplified, dialect: Dialect) -> ModSource:
+    """Adds each diagonal's sum to the element that the diagonal reads."""
+    writer = _position_writer(dialect, [index for gradient in mods.gradients for index in gradient.indices])
+    _move_to(writer, simplify.BY_DIAGONAL)
+    for number, gradient in enumerate(mods.gradients):
+        if gradient.kind == simplify.BY_DIAGONAL:
+            total = f"tl.load({writer.origin('sums', number, gradient.indices)} + position)"
+            shared = [name for name in "bh" if not any(name in index.inputs for index in gradient.indices)]
+            once = f"tl.where({' + '.join(['position * 0', *shared])} == 0, {total}, 0)"
+            _add_to_gradient(writer, gradient, writer.assign(once))
+    return _source(writer.scope, {"add_diagonals": writer.function("add_diagonals(b, h, position, operands)")})
+
+
+def _position_writer(dialect: Dialect, roots: Sequence[Node]) -> Writer:
+    return Writer(Scope(dataclasses.replace(dialect, fast_math=False), Ranges({})), decisive(roots))
+
+
+def _move_to(writer: Writer, kind: str) -> None:
+    writer.lines.append(f"q, kv = position, position * {int(kind == simplify.BY_KEY)}")
+    writer.names.clear()
+
+
+@functools.lru_cache(maxsize=256)
+def for_attention(
+    mods: Simplified, dialect: Dialect, kernel: Kernel, proofs: Proofs, score_fault: Node | None = None
+) -> ModSource:
+    """As `templates.common.scores` describes it."""
+    stages = _Stages(mods, dialect, kernel, proofs)
+    mask = mods.masks[kernel.streamed]
+    functions = {
+        "hoist": stages.hoist(),
+        "fetch": stages.fetch(),
+        "score_mod": stages.function("score_mod", "product, ", mods.score),
+        "first_visible": stages.function("first_visible", "", mask.first),
+        "last_visible": stages.function("last_visible", "", mask.last),
+        "mask_mod": stages.function("mask_mod", "", mask.rest),
+        "score_gradient": stages.function("score_gradient", "product, grad, ", mods.score_gradient),
+        "capture_gradients": stages.measure_gradients() or stages.capture_gradients(),
+        "carried_gradients": stages.report_sizes() or stages.carried_gradients(),
+        "score_fault": stages.fault(score_fault),
+    }
+    carried = len(stages.measured or stages.carried)
+    return _source(
+        stages.scope, functions, carried, mods.linear, mods.base_2, kernel.gluon, _is_tame(mods.score_gradient)
+    )
+
+
+def _is_tame(gradient: Node | None) -> bool:
+    """Whether it is the weight times sums and products of tanh(factor * product), as a soft-cap's is. That is finite
+    at hidden pairs too."""
+    bounded = lambda node: node.op == "tanh" or not node.axes
+    outer = [node for node in ancestors([gradient], bounded) if node.axes]
+    inner = [
+        node for node in ancestors([n.args[0] for n in outer if n.op == "tanh"], lambda n: not n.axes) if node.axes
+    ]
+    is_outer = lambda node: node.op in ("add", "sub", "mul", "tanh") or node.detail == "grad"
+    is_pure = all(node.op != "read" for node in ancestors([gradient]))
+    return is_pure and all(map(is_outer, outer)) and all(node.op == "mul" or node.detail == "product" for node in inner)
+
+
+@functools.lru_cache(maxsize=256)
+def loads_in_loop(mods: Simplified, kernel: Kernel) -> list[Node]:
+    nodes = ancestors(mods.roots(kernel.streamed))
+    return [node for node in nodes if node.op in ("read", "table") and kernel.streamed in node.axes]
+
+
+def hoisted(mods: Simplified, kernel: Kernel) -> list[Node]:
+    """The terms that are the same in each tile of a kernel's loop."""
+    steady = frontier(mods.roots(kernel.streamed), lambda node: kernel.streamed not in node.axes)
+    return [node for node in steady if node.args or node.op == "read"][:_MOST_HOISTED]
+
+
+class _Stages:
+    """Writes the functions of one attention kernel. Each is given what `hoist` and `fetch` have computed."""
+
+    def __init__(self, mods: Simplified, dialect: Dialect, kernel: Kernel, proofs: Proofs) -> None:
+        self.mods, self.kernel, self.proofs = mods, kernel, proofs
+        self.scope = Scope(dialect, Ranges(mods.premises.positions()), [table.term for table in mods.tables])
+        if kernel.gluon:  # a kept query is not its base and step, if it overhangs
+            self.scope.stepwise = BOTH if kernel.key_rows else frozenset({"kv"})
+        self.gradients = list(enumerate(mods.gradients)) if kernel.key_rows else []
+        steady = (gradient for _, gradient in self.gradients if gradient.kind in (simplify.CONSTANT, simplify.BY_KEY))
+        self.carried = list(dict.fromkeys(steady))[:_MOST_CARRIED]
+        measures = dialect.fixed_point and not kernel.key_rows
+        self.measured = sorted({gradient.slot for gradient in mods.gradients}) if measures else []  # by slot
+        self.terms: list[Node] = []
+        # The backward recomputes the score, and must round it exactly as the forward did.
+        sure = decisive([mods.score, *mods.masks[kernel.streamed]])
+        self.exact = sure | (decisive(mods.roots(kernel.streamed)) - set(ancestors([mods.score])))
+        if mods.score is not None and not mods.base_2:  # fused into the next step, a product would miss its maximum
+            self.exact |= {mods.score} if mods.score.op == "mul" else set()
+
+    def writer(self, proofs: Proofs | None) -> Writer:
+        given = {node: f"terms[{number}]" for number, node in enumerate(self.terms)}
+        writer = Writer(self.scope, self.exact, given, proofs)
+        writer.lines.append(_PLACE)
+        return writer
+
+    def hoist(self) -> str:
+        """It checks every index, since it also runs for rows and sequences that are not there."""
+        writer = self.writer(None)
+        self.terms = [self.mods.gain, *hoisted(self.mods, self.kernel)]
+        if len(self.terms) == 1 and self.mods.gain.op == "parameter":
+            return ""
+        return writer.function("hoist(place, scale, operands)", f"({', '.join(map(writer.value, self.terms))},)")
+
+    def fetch(self) -> str:
+        """The outermost loads that the registers have room for, those of the score first."""
+        early: dict[Node, None] = {}
+        room, writer = self.kernel.spare_tiles, self.writer(self.proofs)
+        for root in self.mods.roots(self.kernel.streamed):
+            for load in frontier([root], lambda node: node.op in ("read", "table") and not node.inputs & COMPUTED):
+                size = (1 if load.axes == BOTH and load.op == "read" else 0.5) * max(1, load.dtype.itemsize // 4)
+                if self.kernel.streamed in load.axes and load not in early and size <= room:
+                    early[load], room = None, room - size
+        self.terms += early
+        results = f"terms + ({', '.join(map(writer.value, early))},)"
+        return writer.function(f"fetch({_TILE})", results) if early else ""
+
+    def function(self, name: str, computed: str, root: Node | None) -> str:
+        writer = self.writer(self.proofs)
+        return "" if root is None else writer.function(f"{name}({computed}{_TILE})", writer.value(root))
+
+    def fault(self, root: Node | None) -> str:
+        """From the IR as it was before simplifying, which still has the score."""
+        if root is None:
+            return ""
+        writer = Writer(self.scope, decisive([root]))
+        writer.lines += [_PLACE, "score = product * scale"]
+        return writer.function(f"score_fault(product, {_TILE})", writer.value(root))
+
+    def capture_gradients(self) -> str:
+        """The tile has keys down its rows."""
+        writer, sums = self.writer(self.proofs), [f"sums[{n}]" for n in range(max(1, len(self.carried)))]
+        # If what `terms` holds placed a gradient, Inductor would take every capture to be written.
+        placer = Writer(self.scope, decisive(i for _, g in self.gradients for i in g.indices), None, self.proofs)
+        placer.lines = writer.lines
+        for number, gradient in self.gradients:
+            value = writer.assign(f"{writer.value(gradient.value)}.to(tl.float32)")
+            if self.scope.dialect.fixed_point:
+                value = writer.assign(f"{value} * tl.load({writer.operand('unit', gradient.slot)})")
+            finite = gradient.value.op == "parameter" or self.mods.base_2  # where a weight is 0 in an unmasked tile
+            selected = f"tl.where(live, {value}, 0.0)"
+            value = writer.assign(by_tile(selected, value if finite and "grad" in gradient.value.inputs else selected))
+            if gradient in self.carried:
+                sums[self.carried.index(gradient)] += f" + tl.sum({value}, 1)[:, None]"
+            elif gradient.kind == simplify.BY_DIAGONAL:
+                writer.lines.append(f"ADD_DIAGONALS({placer.origin('sums', number, gradient.indices)}, {value}, place)")
+            else:
+                _add_tile(placer, gradient, value, owned=self.owns_its_elements(gradient))
+        return writer.function(_CAPTURE_GRADIENTS, f"({', '.join(sums)},)") if self.gradients else ""
+
+    def measure_gradients(self) -> str:
+        """In the pass for dq: sums the magnitudes of what each query will add to each capture's gradient."""
+        writer, sums = self.writer(self.proofs), {slot: f"sums[{n}]" for n, slot in enumerate(self.measured)}
+        for gradient in self.mods.gradients if sums else ():
+            size = f"tl.where(live, tl.abs({writer.value(gradient.value)}.to(tl.float32)), 0.0)"
+            sums[gradient.slot] += f" + tl.sum({size}, 1)[:, None]"
+        return writer.function(_CAPTURE_GRADIENTS, f"({', '.join(sums.values())},)") if sums else ""
+
+    def report_sizes(self) -> str:
+        """NaN counts as infinite."""
+        writer = Writer(self.scope, set())
+        for number, slot in enumerate(self.measured):
+            sizes = writer.assign(f'tl.where(sums[{number}] < float("inf"), sums[{number}], float("inf"))')
+            largest = f"tl.max(tl.max({sizes}, 1), 0).to(tl.int32, bitcast=True)"
+            writer.lines.append(f'tl.atomic_max({writer.operand("largest", slot)}, {largest}, sem="relaxed")')
+        return writer.function(_CARRIED_GRADIENTS) if self.measured else ""
+
+    def owns_its_elements(self, gradient: Gradient) -> bool:
+        """Whether no two pairs of the whole call add to one element."""
+        alone = sum(other.slot == gradient.slot for other in self.mods.gradients) == 1
+        named = {index.detail for index in gradient.indices if index.op == "parameter"}
+        return alone and len(named) == 4 and not self.mods.premises.bottom_right
+
+    def carried_gradients(self) -> str:
+        writer = Writer(self.scope, decisive(index for gradient in self.carried for index in gradient.indices))
+        writer.lines.append(_PLACE)
+        for number, gradient in enumerate(self.carried):
+            _add_tile(writer, gradient, f"sums[{number}]")
+        return writer.function(_CARRIED_GRADIENTS) if self.carried else ""
+
+
+def _add_tile(writer: Writer, gradient: Gradient, value: str, owned: bool = False) -> None:
+    """First sum along the axes on which the index stays the same."""
+    if gradient.kind == simplify.CONSTANT:
+        value = writer.assign(f"tl.sum(tl.sum({value}, 1), 0)")
+    axis = {simplify.BY_QUERY: 0, simplify.BY_KEY: 1}.get(gradient.kind)
+    _add_to_gradient(writer, gradient, value, axis, owned)
+
+
+def _add_to_gradient(
+    writer: Writer, gradient: Gradient, value: str, summed_axis: int | None = None, owned: bool = False
+) -> None:
+    """The gradient's buffer is contiguous."""
+    slot, count = gradient.slot, len(gradient.indices)
+    sizes = [
+        f"tl.cast({writer.size(slot, d, count)}, tl.int{32 << writer.dialect.wide_captures[slot]})"
+        for d in range(count)
+    ]
+    strides = [f"({' * '.join([*sizes[dimension + 1 :], '1'])})" for dimension in range(count)]
+    offsets, check, check_inside = writer.locate(slot, gradient.indices, strides)
+    offset = " + ".join(offsets or ["0"])
+    if summed_axis is not None:
+        # Down to one dimension: in a wgmma layout, Triton 3.6 repeats an atomic on a tensor of shape (1, n).
+        value = writer.assign(f"tl.sum({value}, {summed_axis})")
+        offset = writer.assign(f"tl.max(tl.where({check or True}, {offset}, -1), {summed_axis})")
+        check = check_inside = f"({offset} >= 0)"
+    address, nonzero = f"{writer.operand('gradient', slot)} + {offset}", f"({value} != 0.0)"
+    anywhere, inside = (writer.mask(f"{nonzero} & {c}" if c else nonzero, address) for c in (check, check_inside))
+    if gradient.kind == simplify.BY_PAIR and not check_inside:  # a check alone may be a scalar, which Gluon refuses
+        inside = "None"
+    value += ".to(tl.int64)" * writer.dialect.fixed_point
+    arguments = f"{address}, {value}, mask={by_tile(anywhere, inside)}"
+    writer.lines.append(f"tl.store({arguments})" if owned else f'tl.atomic_add({arguments}, sem="relaxed")')

@@ -1,0 +1,182 @@
+"""From the mods' IR to what an attention kernel computes for each pair. Every rewrite goes by the form of the graph."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import torch
+
+from flexattn.compiler import affine, folding
+from flexattn.compiler.affine import REACH, Interval
+from flexattn.compiler.ir import BOTH, COMPUTED, Builder, LoweredMods, Node, ancestors, frontier, rewrite
+from flexattn.compiler.op_table import OPS
+from flexattn.compiler.ranges import Range, Ranges
+from flexattn.tracing.worker import in_clean_thread
+
+#: How the index of a captured tensor's gradient depends on position
+CONSTANT, BY_QUERY, BY_KEY, BY_DIAGONAL, BY_PAIR, GENERAL = "constant", "query", "key", "diagonal", "pair", "general"
+
+#: A term gets a table if it takes about this many instructions. Each table costs memory and a load, so few are made.
+_WORTH_A_TABLE = 8
+_MOST_TABLES = 8
+
+
+class Premises(NamedTuple):
+    """What the simplifier may assume. None of it changes with ordinary lengths, or new ones would compile again."""
+
+    fast_math: bool  # q, k and v are half precision, so rounding errors of a few float32 ulps are lost anyway
+    bottom_right: bool  # q_idx may be negative
+    packed: bool  # `b` counts sequences, for each of which a table would need the room of the longest possible
+    short: bool  # no length is above `affine.LONGEST`
+    positive_floats: tuple[bool, ...]
+    paged: bool  # a table would span the page table's room, which may be far more than the keys in use
+
+    def positions(self) -> dict[str | int, Range]:
+        reach = REACH if self.short else 2**31 - 1
+        return {"b": (0, 2**31 - 1), "h": (0, 2**31 - 1), "q": (-reach * self.bottom_right, reach), "kv": (0, reach)}
+
+
+class Table(NamedTuple):
+    """A term that is computed before the kernel, once for each query, key or diagonal."""
+
+    kind: str
+    term: Node  # for diagonal d, it is evaluated at q = d and kv = 0
+
+
+class Gradient(NamedTuple):
+    """`value` is to be added to the gradient of capture `slot` at `indices`."""
+
+    kind: str
+    slot: int
+    indices: tuple[Node, ...]
+    value: Node
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Simplified:
+    """The score is `gain * score`, from the unscaled `product`. `score` and `score_gradient` may be the identity."""
+
+    premises: Premises
+    gain: Node
+    score: Node | None
+    base_2: bool  # log2(e) may be folded into the gain
+    masks: dict[str, Interval]  # as a range of keys under "kv", and of queries under "q"
+    score_gradient: Node | None
+    linear: bool
+    gradients: tuple[Gradient, ...]
+    tables: tuple[Table, ...]
+    notes: tuple[str, ...]  # on the rewrites that cannot be read off the fields above
+
+    def roots(self, axis: str) -> list[Node | None]:
+        return [self.score, *self.masks[axis], self.score_gradient, *(gradient.value for gradient in self.gradients)]
+
+
+@functools.lru_cache(maxsize=256)
+def simplify(mods: LoweredMods, premises: Premises) -> Simplified:
+    return in_clean_thread(lambda: _Simplifier(premises).run(mods))
+
+
+class _Simplifier:
+    def __init__(self, premises: Premises) -> None:
+        self.premises, self.builder, self.ranges = premises, Builder(), Ranges(premises.positions())
+        self.algebra = affine.Algebra() if premises.short else None
+        self.folder = folding.Folder(self.algebra, premises.positive_floats)
+        self.tables: list[Table] = []
+        self.look_ups: dict[Node, Node] = {}
+        self.decided = 0
+
+    def run(self, mods: LoweredMods) -> Simplified:
+        dtype = mods.score.dtype if mods.score else torch.float32
+        product, scale = (self.builder.parameter(name, dtype) for name in ("product", "scale"))
+        roots = [mods.score, mods.mask, mods.score_gradient]
+        roots += [node for read in mods.read_gradients for node in (read.value, *read.indices)]
+        scores = [node for node in ancestors(roots) if node.op == "parameter" and node.detail == "score"]
+        copies = rewrite(roots, dict.fromkeys(scores, product * scale), self.builder, self.constant_folded)
+
+        # The score comes first, so that it gets the same tables in the forward and the backward.
+        score = folding.Score(scale, product, moderate=True)
+        if mods.score is not None:
+            score = folding.Score(scale.like(1), self.tabulated(copies[mods.score]), moderate=False)
+            score = self.folder.score(score.value) if self.premises.fast_math else score
+        masks = {axis: self.interval(mods.mask and copies[mods.mask], axis) for axis in ("kv", "q")}
+        score_gradient = mods.score_gradient and self.smoothed(copies[mods.score_gradient])
+        gradients = []
+        for read in mods.read_gradients:
+            indices = tuple(copies[index] for index in read.indices)
+            gradients.append(Gradient(self.kind_of(indices), read.slot, indices, self.smoothed(copies[read.value])))
+        value = None if score.value is product else score.value
+        rest = (score_gradient, mods.linear, tuple(gradients), tuple(self.tables), self.notes())
+        return Simplified(self.premises, score.gain, value, score.moderate, masks, *rest)
+
+    def notes(self) -> tuple[str, ...]:
+        notes = {
+            f"operations on constants, or with a known outcome, folded: {self.decided}": self.decided,
+            "factors and summands are gathered by row, by column and by tile": self.folder.regrouped,
+            "distances become floats once a row and once a column, from the tile's origin": self.folder.distances,
+        }
+        return tuple(note for note, applies in notes.items() if applies)
+
+    def constant_folded(self, node: Node) -> Node:
+        result = node
+        if node.op == "where":
+            result = Node.where(*node.args)
+        elif node.op == "cast":
+            result = node.args[0].to(node.dtype)
+        elif node.op in OPS and all(arg.op == "constant" for arg in node.args):
+            value = OPS[node.op].torch(*(torch.tensor(arg.detail, dtype=arg.dtype) for arg in node.args))
+            result = self.builder.constant(value.item(), node.dtype)
+        elif node.op in ("lt", "le") and (outcomes := self.ranges[node])[0] == outcomes[1]:
+            result = self.builder.constant(outcomes[0], torch.bool)
+        elif node.op in ("and", "or") and node.dtype == torch.bool:
+            for known, other in (node.args, node.args[::-1]):
+                if known.op == "constant":
+                    result = other if known.detail == (node.op == "and") else known
+        self.decided += result is not node
+        return result
+
+    def smoothed(self, root: Node) -> Node:
+        root = self.tabulated(root)
+        return self.folder.fold(root) if self.premises.fast_math else root
+
+    def interval(self, mask: Node | None, axis: str) -> Interval:
+        parts = self.algebra.solve(mask, axis) if self.algebra and mask else Interval(None, None, mask)
+        return parts._replace(rest=parts.rest and self.tabulated(parts.rest))
+
+    def kind_of(self, nodes: tuple[Node, ...]) -> str:
+        """How they depend on position, together."""
+        varying = [node for node in nodes if node.axes]
+        axes = frozenset().union(*(node.axes for node in varying))
+        if axes != BOTH:
+            return BY_QUERY if "q" in axes else BY_KEY if axes else CONSTANT
+        if self.algebra and self.has_room(nodes) and all(map(self.algebra.is_diagonal, varying)):
+            return BY_DIAGONAL
+        return BY_PAIR if {node.detail for node in varying if node.op == "parameter"} == BOTH else GENERAL
+
+    def has_room(self, nodes: tuple[Node, ...]) -> bool:
+        return not self.premises.paged and not (self.premises.packed and any("b" in node.inputs for node in nodes))
+
+    def deserves_table(self, node: Node) -> bool:
+        if node.inputs & COMPUTED or not node.axes or not self.algebra or not self.has_room((node,)):
+            return False
+        if node.axes == BOTH and not self.algebra.is_diagonal(node):
+            return False
+        work = [part for part in ancestors([node], lambda part: not part.axes) if part.axes and part.args]
+        return sum(map(_cost, work)) >= _WORTH_A_TABLE
+
+    def tabulated(self, root: Node) -> Node:
+        for term in frontier([root], self.deserves_table):
+            if term not in self.look_ups and len(self.tables) < _MOST_TABLES:
+                kind = self.kind_of((term,))
+                place = affine.stepwise(affine.Form(1, -1, 0, ()), term) if kind == BY_DIAGONAL else term.axes
+                args = tuple(self.builder.parameter(arg) if isinstance(arg, str) else arg for arg in place)
+                self.look_ups[term] = self.builder.node("table", args, term.dtype, len(self.tables))
+                self.tables.append(Table(kind, term))
+        return rewrite([root], self.look_ups, self.builder)[root]
+
+
+def _cost(node: Node) -> int:
+    if node.op == "read":  # on a diagonal, its index is wrapped and checked for each pair
+        return _WORTH_A_TABLE if node.axes == BOTH else 3
+    if node.op in ("quotient", "residue"):
+        return 3 if node.args[1].op == "constant" else _WORTH_A_TABLE
+    return _WORTH_A_TABLE if node.op in OPS and OPS[node.op].costly else 1

@@ -1,0 +1,1 @@
+"""A call as a value, the plan that runs it, the operators and autograd."""

@@ -1,0 +1,113 @@
+"""Which backend runs a call, and why."""
+
+import importlib
+import os
+from typing import NamedTuple
+
+import torch
+
+from flexattn.compiler.target import has_triton, interpreting, target_of
+from flexattn.errors import debugging, warn_once
+from flexattn.runtime.options import Options, backend_name
+from flexattn.templates.problem import Backend
+
+_MODULES = {"HOPPER": "hopper", "TRITON": "triton", "TORCH": "torch"}
+
+
+class Job(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    head_dims: tuple[int, int]
+    decodes: bool = False  # HOPPER and TRITON would both run it with the decoding kernel
+    packaged: bool = False  # AOTInductor is compiling it
+
+
+class Choice(NamedTuple):
+    name: str
+    reason: str
+    warning: str | None = None
+    decodes: bool = False
+
+    def load(self) -> Backend:
+        """Imported late, since Triton may be missing."""
+        if self.warning:
+            warn_once(self.warning)
+        folder = "decoding" if self.decodes else _MODULES[self.name]
+        return importlib.import_module(f"flexattn.templates.{folder}.backend")
+
+
+def choose(job: Job, options: Options) -> Choice:
+    choice = _choose_backend(job, options)
+    if job.decodes and choice.name != "TORCH":
+        return Choice(choice.name, f"{choice.reason}; it takes the decoding kernel", decodes=True)
+    return choice
+
+
+def _choose_backend(job: Job, options: Options) -> Choice:
+    obstacles = {"HOPPER": _hopper_obstacle(job), "TRITON": _triton_obstacle(job), "TORCH": None}
+    origin, name = "kernel_options" if options.backend else "FLEXATTN_BACKEND", options.backend or _default_name()
+    if name != "AUTO":
+        if obstacles[name]:
+            raise ValueError(f"{origin} names the {name} backend, which {obstacles[name]}")
+        slower = options.backend == "TRITON" and obstacles["HOPPER"] is None
+        advice = "flexattn: kernel_options names the TRITON backend, but on this GPU AUTO is faster"
+        return Choice(name, f"{origin} names it", advice if slower else None)
+    if job.device.type != "cuda":
+        return Choice("TORCH", f"the tensors are on {job.device.type}")
+    name = next(name for name, obstacle in obstacles.items() if obstacle is None)
+    if name == "HOPPER":
+        return Choice(name, "it is the fastest, and can run this call")
+    faster = "HOPPER" if name == "TRITON" else "TRITON"
+    reason = f"{faster} {obstacles[faster]}"
+    warns = name == "TORCH" or _is_hopper(job.device)
+    return Choice(name, reason, f"flexattn: using the slower {name} backend, since {reason}" if warns else None)
+
+
+def _default_name() -> str:
+    return backend_name(os.environ.get("FLEXATTN_BACKEND") or "AUTO", "FLEXATTN_BACKEND")
+
+
+def means_triton(job: Job, options: Options) -> bool:
+    """As `choose`, but a named backend's obstacles are left for the call to raise."""
+    name = options.backend or _default_name()
+    return (choose(job, options).name if name == "AUTO" else name) == "TRITON"
+
+
+def builds_masks_with_triton(device: torch.device) -> bool:
+    asked = _default_name()
+    wanted = asked == "TRITON" or (asked != "TORCH" and device.type == "cuda")
+    return wanted and not debugging() and _triton_obstacle(Job(device, torch.float32, (1, 1))) is None
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and target_of(device).hopper
+
+
+def _triton_obstacle(job: Job) -> str | None:
+    if not has_triton():
+        return "needs the triton package"
+    if job.device.type != "cuda" and not interpreting():
+        return f"needs tensors on a GPU, not on {job.device.type}, or else TRITON_INTERPRET=1"
+    if target_of(job.device).nvidia and target_of(job.device).capability < (8, 0):
+        return "needs compute capability 8.0 or later"
+    if job.dtype == torch.float64:
+        return "does not take float64"
+    if job.dtype == torch.bfloat16 and interpreting():
+        return "computes bfloat16 wrongly in Triton's interpreter"
+    return None
+
+
+def _hopper_obstacle(job: Job) -> str | None:
+    if not has_triton():
+        return "needs the triton package"
+    if not _is_hopper(job.device):
+        return "needs tensors on a GPU of compute capability 9.0, such as an H100"
+    if job.packaged:
+        return "cannot be compiled into an AOTInductor package"
+    if job.decodes:
+        return _triton_obstacle(job)
+    if job.dtype not in (torch.bfloat16, torch.float16):
+        return f"takes bfloat16 and float16, not {job.dtype}"
+    if any(dim > 256 or dim % 8 for dim in job.head_dims):
+        return f"takes head dims that are multiples of 8 up to 256, not {job.head_dims}"
+    return _triton_obstacle(job)

@@ -1,0 +1,85 @@
+"""Launches the portable kernels. Under `torch.compile` this code is traced, so sizes may be symbolic."""
+
+from typing import Any
+
+import torch
+
+from flexattn.compiler import codegen
+from flexattn.compiler.binding import CallMods
+from flexattn.compiler.ir import BOTH, COMPUTED
+from flexattn.runtime.launcher import Template
+from flexattn.templates import fixed_point, planning, read_checks, row_passes, tabulation
+from flexattn.templates.planning import Work
+from flexattn.templates.problem import Gradients, Problem, Results
+from flexattn.templates.row_passes import padded_width, strided
+from flexattn.templates.triton import tiles
+from flexattn.templates.triton.backward import attention_backward_dkdv, attention_backward_dq
+from flexattn.templates.triton.forward import attention_forward
+
+_TENSORS = ("query", "key", "value", "out", "grad_out", "row_terms", "dq", "dk", "dv")
+_TEMPLATES = {
+    tiles.FORWARD: Template(attention_forward, _TENSORS),
+    tiles.DQ: Template(attention_backward_dq, _TENSORS),
+    tiles.DKDV: Template(attention_backward_dkdv, _TENSORS),
+}
+
+
+def forward(problem: Problem, results: Results) -> None:
+    mods = read_checks.before_forward(problem, tabulation.prepare(problem), results)
+    tiling, work = _plan(tiles.FORWARD, problem, mods)
+    stats = row_passes.stats_of(problem, results)
+    _launch(tiles.FORWARD, problem, tiling, work, out=results.out, stats=stats)
+    row_passes.clear_padding(work.table, [results.out], stats=stats)
+    read_checks.after_forward(mods, results)
+
+
+def backward(problem: Problem, gradients: Gradients) -> None:
+    mods = tabulation.prepare(problem, gradients.captures)
+    tiling, work = _plan(tiles.DQ, problem, mods)
+    given = {"grad_out": gradients.grad_out, **row_passes.prepare(problem, gradients, mods, work.table)}
+    _launch(tiles.DQ, problem, tiling, work, **given, dq=gradients.dq)
+    row_passes.clear_padding(work.table, [gradients.dq])
+    fixed_point.choose_units(mods, gradients.log_sums.numel())
+    tiling, work = _plan(tiles.DKDV, problem, mods)
+    _launch(tiles.DKDV, problem, tiling, work, **given, dk=gradients.dk, dv=gradients.dv)
+    tabulation.finish(mods, gradients.captures)
+    row_passes.clear_padding(work.table, [gradients.dk, gradients.dv], keys=True)
+
+
+def _plan(kernel: str, problem: Problem, mods: CallMods) -> tuple[tiles.Tiling, Work]:
+    role = codegen.Kernel(key_rows=kernel == tiles.DKDV)
+    tiling = tiles.choose(kernel, problem.target, demand_of(problem, mods, role), problem.tuning)
+    return tiling, planning.schedule(problem, mods, tiling.q, tiling.kv, role)
+
+
+def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel) -> tiles.Demand:
+    loads = codegen.loads_in_loop(mods.simplified, role)
+    return tiles.Demand(
+        itemsize=max(tensor.element_size() for tensor in (problem.query, problem.key, problem.value)),
+        key_width=padded_width(problem.key),
+        value_width=padded_width(problem.value),
+        pair_reads=sum(load.dtype.itemsize for load in loads if load.axes == BOTH),
+        reads_by_score=any(load.inputs & COMPUTED for load in loads),
+        block_size=problem.blocks.size if problem.blocks else None,
+    )
+
+
+def _launch(kernel: str, problem: Problem, tiling: tiles.Tiling, work: Work, **given: Any) -> None:
+    """A tensor among the `given` arguments is passed with its strides."""
+    given = {"query": problem.query, "key": work.key, "value": work.value, **given}
+    _TEMPLATES[kernel].launch(
+        work.items,
+        work.source,
+        {"num_warps": tiling.warps, "num_stages": tiling.stages},
+        **{name: strided(x, problem.is_packed) if isinstance(x, torch.Tensor) else x for name, x in given.items()},
+        **work.arguments,
+        TILE_Q=tiling.q,
+        TILE_KV=tiling.kv,
+        PRECISION=precision_of(problem),
+    )
+
+
+def precision_of(problem: Problem) -> str:
+    possible = problem.target.nvidia and problem.query.dtype == torch.float32
+    # The older getters raise once `fp32_precision` has been set, while the older setters write to it too.
+    return "tf32" if possible and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"

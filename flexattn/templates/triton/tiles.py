@@ -1,0 +1,137 @@
+"""Tile sizes for the portable kernels: a preferred tiling, shrunk until it fits the card's shared memory."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from flexattn.compiler.target import Target
+
+FORWARD, DQ, DKDV = "forward", "dq", "dkdv"
+
+#: The shortest inner dimension of a matrix product.
+_SMALLEST = 16
+
+#: PyTorch's names for each kernel's query tile and key tile.
+_OPTION_NAMES = {FORWARD: ("BLOCK_M", "BLOCK_N"), DKDV: ("BLOCK_M1", "BLOCK_N1"), DQ: ("BLOCK_M2", "BLOCK_N2")}
+
+#: Rows, columns, warps and stages for half precision, by kernel and head width.
+_MEASURED_ON_HOPPER = {
+    (FORWARD, 64): (128, 64, 4, 3),
+    (FORWARD, 128): (64, 64, 4, 3),
+    (FORWARD, 256): (128, 64, 8, 2),
+    (DQ, 64): (64, 64, 4, 3),
+    (DQ, 128): (128, 64, 8, 3),
+    (DQ, 256): (128, 32, 8, 2),
+    (DKDV, 64): (64, 64, 4, 3),
+    (DKDV, 128): (128, 64, 8, 3),
+    (DKDV, 256): (64, 64, 8, 2),
+}
+
+#: Columns and stages of the decoding kernel, for half precision and heads up to 128 wide. A step over a paged cache
+#: takes wider tiles, which share out the wait for each tile's page numbers.
+_DECODING, _PAGED_STEP = (64, 3), (128, 2)
+
+
+class Demand(NamedTuple):
+    itemsize: int
+    key_width: int  # head dimensions, padded
+    value_width: int
+    pair_reads: int  # bytes of captures for each (query, key) pair
+    reads_by_score: bool
+    block_size: tuple[int, int] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """A program keeps `rows` of one operand, and streams through the other `columns` at a time."""
+
+    key_rows: bool
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+    @property
+    def q(self) -> int:
+        return self.columns if self.key_rows else self.rows
+
+    @property
+    def kv(self) -> int:
+        return self.rows if self.key_rows else self.columns
+
+
+def choose(kernel: str, target: Target, demand: Demand, tuning: Mapping[str, Any]) -> Tiling:
+    """The user's settings replace the preferred ones, and shrink as those do."""
+    key_rows = kernel == DKDV
+    rows, columns, warps, stages = _preferred(kernel, target, demand)
+    sizes = [columns, rows] if key_rows else [rows, columns]
+    for axis, block in enumerate(demand.block_size or ()):
+        if block % 32 == 0:  # a tile inside one block needs no look-up for each pair
+            sizes[axis] = min(sizes[axis], block & -block)
+    sizes = [tuning.get(name, size) for name, size in zip(_OPTION_NAMES[kernel], sizes, strict=True)]
+    rows, columns = reversed(sizes) if key_rows else sizes
+    # To prefetch a read whose index needs the score, Triton would move the product ahead too, and it crashes trying.
+    stages = 1 if demand.reads_by_score else tuning.get("num_stages", stages)
+    tiling = Tiling(key_rows, rows, columns, warps, stages)
+    while shared_memory(kernel, tiling, demand) > target.shared_memory and (smaller := _shrink(tiling, target)):
+        tiling = smaller
+    few_rows = tiling.rows < 128 and max(demand.key_width, demand.value_width) <= 128
+    return dataclasses.replace(tiling, warps=tuning.get("num_warps", 4 if few_rows else warps))
+
+
+def choose_for_decoding(rows: int, is_paged: bool, target: Target, demand: Demand, tuning: Mapping[str, Any]) -> Tiling:
+    """`rows` is how many a sequence has for each key head, on average."""
+    height, width, _, stages = _preferred(FORWARD, target, demand)
+    height = min(height, max(_SMALLEST, 1 << (rows - 1).bit_length()))
+    if target.kind == "interpreter":
+        width = 64  # so that short tests have tiles to split
+    elif max(demand.key_width, demand.value_width) > 128:
+        height, width = min(height, 64), min(width, 32)  # the forward's larger tiles are unmeasured here
+    elif target.nvidia and demand.itemsize == 2:
+        width, stages = _PAGED_STEP if is_paged and height == _SMALLEST else _DECODING
+    preferred = {"BLOCK_M": height, "BLOCK_N": width, "num_stages": stages}
+    return choose(FORWARD, target, demand, preferred | dict(tuning))
+
+
+def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, int, int]:
+    """Rows, columns, warps and stages."""
+    width = max(demand.key_width, demand.value_width)
+    if target.kind == "interpreter":
+        return 128, 128, 4, 1
+    if demand.itemsize == 4:
+        return (64, 32, 4, 2) if width <= 64 else (32, 32, 4, 2) if width == 128 else (16, 16, 8, 1)
+    if width > (256 if target.hopper else 128):
+        return (64, 32, 8, 2) if kernel == FORWARD and width == 256 else (32, 32, 8, 2)
+    if not target.nvidia:
+        return (128, 64, 4, 1) if kernel == FORWARD else (64, 64, 4, 1)
+    if target.capability[0] < 9:
+        return (128, 64, 4 if width <= 64 else 8, 3) if kernel == FORWARD else (64, 64, 4, 2)
+    return _MEASURED_ON_HOPPER[kernel, max(width, 64)]
+
+
+def shared_memory(kernel: str, tiling: Tiling, demand: Demand) -> int:
+    """An upper bound on what Triton will allocate. Compiled kernels are held against it in the tests."""
+    both = demand.key_width + demand.value_width
+    kept = tiling.rows * (demand.key_width if kernel == FORWARD else both) * demand.itemsize
+    streamed = tiling.stages * tiling.columns * (both * demand.itemsize + 8)
+    if kernel == DKDV and tiling.stages == 1 and demand.itemsize == 2:  # the queries are then held in two layouts
+        streamed += tiling.columns * max(demand.key_width, demand.value_width) * demand.itemsize
+    straddles = demand.block_size is not None and (demand.block_size[0] % tiling.q or demand.block_size[1] % tiling.kv)
+    pair_bytes = (demand.pair_reads + bool(straddles)) * tiling.stages + 4  # and the scores, changing layout
+    return kept + streamed + tiling.rows * tiling.columns * pair_bytes
+
+
+def _shrink(tiling: Tiling, target: Target) -> Tiling | None:
+    if tiling.stages > 2:
+        return dataclasses.replace(tiling, stages=tiling.stages - 1)
+    if tiling.columns > 32 and 2 * tiling.columns >= tiling.rows:
+        return dataclasses.replace(tiling, columns=tiling.columns // 2)
+    if tiling.rows > 32:
+        return dataclasses.replace(tiling, rows=tiling.rows // 2)
+    if tiling.stages > 1:
+        return dataclasses.replace(tiling, stages=1)
+    if tiling.columns > _SMALLEST:
+        return dataclasses.replace(tiling, columns=tiling.columns // 2)
+    if tiling.rows > (8 if target.nvidia else _SMALLEST):
+        return dataclasses.replace(tiling, rows=tiling.rows // 2)
+    return None
