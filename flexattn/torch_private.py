@@ -1,5 +1,6 @@
 """Every private PyTorch name that the library uses. `tests/test_package.py` says which one moved."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.variables import higher_order_ops
-from torch._library.autograd import make_autograd_impl
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["FunctionalTensorMode", "HigherOrderOperator", "OpOverload", "TorchDispatchMode", "pytree"]
+
+_DEVICE_KEYS = (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
 
 
 def teach_dynamo(name: str, context: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -131,16 +133,31 @@ def transforms_autograd() -> bool:
     return in_forward_mode() or under_torch_func() or torch._C._is_tracing()
 
 
-def check_before_autograd(op: Any, check: Callable[..., None]) -> None:
-    """Have a custom operator pass its arguments to `check` while they still have their tangents."""
-    differentiate = make_autograd_impl(op._opoverload, op)
+def may_autocast() -> bool:
+    """On any device."""
+    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
 
-    def checked(keys: Any, *args: Any) -> Any:
-        check(*args)
-        return differentiate(keys, *args)
 
-    for key in ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU", "AutogradMeta"):
-        op._lib.impl(op._name, checked, key, with_keyset=True)
+def any_requires_grad(*tensors: torch.Tensor | None) -> bool:
+    return bool(torch._C._any_requires_grad(*tensors))
+
+
+def reaches_the_device_next(keys: Any) -> bool:
+    """Whether no mode, subclass or transform is yet to see the operator whose autograd kernel got these keys."""
+    return (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() in _DEVICE_KEYS
+
+
+def below_autograd(op: Any, keys: Any, arguments: Iterable[Any]) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+
+@functools.cache
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """Of a shape, strides and a dtype. A GPU's is the one that Inductor's code uses, and takes the current device."""
+    if device.type == "cuda":
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def assert_on_device(holds: torch.Tensor, message: str) -> None:

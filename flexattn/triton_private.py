@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
@@ -24,17 +23,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from flexattn.runtime.tapes import Derived
+from flexattn.runtime.buffers import Buffer, Descriptor
+from flexattn.runtime.symbols import example_of
 
 __all__ = [
     "TensorDescriptor",
+    "example_descriptor",
     "fence_async_shared",
     "gl",
     "gluon",
     "interpreted_libdevice",
     "interpreting_as_a_gpu",
     "mbarrier",
-    "ready_launch",
+    "spell_direct_launch",
     "tma_add",
     "tma_load",
     "tma_store",
@@ -80,46 +81,52 @@ def write_in_turn(kernel: Any) -> None:
     kernel.ASTSource = Source
 
 
-def ready_launch(compiled: Any, programs: int, arguments: list[Any]) -> tuple[Callable[..., None], list[Any]]:
-    """A function that launches a compiled kernel on the current stream, and its arguments, as a tape takes them."""
-    grid, stream = (programs, 1, 1), torch.cuda.current_stream().cuda_stream
-    if triton.__version__.startswith("3.6.") and any(isinstance(x, TensorDescriptor) for x in arguments):
-        return _flat_launch(compiled, grid, stream, arguments)
-    derived = [_from_base(x) if isinstance(x, TensorDescriptor) else x for x in arguments]
-    return functools.partial(compiled[grid], stream=stream), derived
+def spell_direct_launch(compiled: Any, programs: Any, arguments: list[Any], spell: Callable[[Any], str]) -> str:
+    """A plan's line that starts a compiled kernel on `stream`. No kernel here needs scratch memory from Triton."""
+    run, knobs = compiled.run, triton.knobs.runtime
+    spell(compiled)  # the plan holds it, or Triton would unload the kernel with its cache
+    hooks = (compiled.launch_metadata(None, None), knobs.launch_enter_hook, knobs.launch_exit_hook)
+    fixed, spell_descriptor = [compiled.function, compiled.packed_metadata, *hooks], _spell_whole_descriptor
+    if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
+        # That version spends longer on unpacking descriptors in Python than on the launch.
+        fixed[1:1], spell_descriptor = (run.launch_cooperative_grid, run.launch_pdl, None, None), _spell_encoded
+        run = inspect.getclosurevars(run.launch).nonlocals["launcher"] if inspect.isfunction(run.launch) else run.launch
+    layouts = iter(compiled.metadata.tensordesc_meta or ())
+    words = [spell(programs), "1", "1", "stream", *map(spell, fixed)]
+    for argument in arguments:
+        if isinstance(argument, Descriptor):
+            words.append(spell_descriptor(argument, next(layouts), spell))
+        else:
+            words.append(argument.address if isinstance(argument, Buffer) else spell(argument))
+    return f"{spell(run)}({', '.join(words)})"
 
 
-def _flat_launch(compiled: Any, grid: Any, stream: int, arguments: list[Any]) -> tuple[Callable[..., None], list[Any]]:
-    """Triton 3.6 spends longer on unpacking descriptors in Python than on the launch. No kernel here has scratch."""
+def _spell_encoded(descriptor: Descriptor, layout: dict[str, Any], spell: Callable[[Any], str]) -> str:
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 
-    run, knobs = compiled.run, triton.knobs.runtime
-    flat = [*grid, stream, compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None]
-    flat += [compiled.packed_metadata, compiled.launch_metadata(grid, stream)]
-    flat += [knobs.launch_enter_hook, knobs.launch_exit_hook]
-    encode, layouts = triton.runtime.driver.active.utils.fill_tma_descriptor, iter(compiled.metadata.tensordesc_meta)
-    for argument in arguments:
-        if isinstance(argument, TensorDescriptor):
-            layout, extents = next(layouts), (argument.shape, argument.strides)
-            element = (layout["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[layout["elem_type"]])
-            fields = (layout["swizzle"], *element, layout["block_size"], *extents, 0)  # the last pads with zeros
-            flat.append(Derived(argument.base, lambda base, fields=fields: encode(base.data_ptr(), *fields)))
-            flat += [*argument.shape, *argument.strides]
-        else:
-            flat.append(argument)
-    return inspect.getclosurevars(run.launch).nonlocals["launcher"], flat
+    encode, extents = triton.runtime.driver.active.utils.fill_tma_descriptor, (descriptor.shape, descriptor.strides)
+    element = (layout["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[layout["elem_type"]])
+    fields = (layout["swizzle"], *element, layout["block_size"], *extents, 0)  # the last pads with zeros
+    encoded = f"{spell(encode)}({descriptor.base.address}, {', '.join(map(spell, fields))})"
+    return ", ".join([encoded, *map(spell, descriptor.shape + descriptor.strides)])
 
 
-def _from_base(descriptor: Any) -> Derived:
-    fields = vars(descriptor) | {"base": None}
+def _spell_whole_descriptor(descriptor: Descriptor, layout: dict[str, Any], spell: Callable[[Any], str]) -> str:
+    fields = vars(example_descriptor(descriptor)) | {"base": None}
 
-    def rebased(base: torch.Tensor) -> Any:
-        """Without the constructor, whose checks have passed for this layout."""
-        copy = object.__new__(TensorDescriptor)
-        copy.__dict__ = {**fields, "base": base}
-        return copy
+    def make(base: torch.Tensor, shape: list[int], strides: list[int]) -> Any:
+        """Without the constructor, whose checks are conditions of the plan."""
+        made = object.__new__(TensorDescriptor)
+        made.__dict__ = {**fields, "base": base, "shape": shape, "strides": strides}
+        return made
 
-    return Derived(descriptor.base, rebased)
+    return spell(make) + spell(descriptor[:3])
+
+
+def example_descriptor(descriptor: Descriptor) -> Any:
+    shape, strides = ([*map(example_of, numbers)] for numbers in (descriptor.shape, descriptor.strides))
+    base = torch.empty(2, dtype=descriptor.base.dtype, device="meta")
+    return TensorDescriptor(base, shape, strides, descriptor.block_shape, descriptor.layout)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from flexattn.compiler.target import has_triton, interpreting
-from flexattn.runtime import recall, tapes
+from flexattn.runtime import plans
+from flexattn.tracing import fingerprints
 from tests.judge import Backend, on
 
 HAS_GPU = torch.cuda.is_available()
@@ -69,8 +70,8 @@ def pytest_collection_modifyitems(config, items):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
-    recall._history.cache_clear()
-    tapes._history.cache_clear()  # some tests patch what a tape takes for constant
+    fingerprints._known.cache_clear()
+    plans.plans_for.cache_clear()  # some tests patch what a planner takes for constant
 
 
 @pytest.fixture(params=BACKENDS)

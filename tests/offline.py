@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 from flexattn.compiler import target
-from flexattn.runtime import launcher, selection
+from flexattn.runtime import launches, plans, selection
 
 #: Triton's target, the compute capability, and the shared memory that a block may have
 CARDS = {
@@ -37,6 +37,7 @@ def pretending(card, backend):
         major=major, minor=minor, shared_memory_per_block_optin=shared, multi_processor_count=132
     )
     target.target_of.cache_clear()
+    plans.plans_for.cache_clear()
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch("torch.cuda.get_device_properties", lambda device: properties),
@@ -47,6 +48,7 @@ def pretending(card, backend):
     ):
         yield
     target.target_of.cache_clear()
+    plans.plans_for.cache_clear()
 
 
 @contextlib.contextmanager
@@ -57,7 +59,7 @@ def compiling(card, backend):
     def compile_only(kernel, programs, arguments, options):
         kernels.append(kernel.run(*arguments, grid=(programs,), warmup=True, **options, enable_fp_fusion=True))
 
-    with pretending(card, backend), mock.patch.object(launcher, "run", compile_only):
+    with pretending(card, backend), mock.patch.object(launches, "run", compile_only):
         yield kernels
 
 

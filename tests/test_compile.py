@@ -140,7 +140,7 @@ def test_changing_numbers_compile_twice_at_most(target):
 def test_checkpointing(target, monkeypatch, compiled, kind, forwards):
     table, mask, calls = target.learnable(2, 140), target.mask(causal, 70), []
     forward = execution.forward
-    monkeypatch.setattr(execution, "forward", lambda call: calls.append(None) or forward(call))
+    monkeypatch.setattr(execution, "forward", lambda *call: calls.append(None) or forward(*call))
 
     def policy(context, op, *args, **kwargs):
         saves = kind == "saving" and op is torch.ops.flexattn.attention.default

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from flexattn import AuxRequest, BlockMask, explain, flex_attention, masks, mods, reference
-from flexattn.runtime import launcher
+from flexattn.runtime import launches
 from tests.judge import TOLERANCE, assert_near, causal, counted, on
 from tests.judge import check as check_with_gradients
 from tests.packed import check_packed, make_batch
@@ -120,7 +120,7 @@ def test_packed(backend, block_size):
 def test_when_it_is_chosen(shape, keywords, decodes, monkeypatch):
     offline = pytest.importorskip("tests.offline")
     kernels = []
-    monkeypatch.setattr(launcher, "run", lambda kernel, *_: kernels.append(kernel.__name__))
+    monkeypatch.setattr(launches, "run", lambda kernel, *_: kernels.append(kernel.__name__))
     with offline.pretending("sm90", "TRITON"):
         flex_attention(*on("cpu").qkv(*shape), **keywords)
     assert ("flexattn_attention_decode" in kernels) == decodes

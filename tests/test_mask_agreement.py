@@ -30,7 +30,6 @@ def ids_of(backend, size):
 
 
 def counting_builds():
-    """Later builds replay a tape, and so do not get this far."""
     return mock.patch("flexattn.runtime.ops.classify", side_effect=classification.classify)
 
 

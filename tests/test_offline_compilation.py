@@ -26,6 +26,7 @@ from flexattn import (
     masks,
     mods,
 )
+from flexattn.runtime.environment import environment_of
 from flexattn.templates import checksums
 from tests import offline, test_operators, wrong_values
 from tests.judge import Backend, causal
@@ -186,7 +187,7 @@ def test_the_kernels_that_check_values_compile():
     with offline.compiling("sm80", "TRITON") as kernels:
         for name in cases:
             wrong_values.CASES[name][0](Backend("TRITON", "cpu", torch.float16))[0]()
-        checksums.compare(torch.zeros(9), torch.zeros(1, dtype=torch.int32))
+        checksums.compare(torch.zeros(9), torch.zeros(1, dtype=torch.int32), environment_of(torch.device("cpu")))
     asserting = {kernel.name.removeprefix("flexattn_") for kernel in kernels if "assertfail" in kernel.asm["ptx"]}
     assert asserting == {"check_reads", "lay_out", "share_out", "read_lists", "sum_chunks"}
 
@@ -222,10 +223,10 @@ def test_the_mask_analysis_compiles(card):
 def test_cache_keys_do_not_depend_on_the_order_of_calls():
     script = """
 import sys, torch
-from flexattn.runtime import launcher
+from flexattn.runtime import launches
 from tests import offline, test_offline_compilation as tests
 keys = set()
-launcher.run = lambda kernel, *_: keys.add(kernel.cache_key)
+launches.run = lambda kernel, *_: keys.add(kernel.cache_key)
 for backend in sys.argv[1:]:
     with offline.pretending("sm90", backend):
         offline.forward_and_backward(tests.plain, torch.float16, 64)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from flexattn import flex_attention
-from flexattn.api.preparation import prepare
+from flexattn.api.preparation import Keywords, prepare
 from flexattn.distributed.part import Parts
 from tests.judge import TOLERANCE, assert_near, seeded
 
@@ -18,7 +18,7 @@ def test_a_part_gives_its_share_of_the_whole(backend, built):
     call = {"block_mask": mask} if built else {"mask_mod": mask_mod, "align": "bottom_right"}
     call |= {"score_mod": lambda s, b, h, q, kv: s + table[h, q - kv], "sink": sink, "dropout_p": 0.2}
     whole = seeded(flex_attention)(q, k, v, **call)[1:, 1:, 85:140]
-    parts = Parts(seeded(prepare)(q, k, v, **call)[0], entries=(1, 2), heads=(1, 3), shift=20, groups=())
+    parts = Parts(seeded(prepare)(q, k, v, Keywords(**call))[0], entries=(1, 2), heads=(1, 3), shift=20, groups=())
     part = parts.attend(q[1:, 1:, 85:140], k[1:, 1:], v[1:, 1:], first_row=85)[0]
     grad = torch.randn_like(whole)
     got, want = ([out, *torch.autograd.grad(out, (q, k, v, table, sink), grad)] for out in (part, whole))

@@ -1,5 +1,7 @@
 """The simplified mods mean what the plain ones do, and `explain` tells what was done."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -9,8 +11,9 @@ from flexattn.compiler import binding, lowering, simplify
 from flexattn.compiler.ir import Node
 from flexattn.compiler.ranges import Ranges
 from flexattn.compiler.target import Target
+from flexattn.runtime.spec import constants_of
 from flexattn.templates.torch.evaluate import Evaluator
-from flexattn.tracing.stages import Recording
+from flexattn.tracing import stages
 from tests import expressions
 from tests.judge import assert_near, causal, check, on
 
@@ -22,9 +25,10 @@ class Both:
     """A call's mods, plain and simplified, evaluated on every pair."""
 
     def __init__(self, score_mod=None, mask_mod=None, bottom_right=False, shape=SHAPE):
-        body, qkv = preparation.prepare(*on("cpu").qkv(1, 1, 1), score_mod=score_mod, mask_mod=mask_mod)
-        with Recording(qkv[0]) as stage:
-            self.mods = stage._finish(*body.arguments(stage, *qkv)[4:6])
+        keywords = preparation.Keywords(score_mod, mask_mod=mask_mod)
+        body, qkv = preparation.prepare(*on("cpu").qkv(1, 1, 1), keywords)
+        traced, _ = stages.traced_mods(qkv[0], score_mod, mask_mod, body.scale)
+        self.mods = dataclasses.replace(traced, constants=constants_of(traced.program, traced.ints))
         learnable = tuple(capture.requires_grad for capture in self.mods.captures)
         self.plain = lowering.lower(self.mods.program, binding.specialised_ints(self.mods), learnable)
         extent, buffers = (

@@ -302,13 +302,17 @@ def test_mask_for_other_offsets_raises_in_the_debug_mode(backend, monkeypatch):
 
 @pytest.mark.parametrize("backend", BACKENDS[1:3], indirect=True)
 def test_table_of_more_sequences_than_one_chunk(backend):
+    from flexattn.runtime import plans
+    from flexattn.runtime.environment import environment_of
     from flexattn.sparsity.offsets import Offsets
     from flexattn.templates import packing
 
     lengths = torch.randint(0, 200, (600,))
     cu, starts = cumulative(backend, lengths.tolist()), cumulative(backend, (lengths + 3).tolist())
-    table, _ = packing.lay_out(
-        packing.sides_of(Offsets(cu, cu, None, starts), (10**6, 10**6)), 600, None, (64, 64), key_rows=False
-    )
+
+    def planner(steps, settings, environment, offsets):
+        return packing.lay_out(steps, packing.sides_of(offsets, (10**6, 10**6)), 600, None, (64, 64), key_rows=False)
+
+    table, _ = plans.run(planner, None, environment_of(cu.device), (Offsets(cu, cu, None, starts),))
     tiles = cumulative(backend, ((lengths + 63) // 64).tolist())
     assert [table[field].tolist() for field in (0, 2, 6)] == [cu.tolist(), starts.tolist(), tiles.tolist()]

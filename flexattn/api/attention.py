@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flexattn.api import jagged
-from flexattn.api.preparation import AnyMask, ScoreMod, prepare, prepare_paged, prepare_varlen
-from flexattn.runtime import recall
+from flexattn.api.preparation import AnyMask, Keywords, ScoreMod, prepare, prepare_paged, prepare_varlen
 from flexattn.runtime.collectives import is_dtensor
 from flexattn.runtime.options import FlexKernelOptions
 from flexattn.sparsity.base_mask import MaskMod
@@ -74,13 +73,10 @@ def flex_attention(
         The output, (B, H, Lq, Dv). A row that sees no key is 0, and its lse is -inf, or the sink.
     """
     _check_requests(return_lse, return_aux)
-    masking = {"block_mask": block_mask, "mask_mod": mask_mod, "align": align}
-    scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa, "sink": sink}
-    running = {"kernel_options": kernel_options, "dropout_p": dropout_p, "deterministic": deterministic}
-    keywords: dict[str, Any] = {**masking, **scoring, **running}
-    if not torch.compiler.is_compiling() and (recalled := recall.attend(query, key, value, keywords)):
-        return _requested(recalled, return_lse, return_aux)
-    body, tensors = prepare(query, key, value, **keywords)
+    keywords = Keywords(
+        score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, deterministic
+    )
+    body, tensors = prepare(query, key, value, keywords)
     if is_dtensor(query):
         from flexattn.distributed.sharded import attend_sharded  # some builds of PyTorch cannot import it
 
@@ -137,10 +133,10 @@ def flex_attention_varlen(
     """
     _check_requests(return_lse, return_aux)
     offsets = Offsets(cu_seqlens_q, cu_seqlens_k, cu_seqlens_q_padded, cu_seqlens_k_padded)
-    masking = {"block_mask": block_mask, "mask_mod": mask_mod, "align": align}
-    scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa, "sink": sink}
-    running = {"kernel_options": kernel_options, "dropout_p": dropout_p, "deterministic": deterministic}
-    body, tensors = prepare_varlen(query, key, value, offsets, **masking, **scoring, **running)
+    keywords = Keywords(
+        score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, deterministic
+    )
+    body, tensors = prepare_varlen(query, key, value, offsets, keywords)
     return _requested(_tokens_first(*run_mods(body, *tensors)), return_lse, return_aux)
 
 
@@ -182,11 +178,8 @@ def flex_attention_paged(
         The output, shaped as `flex_attention`'s, or with `cu_seqlens_q` as `flex_attention_varlen`'s.
     """
     caches, scales = (key_cache, value_cache), (k_scale, v_scale)
-    masking = {"mask_mod": mask_mod, "align": align}
-    scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa, "sink": sink}
-    body, tensors = prepare_paged(
-        query, caches, page_table, kv_lens, cu_seqlens_q, scales, **masking, **scoring, kernel_options=kernel_options
-    )
+    keywords = Keywords(score_mod, None, scale, enable_gqa, kernel_options, mask_mod, align, sink)
+    body, tensors = prepare_paged(query, caches, page_table, kv_lens, cu_seqlens_q, scales, keywords)
     results = run_mods(body, *tensors)
     return _requested(results if cu_seqlens_q is None else _tokens_first(*results), return_lse, None)
 

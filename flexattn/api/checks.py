@@ -1,7 +1,7 @@
 """Checks of the public functions' arguments. None reads a tensor's values."""
 
 import operator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -15,6 +15,19 @@ from flexattn.sparsity.varlen_mask import VarlenBlockMask
 MAX_HEAD_DIM = 512
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def are_ordinary(query: Any, key: Any, value: Any, ndim: int) -> bool:
+    """A quick test that they are plain tensors which pass `check_tensors`."""
+    for tensor in (query, key, value):
+        if (
+            type(tensor) is not torch.Tensor
+            or tensor.is_nested
+            or tensor.layout != torch.strided
+            or tensor.ndim != ndim
+        ):
+            return False
+    return query.device == key.device == value.device and tuple(key.shape)[:-1] == tuple(value.shape)[:-1]
 
 
 def check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dimensions: tuple[str, ...]) -> None:
@@ -95,6 +108,8 @@ def check_cache_scale(name: str, scale: torch.Tensor | float, query: torch.Tenso
 def check_dtypes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
     if query.dtype not in _DTYPES:
         raise ValueError(f"query is {query.dtype}, but must be bfloat16, float16, float32 or float64")
+    if query.dtype == key.dtype == value.dtype:
+        return
     for name, tensor in (("key", key), ("value", value)):
         if tensor.dtype in FLOAT8:
             if tensor.requires_grad and torch.is_grad_enabled():
@@ -117,7 +132,7 @@ def check_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, en
     if kv_heads != heads and (kv_heads == 0 or heads % kv_heads != 0):
         raise ValueError(f"query has {heads} heads, which must be a multiple of key's {kv_heads}")
     if isinstance(q_len, int) and isinstance(kv_len, int) and not torch.compiler.is_compiling():
-        if max(q_len, kv_len) > 2**30:
+        if q_len > 2**30 or kv_len > 2**30:
             raise ValueError(f"the lengths are {q_len} and {kv_len}, but positions are int32: at most 2**30")
 
 

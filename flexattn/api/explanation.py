@@ -13,9 +13,11 @@ from flexattn.compiler.binding import CallMods
 from flexattn.compiler.codegen import Kernel, ModSource
 from flexattn.compiler.target import Target, target_of
 from flexattn.compiler.writer import reads_a_tile
+from flexattn.runtime import selection
+from flexattn.runtime.environment import environment_of
 from flexattn.runtime.execution import problem_of
+from flexattn.runtime.steps import Immediate
 from flexattn.sparsity.offsets import Offsets
-from flexattn.tracing.stages import Recording
 
 #: The card that source is shown for when the tensors are not on a GPU.
 _EXAMPLE_TARGET = Target("cuda", (9, 0), 227 * 1024, 132)
@@ -60,22 +62,23 @@ def explain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: 
     checks.refuse_dtensors("explain", query, key, value)
     with torch.random.fork_rng([query.device] if getattr(query, "is_cuda", False) else []):  # dropout draws seeds
         body, tensors = _prepare(query, key, value, *args, **kwargs)
-    with Recording(tensors[0]) as stage:
-        call = stage.call(*body.arguments(stage, *tensors))
-    mods = call.mods
+    body.builds = None  # the mask is to keep nothing
+    spec, operands = body.call(*tensors)
+    mods, environment = spec.mods(operands), environment_of(query.device, operands.query.dtype)
     learnable = tuple(capture.requires_grad for capture in mods.captures)
-    forward, backward = call.choose_backend(), call.choose_backend(backward=True)
+    forward, backward = (selection.for_call(spec, environment, operands, back) for back in (False, True))
     ints = binding.runtime_ints(mods.ints)
     target = target_of(query.device) if query.is_cuda else _EXAMPLE_TARGET
     gradients = {slot: capture for slot, capture in enumerate(mods.captures) if learnable[slot]}
-    compiled = binding.for_call(mods, target, call.query.dtype, problem_of(call, backward=True).extent, gradients)
+    extent = problem_of(Immediate(query.device), spec, environment, operands, backward=True).extent
+    compiled = binding.for_call(mods, target, operands.query.dtype, extent, gradients)
     kernel = Kernel(key_rows=True, gluon=backward.name == "HOPPER")
     captures = [
         f"tensor {slot}: {capture.dtype} {tuple(capture.shape)}{', gets a gradient' if learnable[slot] else ''}"
         for slot, capture in enumerate(mods.captures)
     ]
     sources = list(_sources(compiled, kernel))
-    if lowering.outline(mods).mask is not None:
+    if lowering.outline(mods.program).mask is not None:
         sources.append(
             binding.bound(codegen.for_mask, binding.lowered_mask(mods, compiled.extent), mods, target).source
         )
@@ -127,11 +130,11 @@ def _prepare(*args: Any, **kwargs: Any) -> preparation.Prepared:
     packed = "cu_seqlens_q" in kwargs or (len(args) > 3 and isinstance(args[3], torch.Tensor))
     function = attention.flex_attention_varlen if packed else attention.flex_attention
     given = inspect.signature(function).bind(*args, **kwargs).arguments  # type: ignore[arg-type]
-    given = {name: item for name, item in given.items() if not name.startswith(("return_", "max_seqlen_"))}
+    tensors = (given["query"], given["key"], given["value"])
+    keywords = preparation.Keywords(**{name: given[name] for name in preparation.Keywords._fields if name in given})
     if not packed:
-        return preparation.prepare(**given)
-    offsets = Offsets(*(given.pop(name, None) for name in Offsets._fields))
-    return preparation.prepare_varlen(**given, offsets=offsets)
+        return preparation.prepare(*tensors, keywords)
+    return preparation.prepare_varlen(*tensors, Offsets(*(given.get(name) for name in Offsets._fields)), keywords)  # type: ignore[arg-type]
 
 
 def _code(module: torch.fx.GraphModule) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from flexattn.api import checks
-from flexattn.runtime import recall
 from flexattn.sparsity import offsets
 from flexattn.sparsity.base_mask import MaskMod
 from flexattn.sparsity.block_mask import BlockMask, as_pair
@@ -107,14 +106,12 @@ def _check_sizes(names: Sequence[str], sizes: Sequence[int]) -> None:
 
 
 def _block_states(mask_mod: MaskMod, device: Device, *settings: Any) -> tuple[torch.Tensor, Origin, Builds | None]:
-    """`settings` are those of `stages.block_states`, from the shape on."""
+    """`settings` are those of `agreement.own_states`, from the shape on."""
     anchor, body = torch.empty(0, dtype=torch.float32, device=device), MaskBody(mask_mod, None, UNSETTLED, *settings)
     if torch.compiler.is_compiling():
         return run_mods(body, anchor), UNSETTLED, None
     builds = body.builds = Builds()
-    states = recall.classify(mask_mod, anchor, builds, *settings)
-    states = run_mods(body, anchor) if states is None else states
-    return states, builds.origin, builds
+    return run_mods(body, anchor), builds.origin, builds
 
 
 @torch.compiler.assume_constant_result

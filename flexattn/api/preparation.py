@@ -2,89 +2,100 @@
 
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from flexattn import torch_private
 from flexattn.api import checks, jagged
 from flexattn.inductor import negation
-from flexattn.runtime import dropout, options, tangents
+from flexattn.runtime import calls, dropout, options, tangents
+from flexattn.runtime.calls import Request
 from flexattn.runtime.execution import accumulation_dtype
+from flexattn.runtime.spec import Extras, Operands, Spec, flat_layout
 from flexattn.sparsity import offsets as packed
 from flexattn.sparsity import pages
+from flexattn.sparsity.agreement import Masking
 from flexattn.sparsity.base_mask import MaskMod
 from flexattn.sparsity.block_mask import BlockMask, TorchBlockMask, adopt
 from flexattn.sparsity.builds import GIVEN
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.varlen_mask import VarlenBlockMask
-from flexattn.templates.problem import Extras
+from flexattn.tracing import stages
 from flexattn.tracing.higher_order_op import Body
-from flexattn.tracing.stages import Stage
-from flexattn.tracing.user_mods import Parameters, run_mask_mod, run_score_mod
+from flexattn.tracing.markers import Stage
+from flexattn.tracing.user_mods import Parameters
 
 Tensor = torch.Tensor
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 AnyMask = BlockMask | TorchBlockMask | VarlenBlockMask
 
 
+class Keywords(NamedTuple):
+    """The arguments that all forms of attention take, as the user gave them."""
+
+    score_mod: ScoreMod | None = None
+    block_mask: AnyMask | None = None
+    scale: float | None = None
+    enable_gqa: bool = False
+    kernel_options: Mapping[str, Any] | None = None
+    mask_mod: MaskMod | None = None
+    align: str | None = None
+    sink: Tensor | None = None
+    dropout_p: float = 0.0
+    deterministic: bool | None = None
+
+
 class AttentionBody(Body):
-    def __init__(
-        self,
-        score_mod: ScoreMod | None,
-        mask: BlockMask | VarlenBlockMask | None,
-        mask_mod: MaskMod | None,
-        scale: float,
-        align: str | None,
-        encoded_options: str,
-        offsets: Offsets | None,
-        extras: Extras,
-    ) -> None:
-        self.score_mod, self.mask_mod, self.scale, self.options = score_mod, mask_mod, scale, encoded_options
-        self.blocks: list[Tensor] = []
-        self.block_size, self.open, self.key_counts, self.origin = [128, 128], [True, True], None, GIVEN
-        if mask is not None:
-            self.mask_mod, self.blocks, self.open = mask.mask_mod, mask._tensors(), list(mask._open)
-            self.block_size, self.key_counts = [operator.index(size) for size in mask.BLOCK_SIZE], mask.kv_block_sizes
-            align, self.origin = align or mask.align, mask._origin
-            if not torch.compiler.is_compiling():
-                self.plans, self.builds = mask._kept_plans(), mask._kept_builds()
-        self.bottom_right = align == "bottom_right"
-        self.offsets, self.extras = [None] * 4 if offsets is None else list(offsets), extras
+    def __init__(self, score_mod: ScoreMod | None, mask_mod: MaskMod | None, scale: float, request: Request) -> None:
+        self.score_mod, self.mask_mod, self.scale, self.request = score_mod, mask_mod, scale, request
 
     def score_and_visible(self, stage: Stage, parameter: Parameters) -> tuple[Tensor, Tensor | None]:
-        score = stage.scaled_score(self.scale)
-        if self.score_mod is not None:
-            score = run_score_mod(self.score_mod, score, parameter)
-        return score, None if self.mask_mod is None else run_mask_mod(self.mask_mod, parameter)
+        return stages.score_and_visible(stage.scaled_score(self.scale), parameter, self.score_mod, self.mask_mod)
 
     def arguments(self, stage: Stage, *tensors: Tensor) -> tuple[Any, ...]:
-        score, visible = self.score_and_visible(stage, stage.parameter)
-        settings = (self.block_size, self.bottom_right, self.open, self.origin[0], list(self.origin[1]), self.options)
-        return *tensors, self.blocks, score, visible, *settings, self.key_counts, *self.offsets, *self.extras
+        return marker_arguments(self.request, tensors, *self.score_and_visible(stage, stage.parameter))
 
     def run(self, stage: Stage, *tensors: Tensor) -> Any:
         return stage.attend(*self.arguments(stage, *tensors))
 
+    def call(self, *tensors: Tensor) -> tuple[Spec, Operands]:
+        """For an eager call."""
+        mods, scale = stages.traced_mods(tensors[0], self.score_mod, self.mask_mod, self.scale)
+        return calls.make_call(self.request, mods, scale, tensors, self.builds)
+
+    def run_eagerly(self, *tensors: Tensor) -> Any:
+        return calls.attend(*self.call(*tensors))
+
+
+def marker_arguments(request: Request, tensors: Any, score: Tensor, visible: Tensor | None) -> tuple[Any, ...]:
+    blocks, block_size, bottom_right, is_open, origin, key_counts = request.masking
+    settings = (list(block_size), bottom_right, list(is_open), origin[0], list(origin[1]), request.options)
+    return *tensors, list(blocks), score, visible, *settings, *flat_layout(key_counts, request.offsets, request.extras)
+
 
 Prepared = tuple[AttentionBody, tuple[Tensor, Tensor, Tensor]]
+_NO_EXTRAS = Extras()
 
 
-def prepare(query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> Prepared:
+def prepare(query: Tensor, key: Tensor, value: Tensor, keywords: Keywords) -> Prepared:
     """For `flex_attention`."""
-    if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in (query, key, value)):
-        return prepare_varlen(*jagged.unpack(query, key, value), **keywords)
-    checks.check_tensors(query, key, value, ("batch", "heads", "length", "head dim"))
-    checks.check_sharded_alike(query, key, value)
-    return _prepare(query, key, value, None, **keywords)
+    if not checks.are_ordinary(query, key, value, 4):
+        if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in (query, key, value)):
+            return prepare_varlen(*jagged.unpack(query, key, value), keywords)
+        checks.check_tensors(query, key, value, ("batch", "heads", "length", "head dim"))
+        checks.check_sharded_alike(query, key, value)
+    return _prepare(query, key, value, None, None, keywords)
 
 
-def prepare_varlen(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, **keywords: Any) -> Prepared:
+def prepare_varlen(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, keywords: Keywords) -> Prepared:
     """The tensors become one batch entry that holds all the tokens."""
-    checks.check_tensors(query, key, value, ("tokens", "heads", "head dim"))
-    checks.refuse_dtensors("a packed batch", query, key, value)
+    if not checks.are_ordinary(query, key, value, 3):
+        checks.check_tensors(query, key, value, ("tokens", "heads", "head dim"))
+        checks.refuse_dtensors("a packed batch", query, key, value)
     packed.check_shapes(offsets, query.device)
-    query, key, value = (tensor.unsqueeze(0).transpose(1, 2) for tensor in (query, key, value))
-    return _prepare(query, key, value, offsets, **keywords)
+    query, key, value = [tensor.unsqueeze(0).transpose(1, 2) for tensor in (query, key, value)]
+    return _prepare(query, key, value, offsets, None, keywords)
 
 
 def prepare_paged(
@@ -94,7 +105,7 @@ def prepare_paged(
     kv_lens: Tensor,
     cu_seqlens_q: Tensor | None,
     scales: tuple[Tensor | float | None, Tensor | float | None],
-    **keywords: Any,
+    keywords: Keywords,
 ) -> Prepared:
     """Each page becomes a batch entry of the keys and values."""
     checks.check_paged_tensors(query, *caches, packed=cu_seqlens_q is not None)
@@ -109,7 +120,7 @@ def prepare_paged(
     k_scale = _for_each_head("k_scale", scales[0], query, key.shape[1])
     v_scale = _for_each_head("v_scale", scales[1], query, key.shape[1])
     extras = Extras(None, None, page_table, kv_lens, k_scale, v_scale)
-    return _prepare(query, key, value, offsets, extras, **keywords)
+    return _prepare(query, key, value, offsets, extras, keywords)
 
 
 def _for_each_head(name: str, scale: Tensor | float | None, query: Tensor, heads: int) -> Tensor | None:
@@ -123,30 +134,22 @@ def _for_each_head(name: str, scale: Tensor | float | None, query: Tensor, heads
 
 
 def _prepare(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    offsets: Offsets | None,
-    paging: Extras | None = None,
-    score_mod: ScoreMod | None = None,
-    block_mask: AnyMask | None = None,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    kernel_options: Mapping[str, Any] | None = None,
-    mask_mod: MaskMod | None = None,
-    align: str | None = None,
-    sink: Tensor | None = None,
-    dropout_p: float = 0.0,
-    deterministic: bool | None = None,
+    query: Tensor, key: Tensor, value: Tensor, offsets: Offsets | None, paging: Extras | None, keywords: Keywords
 ) -> Prepared:
-    if paging is None:
+    score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, repeatable = keywords
+    is_compiling, dtype = torch.compiler.is_compiling(), query.dtype
+    if not is_compiling and not torch_private.may_autocast():
+        checks.check_dtypes(query, key, value)
+    elif paging is None:
         query, key, value = autocast(query), autocast(key), autocast(value)
         checks.check_dtypes(query, key, value)
+        dtype = query.dtype
     else:  # a cache is never copied: the kernel converts what it reads
         checks.check_dtypes(query, autocast(key[:0]), autocast(value[:0]))
-    checks.check_shapes(query, key, value, enable_gqa, paged=paging is not None)
+    checks.check_shapes(query, key, value, enable_gqa, paging is not None)
     checks.check_align(align)
-    tangents.refuse_in_dynamo()
+    if is_compiling:
+        tangents.refuse_in_dynamo()
     if block_mask is not None and mask_mod is not None:
         raise ValueError("block_mask and mask_mod were both given; pass one, or combine the mods with and_masks")
     mask: BlockMask | VarlenBlockMask | None = None
@@ -154,21 +157,36 @@ def _prepare(
         mask = block_mask if isinstance(block_mask, VarlenBlockMask) else adopt(block_mask)
         checks.check_mask(mask, query, key, align, offsets)
         mask = mask._for_call(query.shape[:2])
+        mask_mod = mask.mask_mod
     if scale is None:
         scale = operator.index(query.shape[3]) ** -0.5
     elif isinstance(scale, (str, Tensor)):
         raise TypeError(f"scale must be a number, not a {type(scale).__name__}; multiply by a tensor in score_mod")
-    encoded_options, prescale = options.encode(kernel_options, deterministic)
+    encoded_options, prescale = options.encode(kernel_options, repeatable)
     if prescale:
         query, scale = query * scale, 1.0
-    if paging is None and (key.dtype != query.dtype or value.dtype != query.dtype):  # float8
-        key, value = key.to(query.dtype), value.to(query.dtype)
-    extras = _extras(query, offsets, paging or Extras(), sink, dropout_p)
-    return AttentionBody(score_mod, mask, mask_mod, scale, align, encoded_options, offsets, extras), (query, key, value)
+    if paging is None and (key.dtype != dtype or value.dtype != dtype):  # float8
+        key, value = key.to(dtype), value.to(dtype)
+    extras = _extras(query, offsets, _NO_EXTRAS if paging is None else paging, sink, dropout_p)
+    request = Request(_masking(mask, align), mask_mod is not None, encoded_options, offsets, extras)
+    body = AttentionBody(score_mod, mask_mod, scale, request)
+    if mask is not None and not is_compiling:
+        body.builds = mask._kept_builds()
+    return body, (query, key, value)
+
+
+def _masking(mask: BlockMask | VarlenBlockMask | None, align: str | None) -> Masking:
+    if mask is None:
+        return Masking((), (128, 128), align == "bottom_right", (True, True), GIVEN, None)
+    size, bottom_right = mask.BLOCK_SIZE, (align or mask.align) == "bottom_right"
+    size = (operator.index(size[0]), operator.index(size[1]))
+    return Masking(mask._tensors(), size, bottom_right, mask._open, mask._origin, mask.kv_block_sizes)
 
 
 def _extras(query: Tensor, offsets: Offsets | None, paging: Extras, sink: Tensor | None, dropout_p: float) -> Extras:
     checks.check_dropout(dropout_p)
+    if sink is None and dropout_p == 0:
+        return paging
     seeds = None
     if sink is not None:
         checks.check_sink(sink, query)

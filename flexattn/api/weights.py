@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from flexattn.api import checks
-from flexattn.api.preparation import AnyMask, AttentionBody, ScoreMod, prepare, prepare_varlen
+from flexattn.api.preparation import AnyMask, AttentionBody, Keywords, ScoreMod, prepare, prepare_varlen
 from flexattn.runtime import tangents
 from flexattn.sparsity.base_mask import MaskMod
 from flexattn.sparsity.offsets import Offsets
 from flexattn.tracing.higher_order_op import Body, run_mods
-from flexattn.tracing.stages import Stage
+from flexattn.tracing.markers import Stage
 
 Tensor = torch.Tensor
 Chosen = int | slice | Sequence[int] | Tensor | None
@@ -63,15 +63,14 @@ def attention_weights(
     if not torch.compiler.is_dynamo_compiling():
         tangents.refuse(query, key, sink)
     sink = sink.detach() if isinstance(sink, Tensor) else sink
-    masking = {"block_mask": block_mask, "mask_mod": mask_mod, "align": align}
-    scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa, "sink": sink}
+    keywords = Keywords(score_mod, block_mask, scale, enable_gqa, None, mask_mod, align, sink)
     query, key = query.detach(), key.detach()
     offsets: list[Any] = [cu_seqlens_q, cu_seqlens_k, cu_seqlens_q_padded, cu_seqlens_k_padded]
     packed = any(tensor is not None for tensor in offsets)
     if packed:
-        body, (query, key, _) = prepare_varlen(query, key, key, Offsets(*offsets), **masking, **scoring)
+        body, (query, key, _) = prepare_varlen(query, key, key, Offsets(*offsets), keywords)
     else:
-        body, (query, key, _) = prepare(query, key, key, **masking, **scoring)
+        body, (query, key, _) = prepare(query, key, key, keywords)
     chosen = _indices("heads", heads, query.shape[1], query), _indices("rows", rows, query.shape[2], query)
     weights = run_mods(_WeightsBody(body, *chosen), query, key)
     return weights.squeeze(0) if packed else weights

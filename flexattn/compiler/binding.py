@@ -17,12 +17,10 @@ from flexattn.compiler.simplify import Simplified
 from flexattn.compiler.target import Target
 from flexattn.compiler.writer import WIDE_SIZE, Dialect, Index, Operand, Proofs
 from flexattn.runtime.launcher import Aligned, Literal
+from flexattn.runtime.symbols import apply, compares_freely
 from flexattn.tracing.program import Mods
 
 Root = TypeVar("Root")
-
-#: By program: the value that each lifted int has always had, or None once it has had two.
-_steady_ints: dict[str, list[int | None]] = {}
 
 
 class BoundMods(NamedTuple):
@@ -52,7 +50,7 @@ class CallMods:
     def proofs(self, kernel: Kernel) -> Proofs:
         indices = indices_in_loop(self.simplified, kernel)
         sizes = tuple(self.mods.captures[slot].shape[dimension] for slot, dimension, _ in indices)
-        if not indices or not all(isinstance(n, int) for n in (*sizes, *self.extent, *self.mods.ints)):
+        if not indices or not compares_freely(*sizes, *self.extent, *self.mods.ints):
             return Proofs()
         return _prove(self.simplified, indices, sizes, self.extent, tuple(self.mods.ints))
 
@@ -71,14 +69,8 @@ def runtime_ints(ints: Sequence[int]) -> IntKinds:
 
 
 def specialised_ints(mods: Mods) -> IntKinds:
-    """An int is compiled in, which makes `q // 64` a shift, until it changes. Then it is an argument for good."""
-    values: list[int | None] = [value if isinstance(value, int) else None for value in mods.ints]
-    steady = _steady_ints.setdefault(mods.program, values)
-    if steady != values:
-        steady[:] = [old if old == new else None for old, new in zip(steady, values, strict=True)]
-    return tuple(
-        lowering.int_dtype(value) if old is None else old for old, value in zip(steady, mods.ints, strict=True)
-    )
+    kinds = zip(mods.constants, mods.ints, strict=True)
+    return tuple(lowering.int_dtype(value) if constant is None else constant for constant, value in kinds)
 
 
 def _lowered(mods: Mods, extent: Extent, learnable: tuple[bool, ...] | None = None) -> LoweredMods:
@@ -143,7 +135,6 @@ def indices_in_loop(mods: Simplified, kernel: Kernel) -> tuple[Index, ...]:
     return tuple(dict.fromkeys((slot, *entry) for slot, indices in places for entry in enumerate(indices)))
 
 
-@functools.lru_cache(maxsize=256)
 def _prove(
     mods: Simplified, indices: Sequence[Index], sizes: Sequence[int], extent: Extent, ints: Sequence[int]
 ) -> Proofs:
@@ -181,4 +172,4 @@ def _argument(operand: Operand, mods: Mods) -> Any:
             return mods.ints[operand.slot]
         case "float":
             return mods.floats[operand.slot]
-    return writer.float_bits(mods.floats[operand.slot])
+    return apply(writer.float_bits, mods.floats[operand.slot])

@@ -18,6 +18,7 @@ from flexattn.compiler.affine import Algebra
 from flexattn.compiler.extent import Extent
 from flexattn.compiler.ir import BOTH, COMPUTED, Builder, Node, ancestors, rewrite
 from flexattn.compiler.ranges import Ranges
+from flexattn.runtime.symbols import compares_freely
 from flexattn.tracing.program import Mods
 from flexattn.tracing.worker import in_clean_thread
 
@@ -77,7 +78,7 @@ def accesses(root: Node | None) -> tuple[Access, ...]:
 
 def unproved(root: Node | None, mods: Mods, extent: Extent) -> tuple[Access, ...]:
     """Those that ranges do not show to be inside at every pair of the call."""
-    if not accesses(root):
+    if root is None or not accesses(root):
         return ()
     shapes = _shapes(mods)
     if _are_numbers(shapes, extent, mods.ints):
@@ -90,7 +91,7 @@ def _shapes(mods: Mods) -> tuple[tuple[int, ...], ...]:
 
 
 def _are_numbers(shapes: Shapes, extent: Extent, ints: Sequence[int]) -> bool:
-    return all(isinstance(size, int) for size in itertools.chain(*shapes, extent, ints))
+    return compares_freely(*itertools.chain(*shapes, extent, ints))
 
 
 def _known(positions: dict[str, Any], shapes: Shapes, ints: Sequence[int]) -> Ranges:
@@ -99,7 +100,6 @@ def _known(positions: dict[str, Any], shapes: Shapes, ints: Sequence[int]) -> Ra
     return Ranges(positions | {key: (number, number) for key, number in numbers.items()})
 
 
-@functools.lru_cache(maxsize=256)
 def _unproved(root: Node, shapes: Shapes, extent: Extent, ints: Sequence[int]) -> tuple[Access, ...]:
     ranges = _known(extent.positions(), shapes, ints)
     spans = ((access, *ranges[access.place], access.shape(shapes)[access.dimension]) for access in accesses(root))
@@ -121,10 +121,10 @@ def refuse_if_certain(faults: Faults, mods: Mods, extent: Extent) -> None:
         _try_corners(faults, shapes, extent, tuple(mods.ints))
 
 
-@functools.lru_cache(maxsize=256)
 def _try_corners(faults: Faults, shapes: Shapes, extent: Extent, ints: Sequence[int]) -> None:
     ends = extent.positions()
-    for corner in sorted(set(itertools.product(*ends.values()))):
+    read = {name for root in (faults.mask, *faults.outside.values()) if root is not None for name in root.inputs}
+    for corner in itertools.product(*(span if name in read else span[:1] for name, span in ends.items())):
         ranges = _known({name: (at, at) for name, at in zip(ends, corner, strict=True)}, shapes, ints)
         surely = lambda node, ranges=ranges: node is not None and ranges[node][0] == 1
         if surely(faults.of_mask) or (surely(faults.of_score) and (faults.mask is None or surely(faults.mask))):

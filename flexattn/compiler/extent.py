@@ -1,13 +1,13 @@
 """What the mods' parameters range over in one call."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from flexattn.compiler.affine import LONGEST
 from flexattn.compiler.ranges import Range
 from flexattn.compiler.writer import TABLE_UNIT
+from flexattn.runtime.symbols import larger
 
 #: Up to this, the square of a distance fits in 32 bits.
 _SHORT = 2**15
@@ -27,7 +27,7 @@ class Extent(NamedTuple):
     @property
     def reach(self) -> int:
         """A table runs from minus this to this, which covers the tiles that overhang."""
-        return cast(int, torch.sym_max(self.q_len, self.kv_len) // TABLE_UNIT + 2) * TABLE_UNIT
+        return (larger(self.q_len, self.kv_len) // TABLE_UNIT + 2) * TABLE_UNIT
 
     @property
     def limit(self) -> int:

@@ -15,7 +15,7 @@ from flexattn.compiler import aten_rules
 from flexattn.compiler.ir import Builder, LoweredMods, Node, ReadGradient
 from flexattn.errors import ModError
 from flexattn.tracing import graphs
-from flexattn.tracing.program import CUSTOM_GRADIENT, Mods, parse
+from flexattn.tracing.program import CUSTOM_GRADIENT, parse
 from flexattn.tracing.worker import in_clean_thread
 
 #: For each lifted int: its value if that is compiled in, else the dtype of the kernel's argument.
@@ -56,15 +56,17 @@ def lower(text: str, ints: IntKinds, learnable: tuple[bool, ...] | None = None) 
     return in_clean_thread(lambda: _Lowering().run(text, graph, ints))
 
 
-def outline(mods: Mods) -> LoweredMods:
+@functools.lru_cache(maxsize=256)
+def outline(text: str) -> LoweredMods:
     """The IR for asking what the mods depend on, which the ints' values and widths have no say in."""
-    return lower(mods.program, (torch.int32,) * len(mods.ints))
+    return lower(text, (torch.int32,) * parse(text).ints)
 
 
-def indices_read(mods: Mods) -> list[bool]:
+@functools.lru_cache(maxsize=256)
+def indices_read(text: str) -> tuple[bool, bool]:
     """Whether the mask reads b, and whether h."""
-    mask = outline(mods).mask
-    return [mask is not None and name in mask.inputs for name in "bh"]
+    mask = outline(text).mask
+    return mask is not None and "b" in mask.inputs, mask is not None and "h" in mask.inputs
 
 
 def _working_dtype(dtype: torch.dtype) -> torch.dtype:

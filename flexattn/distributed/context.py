@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from flexattn.api import checks
-from flexattn.api.preparation import AnyMask, ScoreMod, prepare
+from flexattn.api.preparation import AnyMask, Keywords, ScoreMod, prepare
 from flexattn.distributed.layout import ROWS
 from flexattn.distributed.sharded import attend_sharded
 from flexattn.errors import can_read, require
@@ -59,10 +59,10 @@ def context_parallel_attention(
         raise ValueError(f"query is on {query.device}, but the mesh is of {mesh.device_type}; move the tensors there")
     _check_shapes_agree(query, key, value, mesh)
     query, key, value = [DTensor.from_local(tensor, mesh, [Shard(ROWS)]) for tensor in (query, key, value)]
-    masking = {"block_mask": block_mask, "mask_mod": mask_mod, "align": align}
-    scoring = {"score_mod": score_mod, "scale": scale, "enable_gqa": enable_gqa, "sink": sink}
-    running = {"kernel_options": kernel_options, "dropout_p": dropout_p, "deterministic": deterministic}
-    body, tensors = prepare(query, key, value, **masking, **scoring, **running)
+    keywords = Keywords(
+        score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, deterministic
+    )
+    body, tensors = prepare(query, key, value, keywords)
     out, lse, _ = attend_sharded(body, tensors, (True, return_lse, False), sum_captured_gradients)
     return (out.to_local(), lse.to_local()) if return_lse else out.to_local()
 
@@ -76,8 +76,8 @@ def _check_shapes_agree(query: Tensor, key: Tensor, value: Tensor, mesh: DeviceM
             raise ValueError(f"the ranks' query, key and value are {shapes.tolist()}, but {mend}")
         return
     # One number stands for the shapes, since copying a list to the GPU would wait for it.
-    digest = sum(
-        size * 37**place for place, size in enumerate((query.shape[2], key.shape[2], *query.shape[:2], key.shape[1]))
-    )
+    digest = 0
+    for size in (*query.shape, *key.shape, *value.shape):
+        digest = (digest * 1_000_003 + size) % (2**40 - 87)
     own = torch.full((1,), digest, dtype=torch.int64, device=query.device)
     require((DTensor.from_local(own, mesh, [Shard(0)]).full_tensor() == own).all(), f"the shapes of q, k and v {mend}")

@@ -22,7 +22,7 @@ def attend_sharded(
             raise ValueError(f"query is on {query.device_mesh} and {name} on {tensor.device_mesh}; use one mesh")
     layout = Layout(query)
     groups = [layout.group(dimension) for dimension in layout.dimensions(BATCH, HEADS, ROWS)] if sums_gradients else []
-    shift = key.shape[2] - query.shape[2] if whole.bottom_right else 0
+    shift = key.shape[2] - query.shape[2] if whole.request.masking.bottom_right else 0
     parts = Parts(whole, layout.span(BATCH), layout.span(HEADS), shift, groups)
     local = (layout.local_query(query), layout.local_keys(key), layout.local_keys(value))
     if layout.dimensions(ROWS) and whole.mask_mod is not None:

@@ -1,24 +1,22 @@
-"""Launches a template, eagerly or into the graph that `torch.compile` is building.
+"""Turns a template and its arguments into a launch.
 
 Templates take tuples and functions. Inductor only takes kernels with flat arguments, so each launch goes through a
 generated entry kernel that packs those up again and names the mods.
 """
 
-import contextlib
-import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from flexattn import torch_private
 from flexattn.compiler import cache
 from flexattn.compiler.codegen import ModSource
-from flexattn.compiler.target import interpreting, on_device
-from flexattn.runtime import tapes
+from flexattn.compiler.target import interpreting
+from flexattn.runtime.steps import Steps
+from flexattn.runtime.symbols import Number
 
 _ASSERTING = {"debug": True, "sanitize_overflow": False}  # which is how Inductor compiles every kernel
 
@@ -58,74 +56,21 @@ class Template:
     gluon: bool = False
     asserts: bool = False  # it has a `device_assert`, which Triton would otherwise leave out
 
-    def launch(self, programs: int, mods: ModSource | None, options: dict[str, int], **arguments: Any) -> None:
+    def launch(
+        self, steps: Steps, programs: int, mods: ModSource | None, options: dict[str, int], **arguments: Any
+    ) -> None:
         flat: list[Any] = []
         layout = tuple(
-            (name, Literal(value) if name.isupper() else _flatten(value, flat)) for name, value in arguments.items()
+            (name, _flatten(Literal(value) if name.isupper() else value, flat)) for name, value in arguments.items()
         )
-        options = options | _ASSERTING if self.asserts else options
-        if (launches := _collected.get()) is None:
-            run(_entry(self, mods, layout), programs, flat, options)
-        else:
-            launches.append(Launch(_entry(self, mods, layout), flat, options, mods is not None))
+        steps.launch(_entry(self, mods, layout), programs, flat, options | _ASSERTING if self.asserts else options)
 
 
-def new_buffer(
-    shape: Sequence[int], dtype: torch.dtype, device: torch.device, order: Sequence[int] | None = None
-) -> torch.Tensor:
-    """For a kernel to write to. `order` has the dimensions from the outermost in memory, and by default as they come.
-
-    A symbolic size `n` gives the stride `Max(1, n)`, and Inductor allocates with `n`. Unless it knows that they are
-    equal, it launches on a copy, and in torch 2.11 fails to copy that back. `empty_strided` is no way out: that version
-    merges two such calls that are alike.
-    """
-    for size in shape:
-        guard_or_false(size >= 1)
-    return torch.empty_permuted(shape, tuple(order or range(len(shape))), dtype=dtype, device=device)
-
-
-class Launch(NamedTuple):
-    """One that was collected instead of being run."""
-
-    kernel: Any
-    arguments: list[Any]
-    options: dict[str, int]
-    has_mods: bool
-
-    def compile(self, device: torch.device) -> None:
-        with on_device(device):
-            compiled = self.kernel.run(*self.arguments, grid=None, warmup=True, **self.options, enable_fp_fusion=True)
-            compiled[(1, 1, 1)]  # loads it, for which Triton 3.6 builds a launcher in C
-
-
-_collected: contextvars.ContextVar[list[Launch] | None] = contextvars.ContextVar("flexattn_launches", default=None)
-
-
-@contextlib.contextmanager
-def collecting() -> Iterator[list[Launch]]:
-    launches: list[Launch] = []
-    token = _collected.set(launches)
-    try:
-        yield launches
-    finally:
-        _collected.reset(token)
-
-
-def run(kernel: Any, programs: int, arguments: list[Any], options: dict[str, int]) -> None:
-    if torch_private.is_being_traced(next((x for x in arguments if isinstance(x, torch.Tensor)), None)):
-        options = {name: value for name, value in options.items() if name not in _ASSERTING}
-        torch.library.wrap_triton(kernel)[(programs,)](*arguments, **options)
-        return
-    from flexattn import triton_private  # this module is also imported where Triton is missing
-
-    launch: Callable[..., Any] = functools.partial(kernel[(programs,)], **options, enable_fp_fusion=True)
-    if interpreting():
-        launch = triton_private.interpreting_as_a_gpu("debug" in options)(launch)
-
-    def repetition(compiled: Any) -> tuple[Callable[..., None], list[Any]]:
-        return (launch, arguments) if interpreting() else triton_private.ready_launch(compiled, programs, arguments)
-
-    tapes.take_step(lambda: launch(*arguments), repetition)
+def _fixed(value: Any) -> Any:
+    """A plan holds only for the values that its kernels are compiled for."""
+    if type(value) is tuple:
+        return tuple(map(_fixed, value))
+    return operator.index(value) if isinstance(value, Number) else value
 
 
 def _flatten(value: Any, flat: list[Any]) -> Any:
@@ -133,7 +78,7 @@ def _flatten(value: Any, flat: list[Any]) -> Any:
     if type(value) is tuple:
         return tuple([_flatten(item, flat) for item in value])
     if type(value) is Literal:
-        return value
+        return Literal(_fixed(value.value))
     if type(value) is Float32:
         return Float32(_flatten(value.number, flat))
     flat.append(value.tensor if type(value) is Aligned else value)

@@ -6,8 +6,6 @@ import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
-import torch
-
 BACKENDS = ("AUTO", "HOPPER", "TRITON", "TORCH")
 PRESCALED = "prescaled=1"
 BUILT = "built=1"  # the blocks were built from the mod as it now is
@@ -58,10 +56,6 @@ class Options(NamedTuple):
     deterministic: bool | None
     tuning: dict[str, int]
     may_decode: bool
-
-    @property
-    def repeatable(self) -> bool:
-        return torch.are_deterministic_algorithms_enabled() if self.deterministic is None else self.deterministic
 
 
 def backend_name(name: object, origin: str) -> str:

@@ -1,25 +1,29 @@
 """Which backend runs a call, and why."""
 
 import importlib
-import os
 from typing import NamedTuple
 
 import torch
 
 from flexattn.compiler.target import has_triton, interpreting, target_of
-from flexattn.errors import debugging, warn_once
-from flexattn.runtime.options import Options, backend_name
+from flexattn.errors import warn_once
+from flexattn.runtime.environment import Environment
+from flexattn.runtime.options import Options, backend_name, decode
+from flexattn.runtime.spec import PAGED, Operands, Spec
 from flexattn.templates.problem import Backend
 
 _MODULES = {"HOPPER": "hopper", "TRITON": "triton", "TORCH": "torch"}
 
 
 class Job(NamedTuple):
-    device: torch.device
+    environment: Environment
     dtype: torch.dtype
     head_dims: tuple[int, int]
     decodes: bool = False  # HOPPER and TRITON would both run it with the decoding kernel
-    packaged: bool = False  # AOTInductor is compiling it
+
+    @property
+    def device(self) -> torch.device:
+        return self.environment.device
 
 
 class Choice(NamedTuple):
@@ -36,6 +40,44 @@ class Choice(NamedTuple):
         return importlib.import_module(f"flexattn.templates.{folder}.backend")
 
 
+def for_call(spec: Spec, environment: Environment, operands: Operands, backward: bool = False) -> Choice:
+    decodes = not backward and _decodes(spec, environment, operands)
+    return choose(_job(environment, operands)._replace(decodes=decodes), decode(spec.options, backward))
+
+
+def means_portable_templates(spec: Spec, environment: Environment, operands: Operands, backward: bool = False) -> bool:
+    """The lengths are looked at last: under `torch.compile`, each comparison of them becomes a guard."""
+    portable = means_triton(_job(environment, operands), decode(spec.options, backward))
+    return portable and (backward or not _decodes(spec, environment, operands))
+
+
+def changes_arithmetic(spec: Spec, environment: Environment, operands: Operands) -> bool:
+    """Whether the user named TORCH for one direction alone."""
+    if decode(spec.options, False).backend == decode(spec.options, True).backend:
+        return False
+    forward, backward = (for_call(spec, environment, operands, is_backward).name for is_backward in (False, True))
+    return (forward == "TORCH") != (backward == "TORCH")
+
+
+def _job(environment: Environment, operands: Operands) -> Job:
+    return Job(environment, operands.query.dtype, (operands.key.shape[3], operands.value.shape[3]))
+
+
+def _decodes(spec: Spec, environment: Environment, operands: Operands) -> bool:
+    """The queries are too few to fill a tile, or to give every processor one. That kernel has no dropout."""
+    if spec.layout == PAGED:
+        return True
+    if environment.packaged:  # only the portable templates can become part of a package
+        return False
+    (batch, heads, q_len, _), kv_len = operands.query.shape, operands.key.shape[2]
+    packed = 1 if operands.offsets is None else operands.offsets.sequences
+    if operands.extras.seeds is not None or not decode(spec.options, False).may_decode or kv_len < 8 * q_len:
+        return False
+    if q_len <= 16 * packed:
+        return True
+    return bool(q_len <= 128 * packed and batch * packed * heads <= 64 and kv_len >= 2048 * packed)
+
+
 def choose(job: Job, options: Options) -> Choice:
     choice = _choose_backend(job, options)
     if job.decodes and choice.name != "TORCH":
@@ -45,7 +87,7 @@ def choose(job: Job, options: Options) -> Choice:
 
 def _choose_backend(job: Job, options: Options) -> Choice:
     obstacles = {"HOPPER": _hopper_obstacle(job), "TRITON": _triton_obstacle(job), "TORCH": None}
-    origin, name = "kernel_options" if options.backend else "FLEXATTN_BACKEND", options.backend or _default_name()
+    origin, name = "kernel_options" if options.backend else "FLEXATTN_BACKEND", _named(job.environment, options)
     if name != "AUTO":
         if obstacles[name]:
             raise ValueError(f"{origin} names the {name} backend, which {obstacles[name]}")
@@ -63,20 +105,20 @@ def _choose_backend(job: Job, options: Options) -> Choice:
     return Choice(name, reason, f"flexattn: using the slower {name} backend, since {reason}" if warns else None)
 
 
-def _default_name() -> str:
-    return backend_name(os.environ.get("FLEXATTN_BACKEND") or "AUTO", "FLEXATTN_BACKEND")
+def _named(environment: Environment, options: Options | None = None) -> str:
+    return (options and options.backend) or backend_name(environment.backend or "AUTO", "FLEXATTN_BACKEND")
 
 
 def means_triton(job: Job, options: Options) -> bool:
     """As `choose`, but a named backend's obstacles are left for the call to raise."""
-    name = options.backend or _default_name()
+    name = _named(job.environment, options)
     return (choose(job, options).name if name == "AUTO" else name) == "TRITON"
 
 
-def builds_masks_with_triton(device: torch.device) -> bool:
-    asked = _default_name()
-    wanted = asked == "TRITON" or (asked != "TORCH" and device.type == "cuda")
-    return wanted and not debugging() and _triton_obstacle(Job(device, torch.float32, (1, 1))) is None
+def builds_masks_with_triton(environment: Environment) -> bool:
+    asked = _named(environment)
+    wanted = asked == "TRITON" or (asked != "TORCH" and environment.kind == "cuda")
+    return wanted and not environment.debugging and _triton_obstacle(Job(environment, torch.float32, (1, 1))) is None
 
 
 def _is_hopper(device: torch.device) -> bool:
@@ -102,7 +144,7 @@ def _hopper_obstacle(job: Job) -> str | None:
         return "needs the triton package"
     if not _is_hopper(job.device):
         return "needs tensors on a GPU of compute capability 9.0, such as an H100"
-    if job.packaged:
+    if job.environment.packaged:
         return "cannot be compiled into an AOTInductor package"
     if job.decodes:
         return _triton_obstacle(job)

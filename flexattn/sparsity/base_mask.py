@@ -11,7 +11,8 @@ import torch
 
 from flexattn import torch_private
 from flexattn.compiler import lowering
-from flexattn.sparsity.builds import FROZEN, GIVEN, UNSETTLED, Builds, Origin, Plans
+from flexattn.sparsity import work_lists
+from flexattn.sparsity.builds import FROZEN, GIVEN, UNSETTLED, Builds, Origin
 from flexattn.sparsity.handed_out import cannot_look
 from flexattn.sparsity.states import on_stored
 from flexattn.tracing.higher_order_op import MaskBody, run_mods
@@ -22,7 +23,7 @@ MaskMod = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], tor
 Settings = dict[str, Any]
 Mask = TypeVar("Mask", bound="BaseMask")
 
-_SHARED_FIELDS = tuple("_states _mask_mod _open _origin _plans _builds _version _is_exposed BLOCK_SIZE align".split())
+_SHARED_FIELDS = tuple("_states _mask_mod _open _origin _builds _version BLOCK_SIZE align".split())
 
 
 def unassigned_mask_mod(*_: Any) -> NoReturn:
@@ -40,10 +41,8 @@ class BaseMask:
     _mask_mod: MaskMod
     _open: tuple[bool, bool]  # the states do not tell batch entries, or heads, apart: if the mod does, a call builds
     _origin: Origin
-    _plans: Plans  # the work lists of its own states
     _builds: Builds | None  # None until an eager call needs it
     _version: int | None  # of the states, when it was last looked at
-    _is_exposed = False  # the user holds states that have no version, so their work lists cannot be kept
     seq_lengths: Any
     BLOCK_SIZE: tuple[int, int]
     align: Any
@@ -66,8 +65,10 @@ class BaseMask:
         return mask
 
     def _set_states(self, states: Any, origin: Origin, builds: Builds | None = None) -> None:
-        self._states, self._origin, self._builds, self._plans = states, origin, builds, {}
-        self._version = None if torch.compiler.is_compiling() else _version_of(states)
+        self._states, self._origin, self._builds, self._version = states, origin, builds, None
+        if not torch.compiler.is_compiling():
+            self._version = _version_of(states)
+            work_lists.offer(states)
 
     def _kept_builds(self) -> Builds:
         self._builds = self._builds or Builds()
@@ -90,9 +91,6 @@ class BaseMask:
         """What a call of this batch size and these heads is to use."""
         self._settle()
         return self
-
-    def _kept_plans(self) -> Plans | None:
-        return None if self._is_exposed else self._plans
 
     def _may_change(self) -> bool:
         return self._origin[0] not in (GIVEN[0], FROZEN[0])
@@ -128,7 +126,7 @@ class BaseMask:
         (tensors, settings), mask_mod = self._up_to_date()._parts(), self._mask_mod
         mods = None if mask_mod is unassigned_mask_mod else trace_mask_mod(mask_mod, tensors[0].device)
         if mods is not None and self._origin[0] != GIVEN[0] and 1 in (sizes := tensors[0].shape[:2]):
-            reads = lowering.indices_read(mods)
+            reads = lowering.indices_read(mods.program)
             is_packed = len(tensors) > 1  # each sequence then has its own blocks
             settings["open"] = [
                 was or (size == 1 and read) for was, size, read in zip(self._open, sizes, reads, strict=True)
@@ -191,10 +189,10 @@ class BaseMask:
     def __deepcopy__(self: Mask, memo: dict[int, Any]) -> Mask:
         self._settle()
         mask = memo[id(self)] = self._copy()
-        shared = ("_mask_mod", "_plans", "_builds", "_handed_out")
+        shared = ("_mask_mod", "_builds", "_handed_out")
         mask.__dict__ |= copy.deepcopy({name: value for name, value in vars(self).items() if name not in shared}, memo)
         mask._restore(*mask._parts(), _rebound(self._mask_mod, memo, is_mod=True))
-        mask._origin, mask._plans, mask._builds = self._origin, dict(self._plans), self._kept_builds().copy()
+        mask._origin, mask._builds = self._origin, self._kept_builds().copy()
         return mask
 
 

@@ -15,7 +15,7 @@ from flexattn.compiler import lowering
 from flexattn.errors import require
 from flexattn.sparsity import display, states, storage
 from flexattn.sparsity.base_mask import MaskMod, Settings, unassigned_mask_mod
-from flexattn.sparsity.builds import GIVEN, UNSETTLED, Plans
+from flexattn.sparsity.builds import GIVEN, UNSETTLED
 from flexattn.sparsity.handed_out import HandedOut, cannot_look, lists_of
 from flexattn.sparsity.states import Lists, count_blocks
 
@@ -263,7 +263,7 @@ class BlockMask(storage.StorableMask):
         blocks, whole = self._block_states(), shifted
         if self._is_its_mod() and not torch.compiler.is_compiling():
             _, settings, mods = self._traced()
-            if mods and any(map(operator.and_, settings["open"], lowering.indices_read(mods))):
+            if mods and any(map(operator.and_, settings["open"], lowering.indices_read(mods.program))):
                 blocks = torch.full_like(blocks, states.PARTIAL)  # PyTorch would use one entry's blocks for all
         if counts is not None:
             blocks = states.demote_short(blocks, counts, width)
@@ -328,11 +328,6 @@ class BlockMask(storage.StorableMask):
 
     def _is_map(self) -> bool:
         return self._states is not None and self._states.dtype == torch.bool
-
-    def _kept_plans(self) -> Plans | None:
-        """None if the user holds any of the mask's tensors."""
-        is_held = self._states is None or self._is_map() or self.kv_block_sizes is not None
-        return None if is_held else super()._kept_plans()
 
     def _shown(self, blocks: torch.Tensor) -> torch.Tensor:
         return blocks if self._separates_full else states.on_stored(lambda own: own.clamp(max=states.PARTIAL), blocks)

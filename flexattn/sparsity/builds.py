@@ -2,8 +2,9 @@
 
 import functools
 import hashlib
+import operator
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -12,12 +13,12 @@ from flexattn import torch_private
 from flexattn.compiler import lowering
 from flexattn.compiler.ir import Node
 from flexattn.runtime import ops
+from flexattn.sparsity import work_lists
 from flexattn.sparsity.classification import Grid
 from flexattn.sparsity.stamps import Stamp, writes_go_unseen
 from flexattn.tracing.program import Mods
 
 Tensor = torch.Tensor
-Plans = dict[Any, Any]
 
 #: What a mask's own blocks were built from. If its mod read no tensor and no float, that is a digest of what the mod
 #: computes, and its ints. Those can pass through Dynamo. Otherwise it is one of the three below.
@@ -38,7 +39,8 @@ class _Recipe(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _recipe(mask: Node | None) -> _Recipe:
+def _recipe(program: str) -> _Recipe:
+    mask = lowering.outline(program).mask
     slots: dict[str, list[int]] = {"read": [], "int": [], "float": []}
     numbers: dict[Node, int] = {}
     lines, pending = [], [mask] if mask else []
@@ -55,8 +57,8 @@ def _recipe(mask: Node | None) -> _Recipe:
 
 
 def origin_of(mods: Mods) -> Origin:
-    digest, slots = _recipe(lowering.outline(mods).mask)
-    return UNSETTLED if slots["read"] or slots["float"] else (digest, tuple(mods.ints[slot] for slot in slots["int"]))
+    digest, slots = _recipe(mods.program)
+    return UNSETTLED if slots["read"] or slots["float"] else (digest, tuple([mods.ints[slot] for slot in slots["int"]]))
 
 
 def still_holds(origin: Origin, mods: Mods) -> bool:
@@ -64,21 +66,20 @@ def still_holds(origin: Origin, mods: Mods) -> bool:
     if origin[0] in (FROZEN[0], UNSETTLED[0]):
         return origin[0] == FROZEN[0]
     digest, ints = origin_of(mods)
-    return digest == origin[0] and all(bool(now == then) for now, then in zip(ints, origin[1], strict=True))
+    return digest == origin[0] and all(map(operator.eq, ints, origin[1]))
 
 
 def _stamp_of(mods: Mods) -> Stamp:
-    digest, slots = _recipe(lowering.outline(mods).mask)
+    digest, slots = _recipe(mods.program)
     operands = {"read": mods.origins or mods.captures, "int": mods.ints, "float": mods.floats}
     return Stamp((digest, [[operands[kind][slot] for slot in used] for kind, used in slots.items()]))
 
 
 class _Build(NamedTuple):
     stamp: Stamp
-    mask: list[Tensor]  # as `execution.Call` takes it
+    mask: list[Tensor]  # as `Operands` has it
     version: int | None  # of the states, which whoever has a mask's pytree leaves can write to
     stream: int | None  # the only one that may read it; None for the first, which the user orders
-    plans: Plans
 
 
 class Builds:
@@ -87,7 +88,6 @@ class Builds:
     def __init__(self, is_traced: bool = False) -> None:
         self.is_traced = is_traced  # it lives within one trace of `torch.compile`'s
         self.origin = UNSETTLED  # of the mask's own blocks, as they were last asked for
-        self.plans: Plans = {}  # in a part: for its share of the mask's own blocks
         self.parts: dict[Hashable, Builds] = {}  # of sharded calls
         self._builds: dict[tuple[str, str], _Build] = {}  # by batch size and heads
 
@@ -96,31 +96,28 @@ class Builds:
         other._builds = dict(self._builds)
         return other
 
-    def current(
-        self, mods: Mods, grid: Grid, device: torch.device, is_first: bool = False
-    ) -> tuple[list[Tensor], Plans]:
-        """The blocks of the mod as it is now, and their work lists. The first has the mask's own offsets."""
+    def current(self, mods: Mods, grid: Grid, device: torch.device, is_first: bool = False) -> list[Tensor]:
+        """The blocks of the mod as it is now. The first has the mask's own offsets."""
         if self.is_traced:
             return self._kept(mods, grid, device, None, is_first)
         if writes_go_unseen() or torch_private.under_torch_func() or device.type == "meta":
-            return [ops.classify_blocks(mods, grid, device), *grid.offsets], {}
+            return [ops.classify_blocks(mods, grid, device), *grid.offsets]
         stream = torch_private.current_stream(device.index) if device.type == "cuda" and not is_first else None
         with torch_private.unwatched():  # a checkpoint's second run would miss the operators of its first
             return self._kept(mods, grid, device, stream, is_first)
 
-    def _kept(
-        self, mods: Mods, grid: Grid, device: torch.device, stream: int | None, is_first: bool
-    ) -> tuple[list[Tensor], Plans]:
+    def _kept(self, mods: Mods, grid: Grid, device: torch.device, stream: int | None, is_first: bool) -> list[Tensor]:
         key, stamp = (repr(grid.shape[0]), repr(grid.shape[1])), _stamp_of(mods)
         build = self._builds.get(key)
         usable = build and build.stream in (None, stream) and build.version == torch_private.version(build.mask[0])
         if build is None or not usable or not stamp.matches(build.stamp):
             offsets = grid.offsets if is_first else [tensor.clone() for tensor in grid.offsets]
             states = ops.classify_blocks(mods, grid, device)
-            build = _Build(stamp.seal(), [states, *offsets], torch_private.version(states), stream, {})
+            work_lists.offer(states)
+            build = _Build(stamp.seal(), [states, *offsets], torch_private.version(states), stream)
             others = [entry for entry in self._builds.items() if entry[0] != key]
             self._builds = dict([*others[1 - _MOST_BUILDS :], (key, build)])
-        return build.mask, build.plans
+        return build.mask
 
 
 _traced: WeakTensorKeyDictionary = WeakTensorKeyDictionary()

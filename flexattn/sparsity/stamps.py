@@ -12,6 +12,7 @@ import torch
 
 from flexattn import torch_private
 from flexattn.runtime import selection
+from flexattn.runtime.environment import Environment, environment_of
 from flexattn.sparsity.states import without_repeats
 from flexattn.tracing.closures import TENSOR_TYPES
 
@@ -21,7 +22,7 @@ class Stamp:
 
     def __init__(self, things: Any) -> None:
         self._held: list[torch.Tensor] = []  # so that no other tensor can take one's address
-        self._by_version: list[torch.Tensor] = []
+        self._by_version: list[tuple[torch.Tensor, Environment]] = []
         self._checksums: list[torch.Tensor] = []
         self._marks = self._mark(things)
 
@@ -30,7 +31,7 @@ class Stamp:
         if self._by_version:
             from flexattn.templates import checksums  # Triton may be missing
 
-            self._checksums = [checksums.take(tensor) for tensor in self._by_version]
+            self._checksums = [checksums.take(*entry) for entry in self._by_version]
         return self
 
     def matches(self, sealed: "Stamp") -> bool:
@@ -39,8 +40,8 @@ class Stamp:
         if sealed._checksums:
             from flexattn.templates import checksums
 
-            for tensor, sums in zip(self._by_version, sealed._checksums, strict=True):
-                checksums.compare(tensor, sums)
+            for (tensor, environment), sums in zip(self._by_version, sealed._checksums, strict=True):
+                checksums.compare(tensor, sums, environment)
         return True
 
     def _mark(self, thing: Any) -> Hashable:
@@ -53,11 +54,12 @@ class Stamp:
             return id(self._held[-1])
         if type(thing) not in TENSOR_TYPES or thing.is_meta or thing.is_nested or thing.layout != torch.strided:
             return object()  # which nothing equals
-        if not thing.numel() or not (thing.is_cuda and selection.builds_masks_with_triton(thing.device)):
+        environment = environment_of(thing.device)
+        if not thing.numel() or not (thing.is_cuda and selection.builds_masks_with_triton(environment)):
             return thing.shape, thing.stride(), thing.dtype, _digest(thing)
         if thing.is_inference() or thing.requires_grad:  # some optimisers leave the version as it is
             return object()
-        self._by_version.append(thing)
+        self._by_version.append((thing, environment))
         return thing.shape, thing.stride(), thing.dtype, thing.is_neg(), thing.data_ptr(), torch_private.version(thing)
 
 

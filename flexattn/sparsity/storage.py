@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from flexattn.sparsity import stored_checks
+from flexattn.sparsity import stored_checks, work_lists
 from flexattn.sparsity.base_mask import BaseMask, MaskMod, Settings, unassigned_mask_mod
 from flexattn.sparsity.builds import UNSETTLED
 from flexattn.torch_private import pytree
@@ -91,7 +91,7 @@ def _flatten(mask: BaseMask) -> tuple[list[Any], Any]:
         tensors, settings = mask._parts()
         return tensors, (tuple(settings.items()), mask._mask_mod, mask._origin)
     tensors, description = _take_apart(mask)
-    mask._is_exposed = mask._version is None
+    work_lists.hand_over(mask._states)
     context = _Context(description)
     context.mask, context.leaves = copy.copy(mask), tensors
     return list(tensors), context
@@ -118,7 +118,7 @@ def _unflatten(cls: type[BaseMask], leaves: Any, context: Any) -> BaseMask:
             return copy.copy(context.mask)
         mask_mod = context.mask._mask_mod if all(same[len(tensors) :]) else stored_mod
         mask = context.mask._like(tensors, settings, mask_mod, UNSETTLED)
-    mask._is_exposed = mask._version is None
+    work_lists.hand_over(mask._states)
     return mask
 
 

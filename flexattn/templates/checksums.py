@@ -4,10 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from flexattn import torch_private
-from flexattn.compiler.target import on_device
-from flexattn.runtime import tapes
+from flexattn.runtime import plans
+from flexattn.runtime.environment import Environment
 from flexattn.runtime.launcher import Template
+from flexattn.runtime.steps import Steps
 from flexattn.sparsity.states import count_blocks, without_repeats
 
 _CHUNK = tl.constexpr(4096)
@@ -36,27 +36,23 @@ def sum_chunks(elements, sums, count, COMPARES: tl.constexpr):  # type: ignore[n
 _SUM = Template(sum_chunks, aligned=("elements",), asserts=True)
 
 
-def take(tensor: torch.Tensor) -> torch.Tensor:
-    return _run([tensor])
+def take(tensor: torch.Tensor, environment: Environment) -> torch.Tensor:
+    return plans.run(_plan, None, environment, (without_repeats(tensor), None))
 
 
-def compare(tensor: torch.Tensor, sums: torch.Tensor) -> None:
+def compare(tensor: torch.Tensor, sums: torch.Tensor, environment: Environment) -> None:
     """Trips a device assertion unless `take` would give the same again."""
-    _run([tensor, sums])
+    plans.run(_plan, None, environment, (without_repeats(tensor), sums))
 
 
-def _run(tensors: list[torch.Tensor]) -> torch.Tensor:
-    device = tensors[0].device
-    stream = torch_private.current_stream(device.index) if device.type == "cuda" else None
-    with on_device(device):
-        signature = ("checksums", tapes.layouts(tensors), device, stream)
-        return tapes.run(lambda: _launch(*tensors), tensors, {}, signature, lambda: True)[0]
-
-
-def _launch(tensor: torch.Tensor, sums: torch.Tensor | None = None) -> list[torch.Tensor]:
-    elements, compares = without_repeats(tensor).contiguous().view(-1), sums is not None
-    elements = elements.view(_AS_INTEGERS[elements.element_size()])
+def _plan(
+    steps: Steps, _: None, environment: Environment, tensor: torch.Tensor, sums: torch.Tensor | None
+) -> torch.Tensor:
+    elements, compares = tensor.flatten().view(_AS_INTEGERS[tensor.element_size()]), sums is not None
+    count = elements.shape[0]
     if sums is None:
-        sums = elements.new_empty(count_blocks(len(elements), _CHUNK.value), dtype=torch.int32)
-    _SUM.launch(len(sums), None, {"num_warps": 4}, elements=elements, sums=sums, count=len(elements), COMPARES=compares)
-    return [sums]
+        sums = steps.new((count_blocks(count, _CHUNK.value),), torch.int32)
+    _SUM.launch(
+        steps, sums.shape[0], None, {"num_warps": 4}, elements=elements, sums=sums, count=count, COMPARES=compares
+    )
+    return sums

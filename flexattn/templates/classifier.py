@@ -10,7 +10,9 @@ from flexattn.compiler.extent import Extent
 from flexattn.compiler.ir import Node
 from flexattn.compiler.target import target_of
 from flexattn.errors import warn_once
-from flexattn.runtime.launcher import Literal, Template, new_buffer
+from flexattn.runtime.launcher import Literal, Template
+from flexattn.runtime.steps import Steps
+from flexattn.runtime.symbols import smaller
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing, read_checks
@@ -42,48 +44,51 @@ _STRIP = (16, 128)
 _PROGRAMS = 64
 
 
-def from_lists(lists: Sequence[torch.Tensor], columns: int) -> torch.Tensor:
-    """As `states.from_lists`, but a count or a block out of range trips an assertion."""
-    states = new_buffer((*lists[0].shape, columns), torch.uint8, lists[0].device)
+def from_lists(steps: Steps, lists: Sequence[torch.Tensor], columns: int) -> torch.Tensor:
+    """As `states.from_lists`, with four dimensions. A count or a block out of range trips an assertion."""
+    states = steps.new((1, 1, *lists[0].shape, columns)[-4:], torch.uint8)
     pairs = zip(lists[::2], lists[1::2], strict=True)
     given = tuple((counts.contiguous(), indices.contiguous(), indices.shape[-1]) for counts, indices in pairs)
-    _READ_LISTS.launch(lists[0].numel(), None, {"num_warps": 2}, states=states, lists=given, sizes=(columns,))
+    _READ_LISTS.launch(steps, lists[0].numel(), None, {"num_warps": 2}, states=states, lists=given, sizes=(columns,))
     return states
 
 
-def classify(blocks: Blocks, mods: Mods, extent: Extent) -> None:
+def classify(steps: Steps, blocks: Blocks, mods: Mods, extent: Extent) -> None:
     mask = binding.lowered_mask(mods, extent)
-    _classify(blocks, mask, mods, (extent.q_len, extent.kv_len), extent.bottom_right)
-    read_checks.after_building(mask, mods, extent, blocks)
+    _classify(steps, blocks, mask, mods, (extent.q_len, extent.kv_len), extent.bottom_right)
+    read_checks.after_building(steps, mask, mods, extent, blocks)
 
 
-def _classify(blocks: Blocks, mask: Node, mods: Mods, lengths: tuple[int, int], bottom_right: bool) -> None:
-    states, size, target = blocks.states, blocks.size, target_of(blocks.states.device)
+def _classify(
+    steps: Steps, blocks: Blocks, mask: Node, mods: Mods, lengths: tuple[int, int], bottom_right: bool
+) -> None:
+    states, size, target = blocks.states, blocks.size, target_of(steps.device)
     source, operands = binding.bound(codegen.for_mask, mask, mods, target)
     batch, heads, rows, columns = states.shape
     sizes = (heads, *lengths, int(bottom_right))
     shared: dict[str, Any] = {"operands": operands, "BLOCKS": size}
     if size[0] * size[1] < _SMALL_BLOCK and not blocks.built_for:
         programs = batch * heads * count_blocks(rows, _GROUP) * count_blocks(columns, _GROUP)
-        _CLASSIFY_SMALL.launch(programs, source, {"num_warps": 4}, states=states, sizes=sizes, **shared)
+        _CLASSIFY_SMALL.launch(steps, programs, source, {"num_warps": 4}, states=states, sizes=sizes, **shared)
         return
     shared["table"], head_size = (), rows * columns
     if blocks.built_for:
         offsets = Offsets(*blocks.built_for)
-        shared["table"] = packing.lay_out(packing.sides_of(offsets, lengths), offsets.sequences, blocks, size, False)
+        sides = packing.sides_of(offsets, lengths)
+        shared["table"] = packing.lay_out(steps, sides, offsets.sequences, blocks, size, False)
         rows, columns = (packing.most_tiles(offsets, *side) for side in zip(lengths, size, strict=True))
 
     def launch(template: Template, lanes: Any, **own: Any) -> None:
         programs = batch * heads * rows * lanes
-        template.launch(programs, source, {"num_warps": 1}, sizes=(*sizes, rows, lanes), **own, **shared)
+        template.launch(steps, programs, source, {"num_warps": 1}, sizes=(*sizes, rows, lanes), **own, **shared)
 
     spans, count = tuple(1 << (side - 1).bit_length() for side in size), intervals.summaries_a_block(mask)
     shared["summaries"], analyse = (), _is_analysed(mask, size)
     if count and analyse:
-        buffer = new_buffer((batch * heads, rows + columns, count), torch.int64, states.device)
+        buffer = steps.new((batch * heads, rows + columns, count), torch.int64)
         shared["summaries"] = (buffer, Literal(count), rows, rows + columns)
         launch(_SUMMARISE, count_blocks(columns, rows), SPANS=spans)
-    lanes = torch.sym_min(columns, count_blocks(_PROGRAMS * target.processors, batch * heads * rows))
+    lanes = smaller(columns, count_blocks(_PROGRAMS * target.processors, batch * heads * rows))
     strip = tuple(map(min, _STRIP, spans))
     launch(_CLASSIFY, lanes if target.processors > 1 else 2, states=(states, head_size), STRIP=strip, ANALYSE=analyse)
 

@@ -9,25 +9,31 @@ from collections.abc import Mapping
 import torch
 
 from flexattn.compiler.binding import CallMods
-from flexattn.runtime.launcher import new_buffer
+from flexattn.runtime.steps import Steps
 
 
-def new_buffers(gradients: Mapping[int, torch.Tensor]) -> dict[str, Mapping[int, torch.Tensor]]:
+def new_buffers(steps: Steps, gradients: Mapping[int, torch.Tensor]) -> dict[str, Mapping[int, torch.Tensor]]:
     return {
-        "gradient": {
-            slot: new_buffer(total.shape, torch.int64, total.device).zero_() for slot, total in gradients.items()
-        },
-        "largest": {slot: buffer.new_zeros(1, dtype=torch.int32) for slot, buffer in gradients.items()},  # float bits
-        "unit": {slot: buffer.new_empty(1) for slot, buffer in gradients.items()},  # what 1.0 is in the sum
+        "gradient": {slot: steps.zeros(total.shape, torch.int64) for slot, total in gradients.items()},
+        "largest": {slot: steps.zeros((1,), torch.int32) for slot in gradients},  # float bits
+        "unit": {slot: steps.new((1,), total.dtype) for slot, total in gradients.items()},  # what 1.0 is in the sum
     }
 
 
-def choose_units(mods: CallMods, queries: int) -> None:
+def choose_units(steps: Steps, mods: CallMods, queries: int) -> None:
     for slot, largest in mods.buffers.get("largest", {}).items():
-        mods.buffers["unit"][slot].copy_((2.0**61 / largest.view(torch.float32).double() / queries).clamp(max=2.0**120))
+        steps.do(_choose_unit, mods.buffers["unit"][slot], largest, queries)
 
 
-def convert(mods: CallMods, gradients: Mapping[int, torch.Tensor]) -> None:
-    """If any summand was not finite, the unit is 0 and no element comes out finite."""
+def _choose_unit(unit: torch.Tensor, largest: torch.Tensor, queries: int) -> None:
+    unit.copy_((2.0**61 / largest.view(torch.float32).double() / queries).clamp(max=2.0**120))
+
+
+def convert(steps: Steps, mods: CallMods, gradients: Mapping[int, torch.Tensor]) -> None:
     for slot, unit in mods.buffers.get("unit", {}).items():
-        gradients[slot].copy_(mods.buffers["gradient"][slot]).div_(unit[0])
+        steps.do(_convert, gradients[slot], mods.buffers["gradient"][slot], unit)
+
+
+def _convert(gradient: torch.Tensor, total: torch.Tensor, unit: torch.Tensor) -> None:
+    """If any summand was not finite, the unit is 0 and no element comes out finite."""
+    gradient.copy_(total).div_(unit[0])

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from flexattn.compiler.target import interpreting
-from flexattn.runtime.launcher import Literal, Template, new_buffer
+from flexattn.runtime.launcher import Literal, Template
+from flexattn.runtime.steps import Steps
 from flexattn.sparsity.offsets import Offsets
 from flexattn.templates.common import sequences
 from flexattn.templates.problem import Blocks, Problem
@@ -21,20 +22,22 @@ Table = tuple[Any, ...]
 Sides = tuple[tuple[Any, ...], tuple[Any, ...]]
 
 
-def lay_out(sides: Sides, count: int, blocks: Blocks | None, tiles: tuple[int, int], key_rows: bool) -> Table:
+def lay_out(
+    steps: Steps, sides: Sides, count: int, blocks: Blocks | None, tiles: tuple[int, int], key_rows: bool
+) -> Table:
     """`tiles` are the rows and the columns."""
-    given = table_arguments(sides, count, blocks)
-    _LAY_OUT.launch(1, None, {"num_warps": 16}, **given, TILES=tiles, KEY_ROWS=key_rows)
+    given = table_arguments(steps, sides, count, blocks)
+    _LAY_OUT.launch(steps, 1, None, {"num_warps": 16}, **given, TILES=tiles, KEY_ROWS=key_rows)
     return given["table"]
 
 
-def table_arguments(sides: Sides, count: int, blocks: Blocks | None) -> dict[str, Any]:
+def table_arguments(steps: Steps, sides: Sides, count: int, blocks: Blocks | None) -> dict[str, Any]:
     """A new table for `count` sequences, and what else any kernel that fills one takes."""
     built: tuple[Any, ...] = ()
     if blocks is not None:
         built = (*(tensor.contiguous() for tensor in blocks.built_for), blocks.states.shape[3])
         built += tuple(map(Literal, blocks.size))
-    table = (new_buffer((sequences.TABLE_FIELDS, count + 1), torch.int64, sides[1][0].device), count)
+    table = (steps.new((sequences.TABLE_FIELDS, count + 1), torch.int64), count)
     chunk = 32 if interpreting() else 512  # the interpreter scans one element at a time
     return {"table": table, "queries": sides[0], "keys": sides[1], "built": built, "CHUNK": chunk}
 
@@ -62,12 +65,19 @@ def most_tiles(offsets: Offsets, total: int, tile: int) -> int:
 
 
 def list_items(
-    table: Table, plan: tuple[Any, ...], row_tiles: int, sizes: tuple[int, ...], tiles: tuple[int, int], key_rows: bool
+    steps: Steps,
+    table: Table,
+    plan: tuple[Any, ...],
+    row_tiles: int,
+    sizes: tuple[int, ...],
+    tiles: tuple[int, int],
+    key_rows: bool,
 ) -> tuple[Any, ...]:
     """`sizes` starts with the heads on the rows' side."""
     count = row_tiles * sizes[0]
-    records = new_buffer((count, sequences.ITEM_FIELDS.value), torch.int64, table[0].device)
+    records = steps.new((count, sequences.ITEM_FIELDS.value), torch.int64)
     _LIST_ITEMS.launch(
+        steps,
         row_tiles,
         None,
         {"num_warps": 1},

@@ -9,7 +9,9 @@ from flexattn.compiler.binding import CallMods
 from flexattn.compiler.codegen import Kernel, ModSource
 from flexattn.compiler.writer import reads_a_tile
 from flexattn.runtime import dropout
-from flexattn.runtime.launcher import Float32, Literal, Template, new_buffer
+from flexattn.runtime.launcher import Float32, Literal, Template
+from flexattn.runtime.steps import Steps
+from flexattn.runtime.symbols import apply, larger, smaller
 from flexattn.sparsity.offsets import most_blocks
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing
@@ -29,11 +31,8 @@ _RESIDENT_L2_BUDGET = 4 << 20
 #: ones take. With fewer, most processors would wait for a heavy item that was started late.
 _LAST_ROUNDS = 4
 
-#: A mask keeps no work list of more bytes. To make one of that size again is nothing beside the attention.
-_LARGEST_KEPT_PLAN = 16 << 20
 
-
-class Plan(NamedTuple):
+class WorkList(NamedTuple):
     """The work list of one tiling of a dense batch."""
 
     counts: torch.Tensor  # int32 (mask batch, mask heads, row tiles, 2): masked entries, and all entries
@@ -77,7 +76,8 @@ def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel
     tiling = _Tiling(lengths[::-1], (tile_kv, tile_q), True) if key_rows else _Tiling(lengths, (tile_q, tile_kv), False)
     table: Table = ()
     if problem.offsets is not None:
-        table = packing.lay_out(packing.sides_of_problem(problem), problem.offsets.sequences, blocks, *tiling[1:])
+        sides = packing.sides_of_problem(problem)
+        table = packing.lay_out(problem.steps, sides, problem.offsets.sequences, blocks, *tiling[1:])
     loads = codegen.loads_in_loop(mods.simplified, kernel)
     if table:
         arguments = _packed_work(problem, tiling, table)
@@ -98,8 +98,8 @@ def context_of(problem: Problem, operands: tuple[Any, ...], looks_up_states: boo
     blocks, extras = problem.blocks, problem.extras
     draws: tuple[Any, ...] = ()
     if extras.seeds is not None:
-        gain = Float32(1 / (1 - extras.dropout_p))
-        draws = (extras.seeds.contiguous(), problem.query.shape[1], dropout.threshold(extras.dropout_p), gain)
+        gain, threshold = Float32(1 / (1 - extras.dropout_p)), apply(dropout.threshold, extras.dropout_p)
+        draws = (extras.seeds.contiguous(), problem.query.shape[1], threshold, gain)
     return scale_of(problem), operands, lookup_of(blocks) if looks_up_states else (), key_counts_of(blocks), draws
 
 
@@ -125,7 +125,7 @@ def _dense_work(problem: Problem, tiling: _Tiling, budget: int) -> dict[str, Any
     batch, heads = (problem.key if key_rows else problem.query).shape[:2]
     row_tiles, column_tiles = count_blocks(row_length, tiles[0]), count_blocks(column_length, tiles[1])
     columns_in_cache, sharing = _cache_room(problem, key_rows, budget)
-    together = torch.sym_max(1, torch.sym_min(columns_in_cache // column_length * sharing, batch * heads))
+    together = larger(1, smaller(columns_in_cache // column_length * sharing, batch * heads))
     last_items = _LAST_ROUNDS * problem.target.processors
     walk = (
         row_tiles,
@@ -135,11 +135,11 @@ def _dense_work(problem: Problem, tiling: _Tiling, budget: int) -> dict[str, Any
         together,
         column_tiles - column_length // tiles[1],
         row_length // tiles[0] if key_rows else row_tiles,
-        torch.sym_max(0, batch * heads - torch.sym_max(together, count_blocks(last_items, row_tiles))),
+        larger(0, batch * heads - larger(together, count_blocks(last_items, row_tiles))),
     )
     plan: tuple[Any, ...] = ()
     if problem.blocks is not None:
-        lists = _plan(problem.blocks, tiling)
+        lists = _work_list(problem.steps, problem.blocks, tiling)
         plan = (*lists, *_broadcast_strides(lists.order)[:2])
     return {"walk": walk, "plan": plan, "items": ()}
 
@@ -153,10 +153,10 @@ def _packed_work(problem: Problem, tiling: _Tiling, table: Table) -> dict[str, A
     plan: tuple[Any, ...] = ()
     if problem.blocks is not None:
         room = most_blocks(problem.offsets.sequences, lengths, tiles) + row_tiles
-        counts, entries = _list_tiles(problem.blocks, tiling, table, row_tiles, room)
+        counts, entries = _list_tiles(problem.steps, problem.blocks, tiling, table, row_tiles, room)
         plan = (counts, entries, _broadcast_strides(counts)[1], _broadcast_strides(entries)[1])
     sizes = (heads, *_cache_room(problem, key_rows, _L2_BUDGET), int(problem.bottom_right))
-    items = packing.list_items(table, plan, row_tiles, sizes, tiles, key_rows)
+    items = packing.list_items(problem.steps, table, plan, row_tiles, sizes, tiles, key_rows)
     return {"walk": (row_tiles, 0, heads), "plan": plan, "items": items}
 
 
@@ -164,26 +164,23 @@ def _broadcast_strides(tensor: torch.Tensor) -> list[int]:
     return [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
-def _plan(blocks: Blocks, tiling: _Tiling) -> Plan:
-    device = blocks.states.device
-    # A CUDA graph only records the planning, and one stream must not read what another has yet to write.
-    if blocks.plans is None or device.type != "cuda" or torch.cuda.is_current_stream_capturing():
-        return _make_plan(blocks, tiling)
-    key = (blocks.size, tiling, torch.cuda.current_stream(device).cuda_stream)
-    plan = blocks.plans.get(key) or _make_plan(blocks, tiling)
-    if plan.entries.nbytes <= _LARGEST_KEPT_PLAN:
-        blocks.plans[key] = plan
-    return plan
+def _work_list(steps: Steps, blocks: Blocks, tiling: _Tiling) -> WorkList:
+    def make() -> WorkList:
+        rows, columns = map(count_blocks, tiling.lengths, tiling.tiles)
+        counts, entries = _list_tiles(steps, blocks, tiling, (), rows, rows * (columns + 1))
+        return WorkList(counts, entries, steps.made(counts.shape[:3], torch.int64, _heaviest_first, counts))
+
+    if not blocks.is_built or blocks.key_counts is not None:  # the user holds the tensors that it follows from
+        return make()
+    return steps.shared(blocks.states, (*blocks.size, *tiling.lengths, *tiling.tiles, tiling.key_rows), make)
 
 
-def _make_plan(blocks: Blocks, tiling: _Tiling) -> Plan:
-    rows, columns = map(count_blocks, tiling.lengths, tiling.tiles)
-    counts, entries = _list_tiles(blocks, tiling, (), rows, rows * (columns + 1))
-    return Plan(counts, entries, counts[..., 1].argsort(dim=-1, descending=True, stable=True).contiguous())
+def _heaviest_first(counts: torch.Tensor) -> torch.Tensor:
+    return counts[..., 1].argsort(dim=-1, descending=True, stable=True)
 
 
 def _list_tiles(
-    blocks: Blocks, tiling: _Tiling, table: Table, row_tiles: int, room: int
+    steps: Steps, blocks: Blocks, tiling: _Tiling, table: Table, row_tiles: int, room: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The counts, and the entries, with `room` for them in each head."""
     states, (lengths, tiles, key_rows) = blocks.states, tiling
@@ -191,9 +188,10 @@ def _list_tiles(
     if key_rows:
         strides, size = (*strides[:2], strides[3], strides[2]), (size[1], size[0])
     few_columns = 2 * count_blocks(lengths[1], tiles[1]) < 2**15
-    counts = new_buffer((*states.shape[:2], row_tiles, 2), torch.int32, states.device)
-    entries = new_buffer((*states.shape[:2], room), torch.int16 if few_columns else torch.int32, states.device)
+    counts = steps.new((*states.shape[:2], row_tiles, 2), torch.int32)
+    entries = steps.new((*states.shape[:2], room), torch.int16 if few_columns else torch.int32)
     _LIST_TILES.launch(
+        steps,
         counts.numel() // 2,
         None,
         {"num_warps": 1},

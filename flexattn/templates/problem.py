@@ -8,6 +8,8 @@ import torch
 
 from flexattn.compiler.extent import Extent
 from flexattn.compiler.target import Target, target_of
+from flexattn.runtime.spec import Extras
+from flexattn.runtime.steps import Steps
 from flexattn.sparsity.offsets import Offsets, real_queries
 from flexattn.sparsity.states import real_keys
 from flexattn.tracing.program import Mods
@@ -20,27 +22,10 @@ SATURATED = 2.0**-19
 class Blocks:
     states: torch.Tensor  # uint8 (B or 1, H or 1, query blocks, key blocks): see `sparsity.states`
     size: tuple[int, int]
-    plans: dict[Any, Any] | None = None  # where to keep work lists, if `states` can never change
     key_counts: torch.Tensor | None = None  # (key blocks,): how many leading keys of each are real
     built_for: Sequence[torch.Tensor] = ()  # a packed mask's own offsets; `sparsity.offsets` gives its states' layout
     is_built: bool = False  # from some mod, in a dense batch: neither lists nor a map
     follows_mod: bool = False  # they were built from the mod as it now is
-
-
-class Extras(NamedTuple):
-    """A sink, dropout and a paged cache, in the order of the operators' arguments."""
-
-    sink: torch.Tensor | None = None  # (H,), of lse's dtype
-    seeds: torch.Tensor | None = None  # as `dropout` describes them
-    page_table: torch.Tensor | None = None  # (sequences, most pages)
-    kv_lens: torch.Tensor | None = None  # (sequences,)
-    k_scale: torch.Tensor | None = None  # (Hkv,), of lse's dtype
-    v_scale: torch.Tensor | None = None
-    dropout_p: float = 0.0
-
-    def key_room(self, key: torch.Tensor) -> int:
-        """The keys of a batch entry, or the most that a paged sequence can have."""
-        return key.shape[2] * (1 if self.page_table is None else self.page_table.shape[1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +34,11 @@ class Problem:
 
     In a paged cache each page is a batch entry of `key` and `value`, and `offsets` places only the queries. It has no
     `blocks`: its mask is the mod alone.
+
+    Only the TORCH backend gets the tensors themselves. The others are planners: see `runtime.steps`.
     """
 
+    steps: Steps
     query: torch.Tensor  # (B, H, Lq, D)
     key: torch.Tensor  # (B or 1, Hkv, Lk, D)
     value: torch.Tensor  # (B or 1, Hkv, Lk, Dv)
@@ -60,14 +48,14 @@ class Problem:
     bottom_right: bool
     tuning: Mapping[str, Any]  # the user's tile sizes and compiler options
     repeatable: bool  # the gradients must be, bit for bit
+    tf32: bool  # float32 products may round their inputs
     offsets: Offsets | None = None
     extras: Extras = dataclasses.field(default_factory=Extras)
-    rehearsed_for: torch.device | None = None  # the tensors are then meta tensors
     sequence: int = 0  # the mods' `b`, for a sequence that was cut out of a packed batch
 
     @property
     def target(self) -> Target:
-        return target_of(self.rehearsed_for or self.query.device)
+        return target_of(self.steps.device)
 
     @property
     def is_paged(self) -> bool:
@@ -102,21 +90,26 @@ class Problem:
         """With zeros for the padding in short blocks, which takes a copy."""
         if self.blocks is None or self.blocks.key_counts is None:
             return self.key, self.value
-        real = real_keys(self.blocks.key_counts, self.blocks.size[1], self.key.shape[2])[:, None]
-        return self.key.where(real, 0), self.value.where(real, 0)
+        key, value = (self.steps.new(tensor.shape, tensor.dtype) for tensor in (self.key, self.value))
+        self.steps.do(_copy_real, (self.key, self.value), (key, value), self.blocks.key_counts, self.blocks.size[1])
+        return key, value
 
 
-@dataclasses.dataclass(frozen=True)
-class Results:
+def _copy_real(
+    tensors: Sequence[torch.Tensor], copies: Sequence[torch.Tensor], counts: torch.Tensor, width: int
+) -> None:
+    real = real_keys(counts, width, tensors[0].shape[2])[:, None]
+    for tensor, copy in zip(tensors, copies, strict=True):
+        torch.where(real, tensor, tensor.new_zeros(()), out=copy)
+
+
+class Results(NamedTuple):
+    """In the order of the operator's results."""
+
     out: torch.Tensor  # (B, H, Lq, Dv), with Dv innermost
     lse: torch.Tensor  # (B, H, Lq), contiguous
     max_scores: torch.Tensor  # likewise
     log_sums: torch.Tensor  # likewise: lse less the larger of the maximum and the sink, which lse itself may round away
-
-    @property
-    def tensors(self) -> tuple[torch.Tensor, ...]:
-        """In the order of the operator's results."""
-        return self.out, self.lse, self.max_scores, self.log_sums
 
     def clear(self, sink: torch.Tensor | None, offsets: Offsets | None) -> None:
         """As if no key were visible."""
@@ -130,8 +123,7 @@ class Results:
             self.log_sums.masked_fill_(self.lse != -torch.inf, 0)
 
 
-@dataclasses.dataclass(frozen=True)
-class Gradients:
+class Gradients(NamedTuple):
     """What the backward is given, and the buffers that it fills."""
 
     out: torch.Tensor

@@ -5,7 +5,6 @@ stay as they are. Only an index that needs the score, and any in the decoding ke
 """
 
 import dataclasses
-from typing import Any
 
 import torch
 
@@ -14,9 +13,11 @@ from flexattn.compiler.binding import CallMods
 from flexattn.compiler.bounds import Faults
 from flexattn.compiler.extent import Extent
 from flexattn.compiler.ir import Node
-from flexattn.compiler.target import Target, target_of
+from flexattn.compiler.target import target_of
 from flexattn.errors import require
 from flexattn.runtime.launcher import Float32, Literal, Template
+from flexattn.runtime.steps import Steps
+from flexattn.runtime.symbols import smaller
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing, planning
@@ -46,20 +47,24 @@ def before_forward(problem: Problem, mods: CallMods, results: Results, decodes: 
     if (ahead := tuple(access for access in of_score if access not in in_kernel)) or of_mask:
         table: packing.Table = ()
         if extent.packed:
-            table = packing.lay_out(packing.sides_of_problem(problem), extent.batch, blocks, (_TILE, _TILE), False)
+            sides = packing.sides_of_problem(problem)
+            table = packing.lay_out(problem.steps, sides, extent.batch, blocks, (_TILE, _TILE), False)
         faults = bounds.faults(lowered.mask, of_mask, ahead)
-        _launch(faults, problem.mods, extent, problem.target, blocks, table, results.out)
+        _launch(problem.steps, faults, problem.mods, extent, blocks, table, results.out)
     return dataclasses.replace(mods, score_fault=bounds.faults(None, (), in_kernel).of_score)
 
 
-def after_forward(mods: CallMods, results: Results) -> None:
+def after_forward(steps: Steps, mods: CallMods, results: Results) -> None:
     """An assertion is a call, which a kernel that shares out its registers cannot hold."""
     if mods.score_fault is not None:
-        message = "score_mod reads a tensor out of range at a visible pair"
-        require((results.max_scores != FAULTY_SCORE.value).all(), message)
+        steps.do(_require_no_fault, results.max_scores)
 
 
-def after_building(mask: Node, mods: Mods, extent: Extent, blocks: Blocks) -> None:
+def _require_no_fault(max_scores: torch.Tensor) -> None:
+    require((max_scores != FAULTY_SCORE.value).all(), "score_mod reads a tensor out of range at a visible pair")
+
+
+def after_building(steps: Steps, mask: Node, mods: Mods, extent: Extent, blocks: Blocks) -> None:
     if not (unproved := bounds.unproved(mask, mods, extent)):
         return
     faults = bounds.faults(mask, unproved, ())
@@ -67,20 +72,20 @@ def after_building(mask: Node, mods: Mods, extent: Extent, blocks: Blocks) -> No
     table: packing.Table = ()
     if blocks.built_for:
         sides = packing.sides_of(Offsets(*blocks.built_for), extent[2:4])
-        table = packing.lay_out(sides, extent.batch, None, (_TILE, _TILE), False)
-    _launch(faults, mods, extent, target_of(blocks.states.device), None, table, blocks.states)
+        table = packing.lay_out(steps, sides, extent.batch, None, (_TILE, _TILE), False)
+    _launch(steps, faults, mods, extent, None, table, blocks.states)
 
 
 def _launch(
+    steps: Steps,
     faults: Faults,
     mods: Mods,
     extent: Extent,
-    target: Target,
     blocks: Blocks | None,
     table: packing.Table,
     result: torch.Tensor,
 ) -> None:
-    roots = (faults.mask, faults.of_mask, faults.of_score)
+    roots, target = (faults.mask, faults.of_mask, faults.of_score), target_of(steps.device)
     stored = (1, 1) if blocks is None else blocks.states.shape[:2]
     batch, heads = (
         size if count > 1 or any(root and name in root.inputs for root in roots) else 1
@@ -90,9 +95,10 @@ def _launch(
     if table:  # which counts the rows of all sequences
         batch, rows = 1, rows * extent.batch if extent.paged else rows + extent.batch
     wanted = count_blocks(_PROGRAMS * target.processors, batch * heads * rows)
-    lanes: Any = torch.sym_min(count_blocks(extent.kv_len, _TILE), wanted) if target.processors > 1 else 2
+    lanes = smaller(count_blocks(extent.kv_len, _TILE), wanted) if target.processors > 1 else 2
     source, operands = binding.bound(codegen.for_faults, faults, mods, target)
     _CHECK.launch(
+        steps,
         batch * heads * rows * lanes,
         source,
         {"num_warps": 4},

@@ -7,7 +7,8 @@ import torch
 import triton
 
 from flexattn.compiler.binding import CallMods
-from flexattn.runtime.launcher import Literal, Template, new_buffer
+from flexattn.runtime.launcher import Literal, Template
+from flexattn.runtime.steps import Steps
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing, planning
 from flexattn.templates.common import rows
@@ -48,11 +49,12 @@ def stats_of(problem: Problem, results: Results) -> tuple[torch.Tensor, ...]:
 
 def prepare(problem: Problem, gradients: Gradients, mods: CallMods, table: Table) -> dict[str, Any]:
     """`row_terms`, which are each padded row's base and delta, and `extremes`: see `common.scores`."""
-    count, device = _padded_rows(problem, problem.is_packed), gradients.out.device
-    bases, deltas, maxima = (new_buffer((count,), torch.float32, device) for _ in range(3))
-    flags = new_buffer(problem.query.shape[:2], torch.int32, device)
+    count, steps = _padded_rows(problem, problem.is_packed), problem.steps
+    bases, deltas, maxima = (steps.new((count,), torch.float32) for _ in range(3))
+    flags = steps.new(problem.query.shape[:2], torch.int32)
     written = {"row_terms": (bases, deltas), "extremes": (maxima, flags)}
     _PREPARE.launch(
+        steps,
         count // _ROWS,
         None,
         {"num_warps": 4},
@@ -74,6 +76,7 @@ def prepare(problem: Problem, gradients: Gradients, mods: CallMods, table: Table
 def finish_dq(problem: Problem, dq_sum: torch.Tensor, dq: torch.Tensor) -> None:
     """Scale and round. A packed batch's padding is 0 in the sum, and needs no special care."""
     _FINISH.launch(
+        problem.steps,
         _padded_rows(problem, packed=False) // _ROWS,
         None,
         {"num_warps": 4},
@@ -86,12 +89,17 @@ def finish_dq(problem: Problem, dq_sum: torch.Tensor, dq: torch.Tensor) -> None:
 
 
 def clear_padding(
-    table: Table, tensors: Sequence[torch.Tensor], keys: bool = False, stats: tuple[torch.Tensor, ...] = ()
+    steps: Steps,
+    table: Table,
+    tensors: Sequence[torch.Tensor],
+    keys: bool = False,
+    stats: tuple[torch.Tensor, ...] = (),
 ) -> None:
     """Fill the rows that no sequence owns. A dense batch has none."""
     if table:
         _, heads, total, _ = tensors[0].shape
         _CLEAR.launch(
+            steps,
             count_blocks(total, _ROWS),
             None,
             {"num_warps": 4},

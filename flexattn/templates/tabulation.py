@@ -9,7 +9,8 @@ from flexattn.compiler.binding import CallMods
 from flexattn.compiler.codegen import ModSource
 from flexattn.compiler.ir import Node
 from flexattn.compiler.writer import TABLE_UNIT
-from flexattn.runtime.launcher import Template, new_buffer
+from flexattn.runtime.launcher import Template
+from flexattn.runtime.steps import Steps
 from flexattn.templates import fixed_point
 from flexattn.templates.common.rows import each_position
 from flexattn.templates.problem import Problem
@@ -18,29 +19,27 @@ _EACH_POSITION = Template(each_position, aligned=())
 
 
 def prepare(problem: Problem, gradients: Mapping[int, torch.Tensor] | None = None) -> CallMods:
-    query = problem.query
-    exact = fixed_point.new_buffers(gradients) if gradients and problem.repeatable else {}
+    query, steps = problem.query, problem.steps
+    exact = fixed_point.new_buffers(steps, gradients) if gradients and problem.repeatable else {}
     sums = exact.get("gradient", gradients)
     mods = binding.for_call(problem.mods, problem.target, query.dtype, problem.extent, sums)
     mods.buffers.update(exact)
     terms = [table.term for table in mods.simplified.tables]
-    mods.buffers["table"] = {n: new_buffer(_shape(mods, [t]), t.dtype, query.device) for n, t in enumerate(terms)}
+    mods.buffers["table"] = {n: steps.new(_shape(mods, [t]), t.dtype) for n, t in enumerate(terms)}
     mods.buffers["sums"] = {
-        number: new_buffer(
-            _shape(mods, gradient.indices), torch.int64 if exact else torch.float32, query.device
-        ).zero_()
+        number: steps.zeros(_shape(mods, gradient.indices), torch.int64 if exact else torch.float32)
         for number, gradient in enumerate(mods.simplified.gradients)
         if gradient.kind == simplify.BY_DIAGONAL
     }
     if terms:
-        _launch(mods, "table", codegen.for_tables(mods.simplified, mods.dialect))
+        _launch(steps, mods, "table", codegen.for_tables(mods.simplified, mods.dialect))
     return mods
 
 
-def finish(mods: CallMods, gradients: Mapping[int, torch.Tensor]) -> None:
+def finish(steps: Steps, mods: CallMods, gradients: Mapping[int, torch.Tensor]) -> None:
     if mods.buffers["sums"]:
-        _launch(mods, "sums", codegen.for_diagonals(mods.simplified, mods.dialect))
-    fixed_point.convert(mods, gradients)
+        _launch(steps, mods, "sums", codegen.for_diagonals(mods.simplified, mods.dialect))
+    fixed_point.convert(steps, mods, gradients)
 
 
 def _shape(mods: CallMods, terms: Sequence[Node]) -> tuple[int, int, int]:
@@ -48,10 +47,11 @@ def _shape(mods: CallMods, terms: Sequence[Node]) -> tuple[int, int, int]:
     return mods.extent.batch if batch else 1, mods.extent.heads if heads else 1, 2 * mods.extent.reach
 
 
-def _launch(mods: CallMods, kind: str, source: ModSource) -> None:
+def _launch(steps: Steps, mods: CallMods, kind: str, source: ModSource) -> None:
     batch, heads, length = (max(buffer.shape[axis] for buffer in mods.buffers[kind].values()) for axis in range(3))
     chunks = length // TABLE_UNIT
     _EACH_POSITION.launch(
+        steps,
         batch * heads * chunks,
         source,
         {"num_warps": 8},

@@ -1,7 +1,8 @@
 """Describes everything that a plain function can reach, so that equal descriptions mean equal traces.
 
-A function is plain if it reaches only numbers, tensors, short sequences, other plain functions and the vocabulary, and
-changes none of them. A tensor is described without its values: the caller has to see that the trace reads none.
+A function is plain if it reaches only numbers, tensors, short sequences, other plain functions, partials of those
+and the vocabulary, and changes none of them. A tensor is described without its values: the caller has to see that the
+trace reads none.
 """
 
 import builtins
@@ -13,21 +14,22 @@ from typing import Any
 
 import torch
 
-from flexattn.tracing import vocabulary
+from flexattn.tracing import user_mods, vocabulary
 
 _ATTRIBUTES = frozenset(
     [*map(vocabulary.short_name, vocabulary.FUNCTIONS), *vocabulary.DTYPES]
-    + "shape size ndim dtype device Tensor nn functional special linalg inf nan pi e".split()
+    + "shape size ndim dtype device Tensor nn functional special linalg inf nan pi e __getitem__".split()
 )
 _FIXTURES = {
     id(fixture)
     for fixture in (torch, torch.Tensor, torch.nn.functional, math, abs, bool, float, int, isinstance, len, range, zip)
 }
+_FIXTURES |= {id(user_mods.run_mask_mod), id(user_mods.run_score_mod)}  # they only check what a mod returns
 _VALUE_TYPES = frozenset({type(None), bool, int, str, torch.dtype})
 _WRITES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 
 #: Of a sequence, and of a chain of functions, which may be a cycle
-_LONGEST, _DEEPEST = 16, 6
+_LONGEST, _DEEPEST = 16, 12
 
 TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -48,7 +50,7 @@ def describe(thing: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
             if known is thing:
                 return [*map(id, tensors)].index(id(thing))
         tensors.append(thing)
-        return thing.shape, thing.stride(), thing.dtype, thing.device, thing.is_cuda and thing.data_ptr() & 15
+        return thing.shape, thing.dtype, thing.device
     if kind is float:
         return thing.hex()  # 0.0 is not -0.0
     if id(thing) in _FIXTURES:
@@ -57,6 +59,9 @@ def describe(thing: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
         return thing.__code__, *[describe(reached, tensors, depth + 1) for reached in _reached_by(thing)]
     if depth < _DEEPEST and kind in (tuple, list, torch.Size) and len(thing) <= _LONGEST:
         return kind, *[describe(item, tensors, depth + 1) for item in thing]
+    if depth < _DEEPEST and kind is functools.partial and not thing.__dict__:
+        parts = (thing.func, thing.args, *thing.keywords.items())
+        return kind, *[describe(part, tensors, depth + 1) for part in parts]
     raise NotPlainError
 
 

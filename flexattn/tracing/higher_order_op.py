@@ -1,8 +1,8 @@
 """The higher-order op through which mods reach the recorder, eagerly and under `torch.compile`.
 
-Eagerly its body simply runs on the recorder. Dynamo instead traces the body into a subgraph, lifting every tensor and
-number that the mods close over and guarding on the rest. Calling the op plays that subgraph back on the same recorder,
-so both ways give the same program.
+Eagerly its body runs on the recorder, unless a fingerprint spares it that. Dynamo instead traces the body into a
+subgraph, lifting every tensor and number that the mods close over and guarding on the rest. Calling the op plays that
+subgraph back on the same recorder, so both ways give the same program.
 """
 
 import contextlib
@@ -16,21 +16,25 @@ import torch
 from flexattn import torch_private
 from flexattn.inductor import negation
 from flexattn.runtime.collectives import is_dtensor
-from flexattn.sparsity.builds import Builds, Origin, Plans
-from flexattn.tracing import stages
-from flexattn.tracing.stages import Marking, Recording, Stage
+from flexattn.sparsity import agreement
+from flexattn.sparsity.builds import Builds, Origin
+from flexattn.tracing import markers, stages
+from flexattn.tracing.markers import Marking, Stage
+from flexattn.tracing.stages import Recording
 from flexattn.tracing.user_mods import run_mask_mod
 
 
 class Body:
     """Runs some mods. The op's other arguments are tensors, the first of which gives the device and the dtype."""
 
-    # What the mask keeps between eager calls
-    plans: Plans | None = None
-    builds: Builds | None = None
+    builds: Builds | None = None  # what the mask keeps between eager calls
 
     def run(self, stage: Stage, *tensors: torch.Tensor) -> Any:
         raise NotImplementedError
+
+    def run_eagerly(self, *tensors: torch.Tensor) -> Any:
+        with Recording(tensors[0], self.builds) as stage:
+            return self.run(stage, *tensors)
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         return self.run(Marking(tensors), *tensors)
@@ -38,12 +42,16 @@ class Body:
 
 class MaskBody(Body):
     def __init__(self, mask_mod: Any, states: torch.Tensor | None, origin: Origin, *settings: Any) -> None:
-        """The arguments after the mod are those of `stages.block_states`."""
-        self.mask_mod = mask_mod
-        self.arguments: tuple[Any, ...] = (states, origin[0], list(origin[1]), *settings)
+        """The arguments after the mod are those of `agreement.own_states`."""
+        self.mask_mod, self.states, self.origin, self.settings = mask_mod, states, origin, settings
 
     def run(self, stage: Stage, *tensors: torch.Tensor) -> Any:
-        return stage.classify(run_mask_mod(self.mask_mod, stage.parameter), *self.arguments)
+        visible = run_mask_mod(self.mask_mod, stage.parameter)
+        return stage.classify(visible, self.states, self.origin[0], list(self.origin[1]), *self.settings)
+
+    def run_eagerly(self, *tensors: torch.Tensor) -> Any:
+        mods = stages.traced_mask(tensors[0], self.mask_mod)
+        return agreement.own_states(mods, tensors[0].device, self.builds, self.states, self.origin, *self.settings)
 
 
 class _FlexAttention(torch_private.HigherOrderOperator):
@@ -59,8 +67,7 @@ def _run(body: Any, args: Sequence[Any]) -> Any:
     if isinstance(body, torch.fx.GraphModule):
         with contextlib.ExitStack() as stack:
             return _play_back(body, [negation.resolved(arg) for arg in args], stack)
-    with Recording(args[0], body.plans, body.builds) as stage:
-        return body.run(stage, *args)
+    return body.run_eagerly(*args)
 
 
 class _Product:
@@ -90,11 +97,11 @@ def _play_back(module: torch.fx.GraphModule, inputs: Sequence[Any], stack: conte
             values[node] = operator.attrgetter(node.target)(module)
         elif node.op == "call_method":
             values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
-        elif node.target is stages.PARAMETER:
+        elif node.target is markers.PARAMETER:
             stage = stage or stack.enter_context(Recording(args[0][0]))
             values[node] = stage.parameter(args[1]) if args[1] else _Product(stage)
-        elif stage is not None and node.target in stages.ENDINGS:
-            values[node] = stages.ENDINGS[node.target](stage, *args)
+        elif stage is not None and node.target in markers.ENDINGS:
+            values[node] = markers.ENDINGS[node.target](stage, *args)
         else:
             values[node] = node.target(*args, **kwargs)
     return args[0]

@@ -81,6 +81,7 @@ class Mods:
     ints: Sequence[int]
     floats: Sequence[float]
     origins: Sequence[Any] = ()  # of the captures, as `Watch.origin` gives them; absent where each is its own
+    constants: Sequence[int | None] = ()  # in a planner's: for each int, its value if that is compiled in
 
     def check_operands(self) -> None:
         program = parse(self.program)

@@ -1,4 +1,4 @@
-"""Writes down what a mod does, as a program and its operands. It runs on every eager call, so it stays light."""
+"""Writes down what a mod does, as a program and its operands. Some mods need it on every eager call."""
 
 import contextlib
 import json
@@ -38,15 +38,17 @@ class Recorder:
         self._grad_was_enabled = torch.is_grad_enabled()
         self._versions: dict[int, tuple[torch.Tensor, int | None]] = {}  # by id: as the mod first read each tensor
         self._watch: Watch | None = None
+        self.ran_operators = False  # on ordinary tensors; it is known once `watching` has ended
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Run the mods, and `finish`, inside it."""
-        self._watch = Watch(self.refuse)
+        self._watch = watch = Watch(self.refuse)
         try:
             with torch_private.in_this_thread(self._watch):
                 yield
         finally:
+            self.ran_operators = watch.ran_operators
             self._watch = None  # or the cycle would keep the captures alive
 
     def parameter(self, position: int) -> Value:

@@ -17,10 +17,11 @@ class Watch(torch_private.TorchDispatchMode):
     def __init__(self, refuse: Callable[[str, str], NoReturn]) -> None:
         super().__init__()
         self.refuse = refuse
+        self.ran_operators = False
         self._origins: dict[int, tuple[torch.Tensor, Any]] = {}  # by id, which holding the tensor keeps unique
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, self.ran_operators = kwargs or {}, True
         if Value in types:
             return NotImplemented
         if not isinstance(func, torch_private.OpOverload):

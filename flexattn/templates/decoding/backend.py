@@ -6,8 +6,9 @@ import torch
 
 from flexattn.compiler import codegen
 from flexattn.compiler.target import Target
-from flexattn.runtime.launcher import Literal, Template, new_buffer
+from flexattn.runtime.launcher import Literal, Template
 from flexattn.runtime.options import MOST_SPLITS
+from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing, planning, read_checks, row_passes, tabulation
 from flexattn.templates.decoding.attend import attention_decode
@@ -43,19 +44,19 @@ class _Sharing(NamedTuple):
 def forward(problem: Problem, results: Results) -> None:
     mods = read_checks.before_forward(problem, tabulation.prepare(problem), results, decodes=True)
     target, cache = problem.target, _cache_arguments(problem, problem.target)
-    kv_heads, packed = problem.key.shape[1], problem.is_packed
+    steps, kv_heads, packed = problem.steps, problem.key.shape[1], problem.is_packed
     rows = problem.query.shape[2] * (problem.query.shape[1] // kv_heads)
-    mean_rows = count_blocks(rows, max(1, problem.extent.batch) if packed else 1)
+    mean_rows = count_blocks(rows, larger(1, problem.extent.batch) if packed else 1)
     demand = demand_of(problem, mods, _ROLE)
     tiling = tiles.choose_for_decoding(mean_rows, problem.is_paged, target, demand, problem.tuning)
     sharing, bound = _share(problem, rows, tiling, cache["pages"]), mods.for_kernel(_ROLE)
-    part_rows = max(1, sharing.parts) * kv_heads * tiling.rows
-    lanes = count_blocks(min(rows, tiling.rows), sharing.splits)
+    part_rows = larger(1, sharing.parts) * kv_heads * tiling.rows
+    lanes = count_blocks(smaller(rows, tiling.rows), sharing.splits)
     widths = (padded_width(problem.value), 2)
     shared: dict[str, Any] = {
         "out": strided(results.out, packed),
         "stats": row_passes.stats_of(problem, results),
-        "parts": tuple(new_buffer((part_rows, width), torch.float32, results.lse.device) for width in widths),
+        "parts": tuple(steps.new((part_rows, width), torch.float32) for width in widths),
         "sizes": planning.sizes_of(problem),
         "walk": (kv_heads, int(problem.bottom_right), sharing.splits, lanes),
         "table": sharing.table,
@@ -63,6 +64,7 @@ def forward(problem: Problem, results: Results) -> None:
         "PACKED": packed,
     }
     _DECODE.launch(
+        steps,
         sharing.programs * kv_heads,
         bound.source,
         {"num_warps": tiling.warps, "num_stages": tiling.stages},
@@ -74,9 +76,9 @@ def forward(problem: Problem, results: Results) -> None:
         **shared,
     )
     if sharing.parts:
-        _MERGE.launch(sharing.parts * kv_heads * lanes, None, {"num_warps": 4}, **shared)
+        _MERGE.launch(steps, sharing.parts * kv_heads * lanes, None, {"num_warps": 4}, **shared)
     if packed:
-        row_passes.clear_padding(sharing.table, [results.out], stats=shared["stats"])
+        row_passes.clear_padding(steps, sharing.table, [results.out], stats=shared["stats"])
 
 
 def _share(problem: Problem, rows: int, tiling: tiles.Tiling, pages: tuple[Any, ...]) -> _Sharing:
@@ -88,12 +90,13 @@ def _share(problem: Problem, rows: int, tiling: tiles.Tiling, pages: tuple[Any, 
         budget, fewest = problem.tuning["SPLIT_KV"] * row_tiles, 1
     room = problem.extras.key_room(problem.key)
     if not (problem.is_packed or problem.is_paged):
-        splits = max(1, min(budget // row_tiles, count_blocks(room, tiling.columns) // fewest, MOST_SPLITS))
+        most = smaller(count_blocks(room, tiling.columns) // fewest, MOST_SPLITS)
+        splits = larger(1, smaller(budget // row_tiles, most))
         return _Sharing(row_tiles * splits, row_tiles * splits * (splits > 1), splits, ())
-    given = packing.table_arguments(packing.sides_of_problem(problem), sequences, problem.blocks)
+    given = packing.table_arguments(problem.steps, packing.sides_of_problem(problem), sequences, problem.blocks)
     given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
     runs = count_blocks(room // problem.key.shape[2], PAGES_AT_ONCE.value) if pages else 0
-    _SHARE_OUT.launch(1 + sequences * runs, None, {"num_warps": 4}, **given)
+    _SHARE_OUT.launch(problem.steps, 1 + sequences * runs, None, {"num_warps": 4}, **given)
     return _Sharing(row_tiles + budget, budget * (budget > 1), 2, given["table"])
 
 

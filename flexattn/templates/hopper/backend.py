@@ -11,6 +11,7 @@ from flexattn.compiler.codegen import Kernel
 from flexattn.compiler.ir import BOTH, ancestors
 from flexattn.compiler.simplify import BY_PAIR, GENERAL, Simplified
 from flexattn.runtime.launcher import Template
+from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import fixed_point, planning, read_checks, row_passes, tabulation
 from flexattn.templates.hopper.backward import hopper_backward
@@ -51,8 +52,8 @@ def forward(problem: Problem, results: Results) -> None:
     tiles, stats = _forward_tiles(problem, mods.simplified), row_passes.stats_of(problem, results)
     out = describe(results.out, _NARROW, problem.is_packed)
     table = _launch_resident(_FORWARD, problem, mods, tiles, out=out, stats=stats, GROUPS=tiles[0] // _NARROW)
-    row_passes.clear_padding(table, [results.out], stats=stats)
-    read_checks.after_forward(mods, results)
+    row_passes.clear_padding(problem.steps, table, [results.out], stats=stats)
+    read_checks.after_forward(problem.steps, mods, results)
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
@@ -60,20 +61,30 @@ def backward(problem: Problem, gradients: Gradients) -> None:
     copies = _key_head_copies(problem)
     if copies == 1:
         return _backward(problem, gradients)
-    key, value = (tensor.repeat_interleave(copies, 1) for tensor in (problem.key, problem.value))
-    parts = dataclasses.replace(gradients, dk=key.new_empty(key.shape), dv=value.new_empty(value.shape))
+    steps, (batch, heads, length, _), given = problem.steps, problem.key.shape, (problem.key, problem.value)
+    shapes, dtype = [(batch, heads * copies, length, tensor.shape[3]) for tensor in given], problem.key.dtype
+    key, value = (steps.made(shape, dtype, _repeated, x, copies) for shape, x in zip(shapes, given, strict=True))
+    parts = gradients._replace(dk=steps.new(shapes[0], dtype), dv=steps.new(shapes[1], dtype))
     _backward(dataclasses.replace(problem, key=key, value=value), parts)
     for total, part in ((gradients.dk, parts.dk), (gradients.dv, parts.dv)):
-        total.copy_(part.unflatten(1, (-1, copies)).sum(2))
+        steps.do(_add_up_copies, total, part, copies)
+
+
+def _repeated(heads: torch.Tensor, copies: int) -> torch.Tensor:
+    return heads.repeat_interleave(copies, 1)
+
+
+def _add_up_copies(total: torch.Tensor, parts: torch.Tensor, copies: int) -> None:
+    total.copy_(parts.unflatten(1, (-1, copies)).sum(2))
 
 
 def _key_head_copies(problem: Problem) -> int:
     """Each is left at least two query heads, since the kernel for one is compiled apart."""
     (batch, kv_heads, kv_len, _), (_, heads, q_len, _) = problem.key.shape, problem.query.shape
     group, items = heads // kv_heads, batch * kv_heads * count_blocks(kv_len, _WIDE)
-    queries = group * q_len // (1 if problem.offsets is None else max(1, problem.offsets.sequences))
+    queries = group * q_len // (1 if problem.offsets is None else larger(1, problem.offsets.sequences))
     wanted = _ENOUGH_ITEMS * problem.target.processors // items
-    most = max(1, min(group // 2, wanted, queries // _FEWEST_QUERIES))
+    most = larger(1, smaller(smaller(group // 2, wanted), queries // _FEWEST_QUERIES))
     return max(copies for copies in range(1, most + 1) if group % copies == 0)
 
 
@@ -81,14 +92,14 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
     (tile_q, tile_kv), packed = _backward_tiles(problem, mods.simplified), problem.is_packed
     work = planning.schedule(problem, mods, tile_q, tile_kv, Kernel(True, True, _spare_tiles(problem)))
-    dq_sum = gradients.log_sums.new_zeros(problem.query.shape) if tile_kv == _WIDE else None
+    dq_sum = problem.steps.zeros(problem.query.shape, torch.float32) if tile_kv == _WIDE else None
     of_rows = row_passes.prepare(problem, gradients, mods, work.table)
     grad_out = describe(gradients.grad_out, tile_q, packed)  # for both passes, since it may take a copy
     if dq_sum is None:
         given = {"grad_out": grad_out, **of_rows, "dq": describe(gradients.dq, _NARROW, packed)}
         table = _launch_resident(_DQ, problem, mods, (_NARROW, _NARROW), **given)
-        row_passes.clear_padding(table, [gradients.dq])
-        fixed_point.choose_units(mods, gradients.log_sums.numel())
+        row_passes.clear_padding(problem.steps, table, [gradients.dq])
+        fixed_point.choose_units(problem.steps, mods, gradients.log_sums.numel())
     particular: dict[str, Any]
     if _has_wide_heads(problem):
         template, options, particular = _DKDV, _options(sharing=1), {"DEPTH": product_depth(problem.key)}
@@ -98,6 +109,7 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
         part = describe(dq_sum, _NARROW, packed, width=tile_q * tile_width(problem.key) // _WIDE)
         template, options, particular = _BACKWARD, _options(sharing=1), {"dq_sum": part}
     template.launch(
+        problem.steps,
         work.items,
         work.source,
         options,
@@ -112,8 +124,8 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
         **particular,
         **work.arguments,
     )
-    tabulation.finish(mods, gradients.captures)
-    row_passes.clear_padding(work.table, [gradients.dk, gradients.dv], keys=True)
+    tabulation.finish(problem.steps, mods, gradients.captures)
+    row_passes.clear_padding(problem.steps, work.table, [gradients.dk, gradients.dv], keys=True)
     if dq_sum is not None:
         row_passes.finish_dq(problem, dq_sum, gradients.dq)
 
@@ -124,16 +136,17 @@ def _launch_resident(
     """A kernel whose blocks draw tiles of queries until none is left."""
     work = planning.schedule(problem, mods, *tiles, Kernel(False, True, _spare_tiles(problem)))
     sharing = 1 if tiles[0] > _NARROW or _has_wide_heads(problem) else 2
-    blocks = min(work.items, problem.target.processors * sharing)
-    new_counter = problem.query.new_zeros if blocks < work.items else problem.query.new_empty
+    blocks = smaller(work.items, problem.target.processors * sharing)
+    new_counter = problem.steps.zeros if blocks < work.items else problem.steps.new
     template.launch(
+        problem.steps,
         blocks,
         work.source,
         {"num_warps": 4, "maxnreg": TRIO_LAUNCH_REGISTERS} if tiles[0] == _TALL else _options(sharing),
         query=describe(problem.query, _NARROW, problem.is_packed),
         key=describe(work.key, tiles[1], problem.is_packed, problem.has_short_blocks),
         value=describe(work.value, tiles[1], problem.is_packed, problem.has_short_blocks),
-        drawn=new_counter(1, dtype=torch.int32),
+        drawn=new_counter((1,), torch.int32),
         **arguments,
         **work.arguments,
         DEPTH=product_depth(problem.key),

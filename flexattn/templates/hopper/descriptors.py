@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from flexattn.runtime.buffers import Descriptor
 from flexattn.templates.hopper.ring import FAR
-from flexattn.triton_private import TensorDescriptor, gl
+from flexattn.triton_private import gl
 
 
 def tile_width(tensor: torch.Tensor) -> int:
@@ -26,30 +27,34 @@ def product_depth(key: torch.Tensor) -> int:
     return 3 * width // 4 if width > 64 and 4 * key.shape[3] <= 3 * width else width
 
 
-def describe(tensor: torch.Tensor, height: int, packed: bool, bounded: bool = False, width: int | None = None) -> Any:
-    """A packed tensor is always bounded. An input whose strides do not suit is copied first.
+def describe(tensor: Any, height: int, packed: bool, bounded: bool = False, width: int | None = None) -> Descriptor:
+    """Of a `Buffer`. A packed tensor is always bounded. An input whose strides do not suit is copied first.
 
     Results are allocated with aligned rows, and always suit unless they are both `bounded` and dense.
     """
     batch, heads, length, dim = tensor.shape
     strides = [stride if size > 1 else 8 for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False)]
     batch_stride, head_stride, row_stride = strides
-    aligned = tensor.stride(3) == 1 and tensor.data_ptr() % 16 == 0 and not any(stride % 8 for stride in strides)
+    aligned = tensor.stride(3) == 1 and not tensor.misalignment and not any(stride % 8 for stride in strides)
     # No dimension is left for the batch, so `end` has to reach each entry in whole rows.
     folded = bounded and batch > 1
     if not aligned or (folded and (row_stride == 0 or batch_stride % row_stride)):
-        return describe(tensor.clone(memory_format=torch.contiguous_format), height, packed, bounded, width)
+        return describe(tensor.script.made(tensor.shape, tensor.dtype, _copied, tensor), height, packed, bounded, width)
     block, bits = [1, 1, height, width or tile_width(tensor)], 8 * tensor.element_size()
     if not (packed or bounded):
-        return TensorDescriptor(tensor, list(tensor.shape), [*strides, 1], block, _layout(128, bits, 4))
+        return Descriptor(tensor, list(tensor.shape), [*strides, 1], block, _layout(128, bits, 4))
     far, slab_rows = FAR.value, batch_stride // row_stride if folded else 1
     shape = [far + 1 + slab_rows, (batch - 1) * slab_rows + length + 1, heads, far, dim]
     strides = [2**64 // far - row_stride, row_stride, head_stride, row_stride, 1]
-    return TensorDescriptor(tensor, shape, strides, [1, *block], _layout(128, bits, 5))
+    return Descriptor(tensor, shape, strides, [1, *block], _layout(128, bits, 5))
 
 
-def describe_row_terms(terms: torch.Tensor, count: int) -> Any:
-    return TensorDescriptor.from_tensor(terms, [count], _layout(0, 32, 1))
+def describe_row_terms(terms: torch.Tensor, count: int) -> Descriptor:
+    return Descriptor(terms, [terms.shape[0]], [1], [count], _layout(0, 32, 1))
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 @functools.cache

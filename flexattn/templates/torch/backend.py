@@ -81,10 +81,9 @@ def forward(problem: Problem, results: Results) -> None:
     if not problem.is_packed and not problem.is_paged:
         return _dense_forward(problem, results)
     results.clear(problem.extras.sink, problem.offsets)
-    buffers = results.tensors
     for sequence, span in paged_sequences(problem) if problem.is_paged else sequences(problem):
         b = 0 if problem.is_packed else sequence.sequence
-        _dense_forward(sequence, Results(*(buffer[b : b + 1, :, span.queries] for buffer in buffers)))
+        _dense_forward(sequence, Results(*(buffer[b : b + 1, :, span.queries] for buffer in results)))
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:

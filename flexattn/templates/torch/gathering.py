@@ -7,9 +7,10 @@ import torch
 
 from flexattn.compiler import lowering
 from flexattn.compiler.extent import Extent
+from flexattn.runtime.spec import Extras
 from flexattn.sparsity.offsets import Span, read_queries
 from flexattn.sparsity.states import FULL, count_blocks
-from flexattn.templates.problem import Blocks, Extras, Problem
+from flexattn.templates.problem import Blocks, Problem
 from flexattn.templates.torch import masks
 
 _BLOCK = 128
@@ -44,7 +45,7 @@ def _gathered(cache: torch.Tensor, pages: torch.Tensor, length: int, scale: torc
 
 def _blocks(problem: Problem, b: int, lengths: tuple[int, int], is_page: torch.Tensor) -> Blocks | None:
     """A page of -1 becomes a block that has no real key."""
-    mask, size, key_counts = lowering.outline(problem.mods).mask, (_BLOCK, _BLOCK), None
+    mask, size, key_counts = lowering.outline(problem.mods.program).mask, (_BLOCK, _BLOCK), None
     if not is_page.all():
         size, key_counts = (_BLOCK, problem.key.shape[2]), is_page * problem.key.shape[2]
     elif mask is None:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from flexattn.compiler import codegen
 from flexattn.compiler.binding import CallMods
 from flexattn.compiler.ir import BOTH, COMPUTED
@@ -29,8 +27,8 @@ def forward(problem: Problem, results: Results) -> None:
     tiling, work = _plan(tiles.FORWARD, problem, mods)
     stats = row_passes.stats_of(problem, results)
     _launch(tiles.FORWARD, problem, tiling, work, out=results.out, stats=stats)
-    row_passes.clear_padding(work.table, [results.out], stats=stats)
-    read_checks.after_forward(mods, results)
+    row_passes.clear_padding(problem.steps, work.table, [results.out], stats=stats)
+    read_checks.after_forward(problem.steps, mods, results)
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
@@ -38,12 +36,12 @@ def backward(problem: Problem, gradients: Gradients) -> None:
     tiling, work = _plan(tiles.DQ, problem, mods)
     given = {"grad_out": gradients.grad_out, **row_passes.prepare(problem, gradients, mods, work.table)}
     _launch(tiles.DQ, problem, tiling, work, **given, dq=gradients.dq)
-    row_passes.clear_padding(work.table, [gradients.dq])
-    fixed_point.choose_units(mods, gradients.log_sums.numel())
+    row_passes.clear_padding(problem.steps, work.table, [gradients.dq])
+    fixed_point.choose_units(problem.steps, mods, gradients.log_sums.numel())
     tiling, work = _plan(tiles.DKDV, problem, mods)
     _launch(tiles.DKDV, problem, tiling, work, **given, dk=gradients.dk, dv=gradients.dv)
-    tabulation.finish(mods, gradients.captures)
-    row_passes.clear_padding(work.table, [gradients.dk, gradients.dv], keys=True)
+    tabulation.finish(problem.steps, mods, gradients.captures)
+    row_passes.clear_padding(problem.steps, work.table, [gradients.dk, gradients.dv], keys=True)
 
 
 def _plan(kernel: str, problem: Problem, mods: CallMods) -> tuple[tiles.Tiling, Work]:
@@ -68,10 +66,11 @@ def _launch(kernel: str, problem: Problem, tiling: tiles.Tiling, work: Work, **g
     """A tensor among the `given` arguments is passed with its strides."""
     given = {"query": problem.query, "key": work.key, "value": work.value, **given}
     _TEMPLATES[kernel].launch(
+        problem.steps,
         work.items,
         work.source,
         {"num_warps": tiling.warps, "num_stages": tiling.stages},
-        **{name: strided(x, problem.is_packed) if isinstance(x, torch.Tensor) else x for name, x in given.items()},
+        **{name: x if isinstance(x, tuple) else strided(x, problem.is_packed) for name, x in given.items()},
         **work.arguments,
         TILE_Q=tiling.q,
         TILE_KV=tiling.kv,
@@ -80,6 +79,4 @@ def _launch(kernel: str, problem: Problem, tiling: tiles.Tiling, work: Work, **g
 
 
 def precision_of(problem: Problem) -> str:
-    possible = problem.target.nvidia and problem.query.dtype == torch.float32
-    # The older getters raise once `fp32_precision` has been set, while the older setters write to it too.
-    return "tf32" if possible and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    return "tf32" if problem.tf32 and problem.target.nvidia else "ieee"

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from flexattn.compiler.target import Target
+from flexattn.runtime.symbols import larger, smaller
 
 FORWARD, DQ, DKDV = "forward", "dq", "dkdv"
 
@@ -73,8 +74,8 @@ def choose(kernel: str, target: Target, demand: Demand, tuning: Mapping[str, Any
     # To prefetch a read whose index needs the score, Triton would move the product ahead too, and it crashes trying.
     stages = 1 if demand.reads_by_score else tuning.get("num_stages", stages)
     tiling = Tiling(key_rows, rows, columns, warps, stages)
-    while shared_memory(kernel, tiling, demand) > target.shared_memory and (smaller := _shrink(tiling, target)):
-        tiling = smaller
+    while shared_memory(kernel, tiling, demand) > target.shared_memory and (shrunk := _shrink(tiling, target)):
+        tiling = shrunk
     few_rows = tiling.rows < 128 and max(demand.key_width, demand.value_width) <= 128
     return dataclasses.replace(tiling, warps=tuning.get("num_warps", 4 if few_rows else warps))
 
@@ -82,7 +83,7 @@ def choose(kernel: str, target: Target, demand: Demand, tuning: Mapping[str, Any
 def choose_for_decoding(rows: int, is_paged: bool, target: Target, demand: Demand, tuning: Mapping[str, Any]) -> Tiling:
     """`rows` is how many a sequence has for each key head, on average."""
     height, width, _, stages = _preferred(FORWARD, target, demand)
-    height = min(height, max(_SMALLEST, 1 << (rows - 1).bit_length()))
+    height = int(smaller(height, larger(_SMALLEST, 1 << (rows - 1).bit_length())))
     if target.kind == "interpreter":
         width = 64  # so that short tests have tiles to split
     elif max(demand.key_width, demand.value_width) > 128:

@@ -1,0 +1,73 @@
+"""Under `torch.compile`, runs an operator's planner on the graph's tensors, which puts its kernels into the graph.
+
+That suits the portable templates. Any other call stays an operator, which runs its plan as an eager call does.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from flexattn import torch_private
+from flexattn.compiler import lowering
+from flexattn.compiler.target import interpreting, on_device
+from flexattn.errors import debugging, warn_once
+from flexattn.runtime import execution, selection
+from flexattn.runtime.environment import Environment, environment_of
+from flexattn.runtime.spec import nested_call
+from flexattn.runtime.steps import Immediate
+from flexattn.sparsity import classification as building
+
+#: A planner, with its settings, its environment and its operands
+Planning = tuple[Callable[..., Any], Any, Environment, tuple[Any, ...]]
+
+#: Of an operator's arguments. None leaves the operator in the graph.
+Inline = Callable[..., Planning | None]
+
+
+def register(op: Any, inline: Inline, library: torch.library.Library) -> None:
+    def trace_through(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        stays_whole = torch_private.exporting_opaque_ops() or interpreting() or debugging()
+        if stays_whole or (planning := inline(*args)) is None:
+            if torch_private.compiling_a_package():
+                _report_operator_in_package(op.name(), args)
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        planner, settings, environment, operands = planning
+        with mode, on_device(environment.device):
+            return planner(Immediate(environment.device), settings, environment, *operands)
+
+    torch.library.register_torch_dispatch(op, torch_private.FunctionalTensorMode, trace_through, lib=library)
+
+
+def forward(*flat: Any) -> Planning | None:
+    (spec, operands), environment = nested_call(flat), _environment(flat[0])
+    if not selection.means_portable_templates(spec, environment, operands):
+        return None
+    return execution.plan_forward, spec, environment, (operands,)
+
+
+def backward(*flat: Any) -> Planning | None:
+    (spec, operands), learnable, environment = nested_call(flat[6:]), tuple(flat[5]), _environment(flat[6])
+    # Where the score picks the place of a gradient, Inductor would take the query and key to be written as well.
+    misread = any(learnable) and lowering.outline(spec.program).reads_by_score
+    if misread or not selection.means_portable_templates(spec, environment, operands, backward=True):
+        return None
+    return execution.plan_backward, (spec, learnable), environment, (operands, execution.Given(*flat[:5]))
+
+
+def classification(anchor: torch.Tensor, *flat: Any) -> Planning | None:
+    if not selection.builds_masks_with_triton(environment := _environment(anchor)):
+        return None
+    settings, operands = building.split(building.nested_mods(*flat[:4]), building.nested_grid(*flat[4:]))
+    return building.plan_states, settings, environment, operands
+
+
+def _environment(anchor: torch.Tensor) -> Environment:
+    return environment_of(anchor.device, anchor.dtype)._replace(packaged=torch_private.compiling_a_package())
+
+
+def _report_operator_in_package(name: str, args: Sequence[Any]) -> None:
+    rule = "a package holds only calls on a GPU that take the TRITON backend and no paged cache, without FLEXATTN_DEBUG"
+    if any(isinstance(arg, (list, tuple)) and not arg for arg in args):  # its runtime would pass that list as None
+        raise ValueError(f"AOTInductor cannot package {name}: {rule}; save the exported program instead")
+    warn_once(f"flexattn: this package will call {name}, so import flexattn before loading it: {rule}")

@@ -1,0 +1,68 @@
+"""From traced mods and checked arguments to a call's spec and operands."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from flexattn.runtime import ops, tangents
+from flexattn.runtime.options import BUILT, PRESCALED
+from flexattn.runtime.spec import PAGED, Extras, Operands, Spec, spec_of
+from flexattn.sparsity import agreement
+from flexattn.sparsity.agreement import Masking
+from flexattn.sparsity.builds import Builds
+from flexattn.sparsity.offsets import Offsets
+from flexattn.tracing.program import Mods
+
+Tensor = torch.Tensor
+
+
+class Request(NamedTuple):
+    """A call's checked arguments, other than its mods, its scale, and its query, key and value."""
+
+    masking: Masking
+    has_mask_mod: bool
+    options: str
+    offsets: Offsets | None
+    extras: Extras
+
+
+def make_call(
+    request: Request,
+    mods: Mods,
+    scale: float | None,
+    tensors: Sequence[Tensor],
+    builds: Builds | None,
+    needs_blocks: bool = True,
+) -> tuple[Spec, Operands]:
+    """The blocks are built here if there are none, or if they may not hold."""
+    (masking, has_mask_mod, options, offsets, extras), (query, key, value) = request, tensors
+    tangents.refuse(tensors, mods.captures, extras)
+    mask, scale = masking.blocks, None if PRESCALED in options else scale
+    if has_mask_mod and extras.page_table is None:
+        if needs_blocks:
+            mask, follows_mod = agreement.blocks_for_call(mods, masking, query, key, offsets, builds)
+            options = f"{options} {BUILT}".lstrip() if follows_mod else options
+        else:
+            mask = agreement.users_blocks(mods, masking, query, offsets)
+    of_mods = (mods.captures, mods.ints, mods.floats)
+    operands = Operands(query, key, value, mask, *of_mods, scale, masking.key_counts, offsets, extras)
+    return spec_of(operands, mods.program, masking.block_size, masking.bottom_right, options), operands
+
+
+def attend(spec: Spec, operands: Operands) -> Sequence[Tensor]:
+    """The output, lse and maximum scores."""
+    if spec.layout == PAGED and torch.is_grad_enabled():
+        _refuse_gradients(operands)
+    return ops.attention(spec, operands)
+
+
+def _refuse_gradients(operands: Operands) -> None:
+    inputs = {"query": operands.query, "key_cache": operands.key, "value_cache": operands.value}
+    named = [*inputs.items(), *operands.extras._asdict().items()]
+    for name, tensor in named + [("a tensor that a mod reads", capture) for capture in operands.captures]:
+        if isinstance(tensor, Tensor) and tensor.requires_grad:
+            raise ValueError(
+                f"flex_attention_paged is for inference, but {name} requires a gradient; "
+                "call it under torch.no_grad() or torch.inference_mode()"
+            )

@@ -1,0 +1,98 @@
+"""Finds the blocks that hold for a call: the mask's own, or ones that are built from its mod as that now is."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from flexattn.compiler import lowering
+from flexattn.runtime import autograd, ops
+from flexattn.runtime.steps import Immediate
+from flexattn.sparsity.builds import GIVEN, Builds, Origin, origin_of, still_holds, within_trace
+from flexattn.sparsity.classification import Grid, classify_or_reuse, nested_grid
+from flexattn.sparsity.offsets import Offsets
+from flexattn.sparsity.states import PARTIAL
+from flexattn.tracing.program import Mods
+
+Tensor = torch.Tensor
+
+
+class Masking(NamedTuple):
+    """What a call knows of its mask, besides the mod."""
+
+    blocks: Sequence[Tensor]  # as `Operands.mask`; none if the call has only a mod
+    block_size: Sequence[int]
+    bottom_right: bool
+    open: Sequence[bool]  # whether the blocks leave the batch entry open, and whether the head
+    origin: Origin
+    key_counts: Tensor | None
+
+
+def blocks_for_call(
+    mods: Mods, masking: Masking, query: Tensor, key: Tensor, offsets: Offsets | None, builds: Builds | None
+) -> tuple[Sequence[Tensor], bool]:
+    """The blocks, and whether they follow the mod."""
+    mask = masking.blocks
+    is_built = masking.origin[0] != GIVEN[0] or not mask
+    slices, fits = _slices_needed(mods, masking, query, is_built, offsets)
+    if fits and (not is_built or still_holds(masking.origin, mods)):
+        return mask, is_built
+    built_for = () if offsets is None else (offsets.cu_seqlens_q, offsets.cu_seqlens_k)
+    grid = Grid((*slices, query.shape[2], key.shape[2]), masking.block_size, masking.bottom_right, built_for)
+    if builds := builds or (within_trace(mask[0]) if mask else None):
+        return builds.current(mods, grid, query.device), True
+    build = classify_or_reuse if autograd.are_plain((query, *mods.captures, *built_for)) else ops.classify_blocks
+    return [build(mods, grid, query.device), *built_for], True
+
+
+def users_blocks(mods: Mods, masking: Masking, query: Tensor, offsets: Offsets | None) -> Sequence[Tensor]:
+    """Only those that say something which the mod does not."""
+    is_built = masking.origin[0] != GIVEN[0] or not masking.blocks
+    return masking.blocks if not is_built and _slices_needed(mods, masking, query, is_built, offsets)[1] else []
+
+
+def _slices_needed(
+    mods: Mods, masking: Masking, query: Tensor, is_built: bool, offsets: Offsets | None
+) -> tuple[list[int], bool]:
+    """The batch entries and heads that the mod tells apart in this call, and whether the mask has blocks for those."""
+    mask, (reads_b, reads_h) = masking.blocks, lowering.indices_read(mods.program)
+    if not is_built and not any(masking.open):
+        return [], True
+    reads = (reads_b and offsets is None, reads_h)  # a packed batch is one entry
+    if not any(reads):
+        return [1, 1], bool(mask)
+    slices = [size if read else 1 for size, read in zip(query.shape, reads, strict=False)]
+    if len(mask) != (1 if offsets is None else 3):  # there are none, or the user's lists
+        return slices, bool(mask)
+    sides = zip(reads, masking.open, mask[0].shape, slices, strict=False)
+    return slices, not any(read and (is_open or bool(own != size)) for read, is_open, own, size in sides)
+
+
+def own_states(
+    mods: Mods,
+    device: torch.device,
+    builds: Builds | None,
+    earlier: Tensor | None,
+    origin: Origin,
+    shape: Sequence[int],
+    block_size: Sequence[int],
+    bottom_right: bool,
+    open_dimensions: Sequence[bool],
+    *offsets: Tensor | None,
+) -> Tensor:
+    """A mask's own states: the `earlier` ones, if their `origin` shows that they still hold."""
+    reads = lowering.indices_read(mods.program)
+    stored = [size if read else 1 for size, read in zip(shape, reads, strict=False)]
+    grid = nested_grid([*stored, *shape[2:]], block_size, bottom_right, *offsets)
+    if earlier is not None and list(earlier.shape[:2]) == list(shape[:2]) and still_holds(origin, mods):
+        return earlier
+    if builds is None:
+        builds = within_trace(torch.empty(0, device=device) if earlier is None else earlier)
+    builds.origin = origin_of(mods)
+    if any(is_open and read for is_open, read in zip(open_dimensions, reads, strict=True)):
+        states = grid.empty_states(Immediate(device)).fill_(PARTIAL)  # right for any b and h; each call builds its own
+    else:
+        states = builds.current(mods, grid, device, is_first=earlier is None)[0]
+    states = states.expand(*shape[:2], -1, -1)
+    within_trace(states, builds)
+    return states

@@ -1,0 +1,72 @@
+"""Keeps the work lists that were made from a mask's states, for all the layers and steps that share it.
+
+They belong to the states' memory and not to the mask, so a compiled graph, which gets only the tensor, finds them too.
+Only states that were `offered` have any: Inductor's own buffers are rewritten without a trace.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from flexattn import torch_private
+
+Tensor = torch.Tensor
+
+#: To make a list of more bytes again is nothing beside the attention.
+_LARGEST = 16 << 20
+
+#: For one mask, which has a list for each tiling, stream and slice
+_MOST = 16
+
+
+@dataclasses.dataclass
+class _Kept:
+    version: int | None = None  # of the states that the lists were made from
+    lists: dict[Hashable, tuple[Tensor, ...]] = dataclasses.field(default_factory=dict)
+
+
+#: By storage. None stands for states whose changes would go unseen.
+_kept: weakref.WeakKeyDictionary[Any, _Kept | None] = weakref.WeakKeyDictionary()
+
+
+def _is_plain(states: Any) -> bool:
+    return type(states) is Tensor and states.dtype is torch.uint8 and not torch_private.under_torch_func()
+
+
+def offer(states: Any) -> None:
+    """For states that change only through PyTorch's operators, if at all."""
+    if _is_plain(states):
+        _kept.setdefault(states.untyped_storage(), _Kept())
+
+
+def hand_over(states: Any) -> None:
+    """For states that the user now holds. An inference tensor has no version that would show a write."""
+    if _is_plain(states) and states.is_inference():
+        _kept[states.untyped_storage()] = None
+
+
+def is_offered(states: Tensor) -> bool:
+    return _is_plain(states) and _kept.get(states.untyped_storage()) is not None
+
+
+def find(states: Tensor, key: Hashable) -> tuple[Tensor, ...] | None:
+    """The key has the stream, since one must not read what another has yet to write."""
+    kept = _kept.get(states.untyped_storage())
+    if kept is None or kept.version != torch_private.version(states) or _is_capturing(states):
+        return None
+    return kept.lists.get(key)
+
+
+def keep(states: Tensor, key: Hashable, lists: tuple[Tensor, ...]) -> None:
+    kept, version = _kept.get(states.untyped_storage()), torch_private.version(states)
+    if kept is not None and not _is_capturing(states) and all(tensor.nbytes <= _LARGEST for tensor in lists):
+        others = list(kept.lists.items())[1 - _MOST :] if kept.version == version else []
+        kept.lists, kept.version = dict([*others, (key, lists)]), version
+
+
+def _is_capturing(states: Tensor) -> bool:
+    """A CUDA graph only records the making of a list, and what it reads must live as long as it does."""
+    return states.is_cuda and torch.cuda.is_current_stream_capturing()
