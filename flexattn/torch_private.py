@@ -1,15 +1,19 @@
 """Every private PyTorch name that the library uses. `tests/test_package.py` says which one moved."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.variables import higher_order_ops
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -30,6 +34,19 @@ def teach_dynamo(name: str, context: Callable[[], AbstractContextManager[Any]]) 
                 return super()._call_function(*args, **kwargs)
 
     higher_order_ops._hop_name_to_variable_class[name] = Variable
+
+
+def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, which costs several microseconds even where no compiled function is running."""
+    disabled, current_callback = torch.compiler.disable(function), torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+    def call(*arguments: Any) -> Any:
+        if is_dynamo_compiling() or current_callback() is not None:
+            return disabled(*arguments)
+        return function(*arguments)
+
+    skip_code(call.__code__)
+    return call
 
 
 def decompositions(extra: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
@@ -130,7 +147,7 @@ def under_torch_func() -> bool:
 
 def transforms_autograd() -> bool:
     """Whether forward-mode differentiation, `torch.func` or `torch.jit.trace` is at work. None needs grad mode."""
-    return in_forward_mode() or under_torch_func() or torch._C._is_tracing()
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
 
 
 def may_autocast() -> bool:
@@ -138,8 +155,8 @@ def may_autocast() -> bool:
     return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
 
 
-def any_requires_grad(*tensors: torch.Tensor | None) -> bool:
-    return bool(torch._C._any_requires_grad(*tensors))
+def needs_autograd(tensors: Iterable[torch.Tensor | None]) -> bool:
+    return (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)) or transforms_autograd()
 
 
 def reaches_the_device_next(keys: Any) -> bool:
@@ -154,10 +171,16 @@ def below_autograd(op: Any, keys: Any, arguments: Iterable[Any]) -> Any:
 
 @functools.cache
 def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
-    """Of a shape, strides and a dtype. A GPU's is the one that Inductor's code uses, and takes the current device."""
-    if device.type == "cuda":
-        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    """Of a shape, strides and a dtype. Inductor's code uses these too. A GPU's takes the current device."""
+    guards: Any = torch._C._dynamo.guards
+    if device.type in ("cuda", "cpu"):
+        return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def may_allocate_for_a_graph(stream: int) -> bool:
+    """Inductor warms a CUDA graph up on a stream of its own, in the graph's memory, where nothing may stay behind."""
+    return stream != 0 and "torch._inductor.cudagraph_trees" in sys.modules
 
 
 def assert_on_device(holds: torch.Tensor, message: str) -> None:
@@ -167,7 +190,12 @@ def assert_on_device(holds: torch.Tensor, message: str) -> None:
 
 def current_stream(device_index: int) -> int:
     """Its handle, without the cost of making a `torch.cuda.Stream`."""
-    return int(torch._C._cuda_getCurrentRawStream(device_index))
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def current_device() -> int:
+    """Once there is a tensor on a GPU."""
+    return torch._C._cuda_getDevice()
 
 
 def is_being_traced(argument: Any) -> bool:

@@ -29,7 +29,7 @@ SLOWEST = (
     "test_second_process_compiles_nothing",
 )
 
-NEED_TRITON = ["test_first_call.py", "test_gpu.py", "test_hopper_registers.py", "test_offline_compilation.py"]
+NEED_TRITON = [f"test_{name}.py" for name in ("first_call", "gpu", "hopper_registers", "offline_compilation", "plans")]
 collect_ignore = [] if has_triton() else NEED_TRITON
 
 

@@ -1,6 +1,5 @@
 """A first forward compiles its own kernels and the backward's in threads, and leaves none to their launches."""
 
-import contextlib
 import threading
 import warnings
 
@@ -10,7 +9,7 @@ import triton
 
 import flexattn
 from flexattn import flex_attention, flex_attention_varlen
-from flexattn.runtime import execution, launcher, rehearsal
+from flexattn.runtime import execution, launcher, launches
 from tests import offline
 from tests.judge import causal
 
@@ -32,11 +31,6 @@ def inputs(device):
     return [torch.randn(2, heads, 512, 64, device=device).half().requires_grad_() for heads in (4, 2, 2)]
 
 
-@pytest.fixture(autouse=True)
-def nothing_rehearsed(monkeypatch):
-    monkeypatch.setattr(rehearsal, "_rehearsed", set())
-
-
 @pytest.fixture
 def compiled(monkeypatch):
     """The names of the kernels that are compiled or read from the disk, by whether that happens ahead."""
@@ -48,48 +42,55 @@ def compiled(monkeypatch):
     return names
 
 
-@contextlib.contextmanager
-def rehearsing_on_cpu(monkeypatch, backend):
-    forward = execution.forward
-    monkeypatch.setattr(execution, "forward", lambda call: rehearsal.compile_ahead(call) or forward(call))
-    with offline.compiling("sm90", backend):
-        yield
-
-
-def assert_nothing_left(compiled):
-    assert {"forward", "backward"} <= {word for name in compiled[True] for word in name.split("_")}
-    assert [name for name in compiled[False] if "classify" not in name] == []
-
-
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("error:flexattn. compiling kernels one at a time")
+@pytest.mark.filterwarnings("error:flexattn. compiling the backward")
 @pytest.mark.parametrize("attention", [with_learnable_bias, packed_with_sink])
 def test_launches_find_their_kernels(name, attention, compiled):
     given, filters = inputs("cuda"), warnings.filters.copy()
     out = attention(*given)
     assert warnings.filters == filters
+    ahead = list(compiled[True])
     out.backward(torch.ones_like(out))
-    assert_nothing_left(compiled)
+    assert {"forward", "backward"} <= {word for name in ahead for word in name.split("_")}
+    assert compiled == {True: ahead, False: []}
 
 
-@pytest.mark.offline
+@pytest.fixture
+def asked(monkeypatch):
+    """For each new plan: its own launches and the foreseen ones, as Triton would tell their kernels apart."""
+
+    def kind(argument):
+        example = launches._example(argument)
+        if isinstance(example, torch.Tensor):
+            return example.dtype, example.data_ptr() % 16
+        return example if isinstance(example, int) else getattr(example, "block_shape", None)
+
+    def note(*lists):
+        plans.append([[(one.kernel, one.options, [*map(kind, one.arguments)]) for one in own] for own in lists[:2]])
+
+    plans = []
+    monkeypatch.setattr(launches, "compiles_ahead", lambda device: True)
+    monkeypatch.setattr(launches, "compile_all", note)
+    monkeypatch.setattr(launches, "run", lambda *_: None)
+    return plans
+
+
 @pytest.mark.parametrize(("backend_name", "attention"), [("HOPPER", packed_with_sink), ("TRITON", with_learnable_bias)])
-def test_launches_would_find_their_kernels(backend_name, attention, compiled, monkeypatch):
-    with rehearsing_on_cpu(monkeypatch, backend_name):
+def test_a_forward_foresees_the_backwards_launches(backend_name, attention, asked):
+    with offline.pretending("sm90", backend_name):
         out = attention(*inputs("cpu"))
         out.backward(torch.ones_like(out))
-    assert_nothing_left(compiled)
+    (_, foreseen), (backward, _) = asked[-2:]
+    assert len(backward) > 3 and foreseen == backward
 
 
-def test_a_failure_to_look_ahead_is_told_once_and_the_call_goes_on(monkeypatch):
-    def fail(call):
-        raise NotImplementedError("no meta kernel")
+def test_a_failure_to_look_ahead_is_told_once_and_the_call_goes_on(monkeypatch, asked):
+    def fail(*_):
+        raise NotImplementedError("no such step")
 
-    launched = []
-    monkeypatch.setattr(rehearsal, "_without_values", fail)
-    with rehearsing_on_cpu(monkeypatch, "TRITON"), pytest.warns(flexattn.PerformanceWarning, match="no meta") as told:
-        monkeypatch.setattr(launcher.Template, "launch", lambda template, *_, **__: launched.append(template))
-        for _ in range(2):
-            flex_attention(*inputs("cpu"), enable_gqa=True)
+    monkeypatch.setattr(execution, "plan_backward", fail)
+    with offline.pretending("sm90", "TRITON"), pytest.warns(flexattn.PerformanceWarning, match="no such step") as told:
+        for dtype in (torch.float16, torch.bfloat16):
+            flex_attention(*(tensor.to(dtype) for tensor in inputs("cpu")), enable_gqa=True)
     assert len(told) == 1
-    assert len(launched) == 2
+    assert [(len(own), len(foreseen)) for own, foreseen in asked] == [(1, 0)] * 2

@@ -12,13 +12,14 @@ from torch.autograd import forward_ad
 
 from flexattn import BlockMask, and_masks, flex_attention, masks, mods, reference
 from flexattn.compiler.target import interpreting
-from flexattn.runtime.launcher import Template
+from flexattn.runtime import plans
+from flexattn.runtime.script import Script
+from flexattn.sparsity import work_lists
 from flexattn.tracing.recorder import Recorder
 from tests.judge import assert_near, causal, check, on
 from tests.packed import check_packed, make_batch
 from tests.test_mask_analysis import brute_force
 
-pytestmark = pytest.mark.filterwarnings("error:.*longer on the host:flexattn.PerformanceWarning")
 CPU = on("cpu")
 WINDOW = 3
 
@@ -28,16 +29,15 @@ def spying(owner, name):
 
 
 def check_repeatedly(make_qkv, *args, **keywords):
-    """Returns whether the last call traced its mods, and whether it worked out its launches."""
-    for _ in range(3):
-        check(make_qkv(), *args, **keywords)
+    """Returns whether the last call traced its mods, and whether it wrote a plan."""
+    check(make_qkv(), *args, **keywords)
     return checked_work(lambda: check(make_qkv(), *args, **keywords))
 
 
 def checked_work(action):
-    with spying(Recorder, "finish") as traces, spying(Template, "launch") as launches:
+    with spying(Recorder, "finish") as traces, spying(Script, "finish") as planning:
         action()
-    return traces.called, launches.called
+    return traces.called, planning.called
 
 
 def test_a_later_call_only_repeats_the_launches(backend):
@@ -52,8 +52,7 @@ def test_a_later_call_only_repeats_the_launches(backend):
 def test_repeated_launches_read_new_offsets(backend):
     step = lambda lengths: check_packed(make_batch(backend, lengths, heads=(1, 1)))
     step([9, 11])
-    step([20, 0])
-    assert checked_work(lambda: step([3, 17])) == (True, False)
+    assert checked_work(lambda: step([20, 0])) == checked_work(lambda: step([3, 17])) == (False, False)
 
 
 def test_a_mask_that_is_built_again_reads_new_tensors_numbers_and_sizes(backend):
@@ -63,7 +62,7 @@ def test_a_mask_that_is_built_again_reads_new_tensors_numbers_and_sizes(backend)
         mask = backend.mask(mod_on(ids.to(backend.device)), length, 48, BLOCK_SIZE=16, **keywords)
         assert torch.equal(mask._states.cpu(), brute_force(mod_on(ids), (1, 1, length, 48), (16, 16), **keywords))
 
-    assert [checked_work(build) for _ in range(3)][-1] == (False, False)
+    assert [checked_work(build) for _ in range(2)] == [(True, True), (False, False)]
     assert not checked_work(lambda: build(length=20))[0]
     build(length=20)
     build(length=20, align="bottom_right")
@@ -115,7 +114,7 @@ def test_repeated_calls_on_other_streams_and_in_graphs(name):
         qkv, graph = gpu.qkv(1, 2, 300), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         out = flex_attention(*qkv, block_mask=mask)
-    mask._plans.clear()
+    work_lists._kept.clear()
     torch.cuda.empty_cache()
     graph.replay()
     assert_near(out, reference.flex_attention(*qkv, block_mask=mask), 2e-3, 0, "out")
@@ -128,6 +127,7 @@ def test_repeated_calls_through_the_launcher_of_later_tritons(monkeypatch):
     mask = gpu.mask(causal, 300)
     check(gpu.qkv(1, 2, 300), block_mask=mask)  # compiles under the true version
     monkeypatch.setattr("triton.__version__", "3.8.0")
+    plans.plans_for.cache_clear()
     assert check_repeatedly(lambda: gpu.qkv(1, 2, 300), block_mask=mask) == (False, False)
 
 
@@ -136,9 +136,9 @@ def test_repeated_calls_follow_the_switches(monkeypatch):
     gpu = on("cuda")
     qkv, bias = gpu.qkv(1, 2, 300), gpu.learnable(300)
     step = lambda: check(qkv, lambda s, b, h, q, kv: s + bias[kv], learnable=[bias])
-    assert [checked_work(step)[1] for _ in range(4)][-1] is False
+    assert [checked_work(step)[1] for _ in range(2)] == [True, False]
     monkeypatch.setenv("FLEXATTN_BACKEND", "TRITON")
-    assert [checked_work(step)[1] for _ in range(3)] == [True, True, False]
+    assert [checked_work(step)[1] for _ in range(2)] == [True, False]
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         assert checked_work(step)[1]
@@ -182,7 +182,18 @@ def test_a_new_function_of_the_same_code_is_not_traced():
         slopes, ids = CPU.learnable(2), torch.randint(2, (8,))
         check(small(), mods.alibi(slopes), mask_mod=and_masks(causal, masks.documents(ids)), learnable=[slopes])
 
-    assert [checked_work(step)[0] for _ in range(4)] == [True, True, False, False]
+    assert [checked_work(step)[0] for _ in range(3)] == [True, False, False]
+
+
+def test_a_partial_is_traced_only_when_its_arguments_change():
+    def window(slopes, s, b, h, q, kv, *, width):
+        return s + slopes[h] * (q - kv).clamp(max=width)
+
+    def step(width):
+        slopes = CPU.learnable(2)
+        return checked_work(lambda: check(small(), functools.partial(window, slopes, width=width), learnable=[slopes]))
+
+    assert [step(width)[0] for width in (3, 3, 1, 3)] == [True, False, True, False]
 
 
 def test_changed_numbers_are_seen(monkeypatch):

@@ -21,7 +21,7 @@ def backend(request, monkeypatch):
     """These sequences are short, so HOPPER has to be told to take its wide tiles too."""
     monkeypatch.setenv("FLEXATTN_BACKEND", request.param.name)
     if request.param is WIDE.values[0]:
-        monkeypatch.setattr("flexattn.templates.hopper.backend._SHORT_SEQUENCE", 0)
+        monkeypatch.setattr("flexattn.templates.hopper.tiles._SHORT_SEQUENCE", 0)
     return request.param
 
 

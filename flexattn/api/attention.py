@@ -77,6 +77,8 @@ def flex_attention(
         score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, deterministic
     )
     body, tensors = prepare(query, key, value, keywords)
+    if type(query) is Tensor:
+        return _requested(run_mods(body, *tensors), return_lse, return_aux)
     if is_dtensor(query):
         from flexattn.distributed.sharded import attend_sharded  # some builds of PyTorch cannot import it
 

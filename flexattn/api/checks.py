@@ -1,10 +1,11 @@
 """Checks of the public functions' arguments. None reads a tensor's values."""
 
-import operator
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 
+from flexattn.runtime import operand_checks
 from flexattn.runtime.collectives import is_dtensor
 from flexattn.sparsity import states
 from flexattn.sparsity.base_mask import unassigned_mask_mod
@@ -12,22 +13,18 @@ from flexattn.sparsity.block_mask import BlockMask
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.varlen_mask import VarlenBlockMask
 
-MAX_HEAD_DIM = 512
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-def are_ordinary(query: Any, key: Any, value: Any, ndim: int) -> bool:
-    """A quick test that they are plain tensors which pass `check_tensors`."""
-    for tensor in (query, key, value):
-        if (
-            type(tensor) is not torch.Tensor
-            or tensor.is_nested
-            or tensor.layout != torch.strided
-            or tensor.ndim != ndim
-        ):
-            return False
-    return query.device == key.device == value.device and tuple(key.shape)[:-1] == tuple(value.shape)[:-1]
+def are_usual(query: Any, key: Any, value: Any, ndim: int) -> bool:
+    """Whether they are plain tensors that need no cast. What else there is to check can then wait for the planner."""
+    if not type(query) is type(key) is type(value) is torch.Tensor or query.is_meta:
+        return False
+    if query.is_nested or key.is_nested or value.is_nested or not query.ndim == key.ndim == value.ndim == ndim:
+        return False
+    same = query.layout is key.layout is value.layout is torch.strided and query.dtype is key.dtype is value.dtype
+    return same and query.dtype in _DTYPES
 
 
 def check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dimensions: tuple[str, ...]) -> None:
@@ -52,8 +49,7 @@ def _check_tensor(name: str, tensor: torch.Tensor, dimensions: tuple[str, ...], 
     if tensor.ndim != len(dimensions):
         shape = f"({', '.join(dimensions)}{',' * (len(dimensions) == 1)})"
         raise ValueError(f"{name} must be {shape}, but its shape is {tuple(tensor.shape)}")
-    if tensor.device != query.device:
-        raise ValueError(f"query is on {query.device} and {name} on {tensor.device}; move them to one device")
+    operand_checks.check_device(name, tensor, query)
 
 
 def _check_pair(
@@ -61,11 +57,7 @@ def _check_pair(
 ) -> None:
     _check_tensor(names[0], key, dimensions, query)
     _check_tensor(names[1], value, dimensions, query)
-    if key.shape[:-1] != value.shape[:-1]:
-        raise ValueError(
-            f"{names[0]} is {tuple(key.shape)} and {names[1]} is {tuple(value.shape)}; "
-            f"their {', '.join(dimensions[:-2])} and {dimensions[-2]} must agree"
-        )
+    operand_checks.check_alike(names, key, value, dimensions)
 
 
 def check_sharded_alike(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
@@ -108,8 +100,6 @@ def check_cache_scale(name: str, scale: torch.Tensor | float, query: torch.Tenso
 def check_dtypes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
     if query.dtype not in _DTYPES:
         raise ValueError(f"query is {query.dtype}, but must be bfloat16, float16, float32 or float64")
-    if query.dtype == key.dtype == value.dtype:
-        return
     for name, tensor in (("key", key), ("value", value)):
         if tensor.dtype in FLOAT8:
             if tensor.requires_grad and torch.is_grad_enabled():
@@ -118,22 +108,9 @@ def check_dtypes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) ->
             raise ValueError(f"query is {query.dtype} and {name} is {tensor.dtype}; cast them to one dtype")
 
 
-def check_shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool, paged: bool) -> None:
-    (batch, heads, q_len, dim), (kv_batch, kv_heads, kv_len, key_dim) = query.shape, key.shape
-    if key_dim != dim:
-        raise ValueError(f"query has head dim {dim} and key has {key_dim}; they must agree")
-    for name, size in (("query", dim), ("value", value.shape[3])):
-        if not 1 <= operator.index(size) <= MAX_HEAD_DIM:  # `index` also has Dynamo compile for this size
-            raise ValueError(f"{name} has head dim {size}, but head dims run from 1 to {MAX_HEAD_DIM}")
-    if not paged and kv_batch != batch and kv_batch != 1:
-        raise ValueError(f"query has batch size {batch} and key has {kv_batch}; key's must be the same or 1")
-    if kv_heads != heads and not enable_gqa:
+def check_grouping(heads: int, kv_heads: int, enable_gqa: bool) -> None:
+    if not enable_gqa and kv_heads != heads:
         raise ValueError(f"query has {heads} heads and key has {kv_heads}; for grouped queries pass enable_gqa=True")
-    if kv_heads != heads and (kv_heads == 0 or heads % kv_heads != 0):
-        raise ValueError(f"query has {heads} heads, which must be a multiple of key's {kv_heads}")
-    if isinstance(q_len, int) and isinstance(kv_len, int) and not torch.compiler.is_compiling():
-        if q_len > 2**30 or kv_len > 2**30:
-            raise ValueError(f"the lengths are {q_len} and {kv_len}, but positions are int32: at most 2**30")
 
 
 def check_align(align: str | None) -> None:
@@ -148,25 +125,25 @@ def check_mask(
     align: str | None,
     offsets: Offsets | None,
 ) -> None:
-    lengths = (query.shape[2], key.shape[2])
-    mask._settle()
+    """It must have been settled."""
+    shape, blocks = query.shape, mask._tensors()[0]
+    lengths, own_shape = (shape[2], key.shape[2]), blocks.shape
     if isinstance(mask, VarlenBlockMask):
         _check_varlen_mask(mask, lengths, offsets)
     elif offsets is None:
-        _check_dense_mask(mask, lengths)
+        _check_dense_mask(mask, lengths, own_shape)
     else:
         raise TypeError("a packed or jagged batch needs a block_mask from create_varlen_block_mask, or a mask_mod")
     if align is not None and mask.align is not None and align != mask.align:
         raise ValueError(f"align is {align!r}, but block_mask was built with {mask.align!r}; give both the same")
-    blocks = mask._tensors()[0]
     if blocks.device != query.device:
         raise ValueError(
             f"query is on {query.device} and block_mask on {blocks.device}; use block_mask.to(query.device)"
         )
-    batch, heads = (1, 1, *blocks.shape[:3])[-3:-1]
-    if (batch != 1 and batch != query.shape[0]) or (heads != 1 and heads != query.shape[1]):
+    batch, heads = (own_shape[0], own_shape[1]) if len(own_shape) > 2 else (1, 1, *own_shape)[-3:-1]
+    if (batch != 1 and batch != shape[0]) or (heads != 1 and heads != shape[1]):
         raise ValueError(
-            f"block_mask has batch size and heads {(batch, heads)}, but query has {tuple(query.shape[:2])}; "
+            f"block_mask has batch size and heads {(batch, heads)}, but query has {tuple(shape[:2])}; "
             "each must be the same or 1"
         )
 
@@ -178,15 +155,16 @@ def _refuse_lengths(mask: BlockMask | VarlenBlockMask, lengths: tuple[int, int])
     )
 
 
-def _check_dense_mask(mask: BlockMask, lengths: tuple[int, int]) -> None:
-    if mask.mask_mod is unassigned_mask_mod:
+def _check_dense_mask(mask: BlockMask, lengths: tuple[int, int], own_shape: Sequence[int]) -> None:
+    """`own_shape` is that of the states, or of the first counts."""
+    if mask._mask_mod is unassigned_mask_mod:
         unassigned_mask_mod()
-    if mask.seq_lengths[0] != lengths[0] or mask.seq_lengths[1] != lengths[1]:
+    if mask._seq_lengths[0] != lengths[0] or mask._seq_lengths[1] != lengths[1]:
         _refuse_lengths(mask, lengths)
     if mask._states is None:
         states.check_shapes(mask._lists)
-    rows, columns = mask._rows_shape()[-1], states.count_blocks(lengths[1], mask.BLOCK_SIZE[1])
-    if rows * mask.BLOCK_SIZE[0] < lengths[0] or (mask._states is not None and mask._states.shape[3] < columns):
+    rows, columns = own_shape[-1 if mask._states is None else 2], states.count_blocks(lengths[1], mask.BLOCK_SIZE[1])
+    if rows * mask.BLOCK_SIZE[0] < lengths[0] or (mask._states is not None and own_shape[3] < columns):
         raise ValueError(
             f"block_mask has too few blocks of size {mask.BLOCK_SIZE} for lengths {lengths}: it has {rows} rows of them"
         )

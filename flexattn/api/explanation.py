@@ -13,7 +13,7 @@ from flexattn.compiler.binding import CallMods
 from flexattn.compiler.codegen import Kernel, ModSource
 from flexattn.compiler.target import Target, target_of
 from flexattn.compiler.writer import reads_a_tile
-from flexattn.runtime import selection
+from flexattn.runtime import operand_checks, selection
 from flexattn.runtime.environment import environment_of
 from flexattn.runtime.execution import problem_of
 from flexattn.runtime.steps import Immediate
@@ -62,6 +62,7 @@ def explain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: 
     checks.refuse_dtensors("explain", query, key, value)
     with torch.random.fork_rng([query.device] if getattr(query, "is_cuda", False) else []):  # dropout draws seeds
         body, tensors = _prepare(query, key, value, *args, **kwargs)
+    operand_checks.check(*tensors, paged=False)
     body.builds = None  # the mask is to keep nothing
     spec, operands = body.call(*tensors)
     mods, environment = spec.mods(operands), environment_of(query.device, operands.query.dtype)

@@ -9,7 +9,7 @@ import torch
 from flexattn import torch_private
 from flexattn.api import checks, jagged
 from flexattn.inductor import negation
-from flexattn.runtime import calls, dropout, options, tangents
+from flexattn.runtime import calls, dropout, operand_checks, options, tangents
 from flexattn.runtime.calls import Request
 from flexattn.runtime.execution import accumulation_dtype
 from flexattn.runtime.spec import Extras, Operands, Spec, flat_layout
@@ -80,22 +80,42 @@ _NO_EXTRAS = Extras()
 
 def prepare(query: Tensor, key: Tensor, value: Tensor, keywords: Keywords) -> Prepared:
     """For `flex_attention`."""
-    if not checks.are_ordinary(query, key, value, 4):
+    if _needs_a_closer_look(query, key, value, 4):
         if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in (query, key, value)):
             return prepare_varlen(*jagged.unpack(query, key, value), keywords)
         checks.check_tensors(query, key, value, ("batch", "heads", "length", "head dim"))
         checks.check_sharded_alike(query, key, value)
-    return _prepare(query, key, value, None, None, keywords)
+        query, key, value = _cast_and_checked(query, key, value)
+    return _prepare(query, key, value, None, _NO_EXTRAS, keywords)
 
 
 def prepare_varlen(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, keywords: Keywords) -> Prepared:
     """The tensors become one batch entry that holds all the tokens."""
-    if not checks.are_ordinary(query, key, value, 3):
+    is_unusual = _needs_a_closer_look(query, key, value, 3)
+    if is_unusual or key.shape[:2] != value.shape[:2]:
         checks.check_tensors(query, key, value, ("tokens", "heads", "head dim"))
         checks.refuse_dtensors("a packed batch", query, key, value)
     packed.check_shapes(offsets, query.device)
     query, key, value = [tensor.unsqueeze(0).transpose(1, 2) for tensor in (query, key, value)]
-    return _prepare(query, key, value, offsets, None, keywords)
+    if is_unusual:
+        query, key, value = _cast_and_checked(query, key, value)
+    return _prepare(query, key, value, offsets, _NO_EXTRAS, keywords)
+
+
+def _needs_a_closer_look(query: Tensor, key: Tensor, value: Tensor, ndim: int) -> bool:
+    return (
+        torch.compiler.is_compiling() or torch_private.may_autocast() or not checks.are_usual(query, key, value, ndim)
+    )
+
+
+def _cast_and_checked(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, value = autocast(query), autocast(key), autocast(value)
+    checks.check_dtypes(query, key, value)
+    operand_checks.check_shapes(query, key, value, paged=False)
+    tangents.refuse_in_dynamo()
+    if key.dtype != query.dtype or value.dtype != query.dtype:  # float8
+        key, value = key.to(query.dtype), value.to(query.dtype)
+    return query, key, value
 
 
 def prepare_paged(
@@ -116,7 +136,14 @@ def prepare_paged(
         packed.check_shapes(offsets, query.device)
         query = query.unsqueeze(0).transpose(1, 2)
     pages.check_shapes(caches[0], page_table, kv_lens, query.shape[0] if offsets is None else offsets.sequences)
-    key, value = (cache.transpose(1, 2) for cache in caches)
+    key, value = caches[0].transpose(1, 2), caches[1].transpose(1, 2)
+    if torch.compiler.is_compiling() or torch_private.may_autocast():
+        # A cache is never copied: the kernel converts what it reads.
+        checks.check_dtypes(query, autocast(key[:0]), autocast(value[:0]))
+        tangents.refuse_in_dynamo()
+    else:
+        checks.check_dtypes(query, key, value)
+    operand_checks.check_shapes(query, key, value, paged=True)
     k_scale = _for_each_head("k_scale", scales[0], query, key.shape[1])
     v_scale = _for_each_head("v_scale", scales[1], query, key.shape[1])
     extras = Extras(None, None, page_table, kv_lens, k_scale, v_scale)
@@ -134,43 +161,33 @@ def _for_each_head(name: str, scale: Tensor | float | None, query: Tensor, heads
 
 
 def _prepare(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Offsets | None, paging: Extras | None, keywords: Keywords
+    query: Tensor, key: Tensor, value: Tensor, offsets: Offsets | None, paging: Extras, keywords: Keywords
 ) -> Prepared:
     score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, repeatable = keywords
-    is_compiling, dtype = torch.compiler.is_compiling(), query.dtype
-    if not is_compiling and not torch_private.may_autocast():
-        checks.check_dtypes(query, key, value)
-    elif paging is None:
-        query, key, value = autocast(query), autocast(key), autocast(value)
-        checks.check_dtypes(query, key, value)
-        dtype = query.dtype
-    else:  # a cache is never copied: the kernel converts what it reads
-        checks.check_dtypes(query, autocast(key[:0]), autocast(value[:0]))
-    checks.check_shapes(query, key, value, enable_gqa, paging is not None)
+    shape = query.shape
+    checks.check_grouping(shape[1], key.shape[1], enable_gqa)
     checks.check_align(align)
-    if is_compiling:
-        tangents.refuse_in_dynamo()
     if block_mask is not None and mask_mod is not None:
         raise ValueError("block_mask and mask_mod were both given; pass one, or combine the mods with and_masks")
     mask: BlockMask | VarlenBlockMask | None = None
     if block_mask is not None:
         mask = block_mask if isinstance(block_mask, VarlenBlockMask) else adopt(block_mask)
+        mask._settle()
         checks.check_mask(mask, query, key, align, offsets)
-        mask = mask._for_call(query.shape[:2])
-        mask_mod = mask.mask_mod
+        mask = mask._as_settled(query)
+        mask_mod = mask._mask_mod
     if scale is None:
-        scale = operator.index(query.shape[3]) ** -0.5
+        scale = (operator.index(shape[3]) or 1) ** -0.5
     elif isinstance(scale, (str, Tensor)):
         raise TypeError(f"scale must be a number, not a {type(scale).__name__}; multiply by a tensor in score_mod")
     encoded_options, prescale = options.encode(kernel_options, repeatable)
     if prescale:
         query, scale = query * scale, 1.0
-    if paging is None and (key.dtype != dtype or value.dtype != dtype):  # float8
-        key, value = key.to(dtype), value.to(dtype)
-    extras = _extras(query, offsets, _NO_EXTRAS if paging is None else paging, sink, dropout_p)
+    is_bare = sink is None and type(dropout_p) is float and dropout_p == 0
+    extras = paging if is_bare else _extras(query, offsets, paging, sink, dropout_p)
     request = Request(_masking(mask, align), mask_mod is not None, encoded_options, offsets, extras)
     body = AttentionBody(score_mod, mask_mod, scale, request)
-    if mask is not None and not is_compiling:
+    if mask is not None and not torch.compiler.is_compiling():
         body.builds = mask._kept_builds()
     return body, (query, key, value)
 
@@ -185,8 +202,6 @@ def _masking(mask: BlockMask | VarlenBlockMask | None, align: str | None) -> Mas
 
 def _extras(query: Tensor, offsets: Offsets | None, paging: Extras, sink: Tensor | None, dropout_p: float) -> Extras:
     checks.check_dropout(dropout_p)
-    if sink is None and dropout_p == 0:
-        return paging
     seeds = None
     if sink is not None:
         checks.check_sink(sink, query)

@@ -82,6 +82,7 @@ def cut_models_mask(model: ModelMask, starts: Tensor) -> BlockMask:
 
 def cut_users_mask(mask: BlockMask, starts: Tensor, query: Tensor, key: Tensor) -> BlockMask:
     """Its blocks still count, whatever its mod says."""
+    mask._settle()
     checks.check_mask(mask, query, key, None, None)
     same, own_mod, size = same_sequence(starts), mask.mask_mod, mask.BLOCK_SIZE
     if mask._is_its_mod():

@@ -57,6 +57,10 @@ def _build_mask(
         return attention_mask
     if allow_is_bidirectional_skip and attention_mask is None and local_size is None:
         return None
+    is_one_token = q_length == 1 and isinstance(q_offset, int) and isinstance(kv_offset, int)
+    if allow_is_causal_skip and attention_mask is None and local_size is None and is_one_token:
+        if kv_offset + kv_length == q_offset + 1:  # it sees every key
+            return None
     # A static cache counts its tokens in a tensor, which it advances before the first layer attends.
     first_q, first_kv = (first.clone() if isinstance(first, Tensor) else first for first in (q_offset, kv_offset))
 

@@ -17,7 +17,7 @@ Tensor = torch.Tensor
 #: Of a spec, its operands, and whether a backward is to follow
 Forward = Callable[[Spec, Operands, bool], Sequence[Tensor]]
 
-_backward = torch.compiler.disable(execution.backward)  # after a graph break, Dynamo must not compile a plan
+_backward = torch_private.outside_dynamo(execution.backward)  # after a graph break, Dynamo must not compile a plan
 
 
 def are_plain(tensors: Sequence[Tensor | None]) -> bool:
@@ -28,10 +28,11 @@ def are_plain(tensors: Sequence[Tensor | None]) -> bool:
     return not torch_private.dispatch_is_watched() and not torch.compiler.is_compiling()
 
 
-def differentiated(forward: Forward, spec: Spec, operands: Operands) -> Sequence[Tensor]:
-    inputs = operands.differentiable()
-    learns = torch.is_grad_enabled() and torch_private.any_requires_grad(*inputs)
-    if learns or torch_private.transforms_autograd():
+def differentiated(
+    forward: Forward, spec: Spec, operands: Operands, inputs: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    """`inputs` are the operands' `differentiable` ones."""
+    if torch_private.needs_autograd(inputs):
         return _Attention.apply((forward, spec, operands), *inputs)
     return forward(spec, operands, False)
 

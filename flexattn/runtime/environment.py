@@ -17,11 +17,6 @@ class Environment(NamedTuple):
     tf32: bool  # the call is in float32, and PyTorch's products may round their inputs
     packaged: bool = False  # AOTInductor is compiling the call
 
-    def needs_switch(self) -> bool:
-        """Whether its steps must run `on_device`."""
-        is_elsewhere = self.kind == "cuda" and self.device.index != torch.cuda.current_device()
-        return is_elsewhere or torch.is_autocast_enabled(self.kind)
-
 
 def environment_of(device: torch.device, dtype: torch.dtype | None = None) -> Environment:
     """`device` is a tensor's, and so has its index."""

@@ -7,9 +7,9 @@ import torch
 
 from flexattn.compiler import lowering
 from flexattn.compiler.target import on_device
-from flexattn.runtime import options, plans, selection, value_checks
+from flexattn.runtime import operand_checks, options, plans, selection, value_checks
 from flexattn.runtime.environment import Environment, environment_of
-from flexattn.runtime.spec import LISTS, MAP, NO_BLOCKS, Operands, Spec
+from flexattn.runtime.spec import LISTS, MAP, NO_BLOCKS, PAGED, Operands, Spec
 from flexattn.runtime.steps import Immediate, Steps
 from flexattn.sparsity import states
 from flexattn.sparsity.states import count_blocks
@@ -81,6 +81,7 @@ def _is_empty(operands: Operands) -> bool:
 
 
 def plan_forward(steps: Steps, spec: Spec, environment: Environment, operands: Operands) -> tuple[Tensor, ...]:
+    operand_checks.check(*operands[:3], paged=spec.layout == PAGED)
     choice, results = selection.for_call(spec, environment, operands), empty_results(steps, operands)
     is_empty = _is_empty(operands)
     if choice.name == "TORCH" or environment.debugging:
@@ -177,6 +178,7 @@ def empty_weights(query: Tensor, key: Tensor, heads: Tensor, rows: Tensor) -> Te
 
 
 def weights(spec: Spec, operands: Operands, heads: Tensor, rows: Tensor) -> Tensor:
+    operand_checks.check(*operands[:3], paged=False)
     value_checks.check(spec, operands)
     result = empty_weights(operands.query, operands.key, heads, rows).zero_()
     if result.numel():

@@ -95,18 +95,28 @@ def spell(launch: Launch, script: "Script") -> str:
         ]
         start = script.spell_all("{}({}, {}, ", run, launch.kernel, launch.programs)
         return f"{start}[{', '.join(arguments)}], {script.spell(launch.options)})"
+    _assume_same_widths(script, [x for x in launch.arguments if isinstance(x, Number) and isinstance(x.example, int)])
     for parameter, argument in zip(launch.kernel.params, launch.arguments, strict=True):
-        _assume_same_kernel(script, argument, is_specialised=not parameter.do_not_specialize)
+        if not parameter.do_not_specialize:
+            _assume_same_alignment(argument)
     return triton_private.spell_direct_launch(launch.compiled, launch.programs, launch.arguments, script.spell)
 
 
-def _assume_same_kernel(script: "Script", argument: Any, is_specialised: bool) -> None:
-    """Triton compiles for an int's width. Unless told not to, it also does for a 1, and for multiples of 16."""
-    if isinstance(argument, Buffer) and is_specialised:
+def _assume_same_widths(script: "Script", ints: list[Number]) -> None:
+    """Triton compiles for an int's width."""
+    small = {number.name: number for number in ints if 0 <= number.example < 2**31}
+    if small:
+        script.assume(False, f"({' | '.join(small)}) >> 31")
+    for number in ints:
+        if number.name not in small and not script.assume(
+            number.example >> 31 in (0, -1), "{} >> 31 in (0, -1)", number
+        ):
+            script.assume(number.example < 2**63, "{} < 1 << 63", number)
+
+
+def _assume_same_alignment(argument: Any) -> None:
+    """Unless told not to, Triton also compiles for a 1, and for multiples of 16. To ask is to record a condition."""
+    if isinstance(argument, Buffer):
         bool(argument.misalignment)
-    elif isinstance(argument, Number) and isinstance(value := argument.example, int):
-        script.assume(-(2**31) <= value < 2**31, "-0x80000000 <= {} < 0x80000000", argument)
-        if not -(2**31) <= value < 2**31:
-            script.assume(value < 2**63, "{} < 0x8000000000000000", argument)
-        if is_specialised and argument != 1:
-            bool(argument & 15)
+    elif isinstance(argument, Number) and isinstance(argument.example, int) and argument != 1:
+        bool(argument & 15)

@@ -39,8 +39,8 @@ def _define(
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     op = getattr(torch.ops.flexattn, name).default
     # After a graph break, Dynamo must not compile these frames.
-    _library.impl(name, torch.compiler.disable(run), "CompositeExplicitAutograd")
-    _library.impl(name, torch.compiler.disable(differentiate), "Autograd", with_keyset=True)
+    _library.impl(name, torch_private.outside_dynamo(run), "CompositeExplicitAutograd")
+    _library.impl(name, torch_private.outside_dynamo(differentiate), "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_library)
     inlining.register(op, inline, _library)
     return op
@@ -48,9 +48,10 @@ def _define(
 
 def _differentiate_attention(keys: Any, *flat: Any) -> Sequence[Tensor]:
     tangents.refuse(*flat)
-    if torch_private.reaches_the_device_next(keys):
-        return autograd.differentiated(execution.forward, *nested_call(flat))
-    return autograd.differentiated(lambda *_: torch_private.below_autograd(_attention, keys, flat), *nested_call(flat))
+    (spec, operands), forward = nested_call(flat), execution.forward
+    if not torch_private.reaches_the_device_next(keys):
+        forward = lambda *_: torch_private.below_autograd(_attention, keys, flat)  # type: ignore[assignment]
+    return autograd.differentiated(forward, spec, operands, operands.differentiable())
 
 
 def _run_backward(*flat: Any) -> list[Tensor]:
@@ -122,8 +123,9 @@ _attention_weights = _define(
 
 def attention(spec: Spec, operands: Operands) -> Sequence[Tensor]:
     """The output, lse and maximum scores."""
-    if autograd.are_plain((*operands.differentiable(), operands.extras.k_scale, operands.extras.v_scale)):
-        return autograd.differentiated(execution.forward, spec, operands)[:3]
+    inputs, extras = operands.differentiable(), operands.extras
+    if autograd.are_plain(inputs if extras.page_table is None else (*inputs, extras.k_scale, extras.v_scale)):
+        return autograd.differentiated(execution.forward, spec, operands, inputs)[:3]
     return _attention(*flat_call(spec, operands))[:3]
 
 

@@ -21,7 +21,7 @@ class FlexKernelOptions(TypedDict, total=False):
     # These steer the decoding kernel.
     FORCE_USE_FLEX_ATTENTION: bool
     SPLIT_KV: int
-    # These steer that and the TRITON backend.
+    # These steer that and the TRITON backend. HOPPER takes the first four tile sizes.
     num_warps: int
     num_stages: int
     BLOCK_M: int
@@ -69,6 +69,8 @@ def backend_name(name: object, origin: str) -> str:
 
 def encode(kernel_options: Mapping[str, Any] | None, deterministic: bool | None) -> tuple[str, bool]:
     """The options as `key=value` words, and whether the query is to be scaled first."""
+    if kernel_options is None and deterministic is None:
+        return "", False
     words = [] if deterministic is None else [f"deterministic={int(bool(deterministic))}"]
     prescale = False
     for key, value in (kernel_options or {}).items():

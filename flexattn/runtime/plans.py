@@ -41,12 +41,11 @@ def run(
     operands: tuple[Any, ...],
     sequel: Sequel | None = None,
 ) -> Any:
-    device, stream = environment.device, 0
-    if environment.needs_switch():
-        with on_device(device):
+    index = environment.device.index if environment.kind == "cuda" else None
+    if (index is not None and index != torch_private.current_device()) or torch.is_autocast_enabled(environment.kind):
+        with on_device(environment.device):
             return run(planner, settings, environment, operands, sequel)
-    if environment.kind == "cuda":
-        stream = torch_private.current_stream(device.index)
+    stream = 0 if index is None else torch_private.current_stream(index)
     plans = plans_for(planner, settings, environment)
     for plan in plans:
         if (results := plan.run(operands, stream)) is not None:

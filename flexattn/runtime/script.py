@@ -58,7 +58,8 @@ class Script(Steps):
 
     def describe(self, operand: Any, name: str = "operands") -> Any:
         """Nested tuples and lists of tensors, numbers and None, as the planner is to see them."""
-        self.assume(operand is None, f"{name} is None")
+        if not isinstance(operand, (torch.Tensor, tuple, list)):  # to read one of these from None raises
+            self.assume(operand is None, f"{name} is None")
         if isinstance(operand, torch.Tensor):
             return self._describe_tensor(operand, name)
         if isinstance(operand, (tuple, list)):
@@ -82,7 +83,7 @@ class Script(Steps):
         return Buffer(self, name, address.name, tensor.dtype, tensor.device, *layout, has_no_gaps)
 
     def _unpack(self, source: str, count: int, is_condition: bool) -> tuple[str, ...]:
-        """Another count raises `ValueError`, which the plan takes for a failed condition."""
+        """Another count raises, which the plan takes for a failed condition."""
         names = tuple(self._fresh("n") for _ in range(count))
         if names or is_condition:
             self._head.append(_Line(f"[{', '.join(names)}] = {source}", () if is_condition else names))
@@ -125,7 +126,8 @@ class Script(Steps):
     def shared(self, states: Any, key: tuple[Any, ...], make: Callable[[], Lists]) -> Lists:
         outer, self._body = self._body, []
         lists: Any = make()
-        arguments = f"{states.name}, (stream, {states.address}, {self.spell((*states.shape, *states.strides, *key))})"
+        numbers = ", ".join(map(self.spell, (*states.shape, *states.strides, *key)))
+        arguments = f"{states.name}, (stream, ({states.address}, {numbers}))"
         outer.append(_Shared(arguments, self._body, tuple(buffer.name for buffer in lists)))
         self._body = outer
         return lists
@@ -161,7 +163,7 @@ class Script(Steps):
         last = f"return {self.spell(results)}"
         body, used = self._written(self._body, {*_NAME.findall(last)})
         head = list(_needed(self._head, used))[::-1]
-        lines = ["try:", *_indented(head), "except ValueError:", "    return", *body, last]
+        lines = ["try:", *_indented(head), "except (ValueError, TypeError, AttributeError):", "    return", *body, last]
         text = "\n".join(["def plan(operands, stream):", *_indented(lines), ""])
         self._is_finished = True
         # So that a traceback shows the plan's lines

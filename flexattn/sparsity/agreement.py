@@ -59,7 +59,7 @@ def _slices_needed(
     if not is_built and not any(masking.open):
         return [], True
     reads = (reads_b and offsets is None, reads_h)  # a packed batch is one entry
-    if not any(reads):
+    if not (reads[0] or reads_h):
         return [1, 1], bool(mask)
     slices = [size if read else 1 for size, read in zip(query.shape, reads, strict=False)]
     if len(mask) != (1 if offsets is None else 3):  # there are none, or the user's lists

@@ -87,9 +87,13 @@ class BaseMask:
         self._settle()
         return self._origin[0] != GIVEN[0] or (self._states is not None and any(self._open))
 
-    def _for_call(self: Mask, slices: Sequence[int] | None = None) -> Mask:
-        """What a call of this batch size and these heads is to use."""
+    def _for_call(self: Mask) -> Mask:
+        """What a call is to use."""
         self._settle()
+        return self._as_settled()
+
+    def _as_settled(self: Mask, query: torch.Tensor | None = None) -> Mask:
+        """Likewise, for this query's batch size and heads, right after `_settle`."""
         return self
 
     def _may_change(self) -> bool:

@@ -337,7 +337,7 @@ class BlockMask(storage.StorableMask):
 
     def _tensors(self) -> list[torch.Tensor]:
         """The states, or two or four lists."""
-        return [tensor for tensor in (self._states, *self._lists) if tensor is not None]
+        return [tensor for tensor in self._lists if tensor is not None] if self._states is None else [self._states]
 
     def _rows_shape(self) -> tuple[int, ...]:
         return tuple(self._tensors()[0].shape[:3])
@@ -422,11 +422,11 @@ class BlockMask(storage.StorableMask):
             require(_agree(listed.mT, self._own_states()), _DISAGREEMENT)
         self._handed_out = {"q": HandedOut(held.lists, listed, self._tensors())}
 
-    def _for_call(self, slices: Sequence[int] | None = None) -> BlockMask:
+    def _as_settled(self, query: torch.Tensor | None = None) -> BlockMask:
         """A graph cannot tell whether the lists that were read have been written to, so it finds out on the device."""
-        self._settle()
         if not self._handed_out or not cannot_look():
             return self
+        slices = None if query is None else query.shape[:2]
         if self._states is None:
             held = self._handed_out["q"]
             require(~held.differs() | _agree(held.listed().mT, self._own_states()), _DISAGREEMENT)

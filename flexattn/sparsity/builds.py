@@ -62,11 +62,11 @@ def origin_of(mods: Mods) -> Origin:
 
 
 def still_holds(origin: Origin, mods: Mods) -> bool:
-    """Whether that alone shows that the mask's own blocks are those of `mods`."""
-    if origin[0] in (FROZEN[0], UNSETTLED[0]):
+    """Whether that alone shows that the mask's own blocks are those of `mods`. Only a digest can equal a digest."""
+    digest, slots = _recipe(mods.program)
+    if origin[0] != digest:
         return origin[0] == FROZEN[0]
-    digest, ints = origin_of(mods)
-    return digest == origin[0] and all(map(operator.eq, ints, origin[1]))
+    return all(map(operator.eq, map(mods.ints.__getitem__, slots["int"]), origin[1]))
 
 
 def _stamp_of(mods: Mods) -> Stamp:

@@ -11,7 +11,7 @@ Lists = tuple[torch.Tensor | None, ...]
 
 
 def count_blocks(length: int, size: int) -> int:
-    return (length + size - 1) // size
+    return (length + (size - 1)) // size
 
 
 def stored(states: torch.Tensor) -> torch.Tensor:

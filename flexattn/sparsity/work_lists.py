@@ -15,6 +15,9 @@ from flexattn import torch_private
 
 Tensor = torch.Tensor
 
+#: It starts with the stream, since one must not read what another has yet to write.
+Key = tuple[int, Hashable]
+
 #: To make a list of more bytes again is nothing beside the attention.
 _LARGEST = 16 << 20
 
@@ -25,7 +28,7 @@ _MOST = 16
 @dataclasses.dataclass
 class _Kept:
     version: int | None = None  # of the states that the lists were made from
-    lists: dict[Hashable, tuple[Tensor, ...]] = dataclasses.field(default_factory=dict)
+    lists: dict[Key, tuple[Tensor, ...]] = dataclasses.field(default_factory=dict)
 
 
 #: By storage. None stands for states whose changes would go unseen.
@@ -52,17 +55,18 @@ def is_offered(states: Tensor) -> bool:
     return _is_plain(states) and _kept.get(states.untyped_storage()) is not None
 
 
-def find(states: Tensor, key: Hashable) -> tuple[Tensor, ...] | None:
-    """The key has the stream, since one must not read what another has yet to write."""
+def find(states: Tensor, key: Key) -> tuple[Tensor, ...] | None:
     kept = _kept.get(states.untyped_storage())
     if kept is None or kept.version != torch_private.version(states) or _is_capturing(states):
         return None
     return kept.lists.get(key)
 
 
-def keep(states: Tensor, key: Hashable, lists: tuple[Tensor, ...]) -> None:
+def keep(states: Tensor, key: Key, lists: tuple[Tensor, ...]) -> None:
     kept, version = _kept.get(states.untyped_storage()), torch_private.version(states)
-    if kept is not None and not _is_capturing(states) and all(tensor.nbytes <= _LARGEST for tensor in lists):
+    if kept is None or _is_capturing(states) or torch_private.may_allocate_for_a_graph(key[0]):
+        return
+    if all(tensor.nbytes <= _LARGEST for tensor in lists):
         others = list(kept.lists.items())[1 - _MOST :] if kept.version == version else []
         kept.lists, kept.version = dict([*others, (key, lists)]), version
 

@@ -9,6 +9,7 @@ import builtins
 import dis
 import functools
 import math
+from collections.abc import Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -38,42 +39,58 @@ class NotPlainError(Exception):
     pass
 
 
-def describe(thing: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
+def describe_all(things: Iterable[Any], tensors: list[torch.Tensor], depth: int = 0) -> tuple[Any, ...]:
     """Something hashable. The tensors that it stands for are appended to `tensors`, each once."""
-    kind = type(thing)
-    if kind in _VALUE_TYPES:
-        return kind, thing
-    if kind in TENSOR_TYPES and not thing.is_nested and thing.layout is torch.strided:
-        if thing.is_neg() or not _ATTRIBUTES.isdisjoint(thing.__dict__):  # the user's attribute would hide a method
+    if depth > _DEEPEST:
+        raise NotPlainError
+    parts: list[Any] = []
+    for thing in things:
+        kind = type(thing)
+        if kind in _VALUE_TYPES:
+            parts.append((kind, thing))
+        elif id(thing) in _FIXTURES:
+            parts.append(thing)
+        elif kind is FunctionType and not thing.__dict__ and not thing.__kwdefaults__:
+            reached = _reached_by(thing)
+            parts.append((thing.__code__, describe_all(reached, tensors, depth + 1) if reached else ()))
+        elif kind in TENSOR_TYPES:
+            parts.append(_describe_tensor(thing, tensors))
+        elif kind is float:
+            parts.append(thing.hex())  # 0.0 is not -0.0
+        elif kind in (tuple, list, torch.Size) and len(thing) <= _LONGEST:
+            parts.append((kind, describe_all(thing, tensors, depth + 1)))
+        elif kind is functools.partial and not thing.__dict__:
+            parts.append((kind, describe_all((thing.func, thing.args, *thing.keywords.items()), tensors, depth + 1)))
+        else:
             raise NotPlainError
-        for known in tensors:
-            if known is thing:
-                return [*map(id, tensors)].index(id(thing))
-        tensors.append(thing)
-        return thing.shape, thing.dtype, thing.device
-    if kind is float:
-        return thing.hex()  # 0.0 is not -0.0
-    if id(thing) in _FIXTURES:
-        return thing
-    if depth < _DEEPEST and kind is FunctionType and not thing.__dict__ and not thing.__kwdefaults__:
-        return thing.__code__, *[describe(reached, tensors, depth + 1) for reached in _reached_by(thing)]
-    if depth < _DEEPEST and kind in (tuple, list, torch.Size) and len(thing) <= _LONGEST:
-        return kind, *[describe(item, tensors, depth + 1) for item in thing]
-    if depth < _DEEPEST and kind is functools.partial and not thing.__dict__:
-        parts = (thing.func, thing.args, *thing.keywords.items())
-        return kind, *[describe(part, tensors, depth + 1) for part in parts]
-    raise NotPlainError
+    return tuple(parts)
+
+
+def _describe_tensor(tensor: torch.Tensor, tensors: list[torch.Tensor]) -> Any:
+    if tensor.is_nested or tensor.layout is not torch.strided or tensor.is_neg():
+        raise NotPlainError
+    if not _ATTRIBUTES.isdisjoint(tensor.__dict__):  # the user's attribute would hide a method
+        raise NotPlainError
+    for place, known in enumerate(tensors):
+        if known is tensor:
+            return place
+    tensors.append(tensor)
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _reached_by(function: FunctionType) -> list[Any]:
     names, scope = _global_names(function.__code__), function.__globals__
     if names is None:
         raise NotPlainError
+    reached = []
     try:
-        reached = [scope[name] if name in scope else vars(builtins)[name] for name in names]
-        return [*reached, *[cell.cell_contents for cell in function.__closure__ or ()], *(function.__defaults__ or ())]
+        for name in names:
+            reached.append(scope[name] if name in scope else vars(builtins)[name])
+        for cell in function.__closure__ or ():
+            reached.append(cell.cell_contents)
     except (KeyError, ValueError):  # a name is not bound yet
         raise NotPlainError from None
+    return reached + list(function.__defaults__) if function.__defaults__ else reached
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from flexattn import torch_private
-from flexattn.tracing.closures import TENSOR_TYPES, NotPlainError, describe
+from flexattn.tracing.closures import TENSOR_TYPES, NotPlainError, describe_all
 from flexattn.tracing.program import Mods
 
 #: Of an anchor and the things that are traced. It also says whether no operator ran.
@@ -29,7 +29,7 @@ def traced(trace: Trace, anchor: torch.Tensor, *things: Any) -> Mods:
     """`trace(anchor, *things)`, which may look only at the anchor's dtype and device."""
     tensors: list[torch.Tensor] = []
     try:
-        known = _known(trace, *_surroundings(anchor), *[None if x is None else describe(x, tensors) for x in things])
+        known = _known(trace, *_surroundings(anchor), describe_all(things, tensors))
     except NotPlainError:
         return trace(anchor, *things)[0]
     if known:

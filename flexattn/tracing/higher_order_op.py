@@ -62,12 +62,12 @@ class _FlexAttention(torch_private.HigherOrderOperator):
         return _run(body, args)
 
 
-@torch.compiler.disable  # after a graph break, Dynamo must not compile the recorder's own frames
+@torch_private.outside_dynamo  # after a graph break, Dynamo must not compile the recorder's own frames
 def _run(body: Any, args: Sequence[Any]) -> Any:
-    if isinstance(body, torch.fx.GraphModule):
-        with contextlib.ExitStack() as stack:
-            return _play_back(body, [negation.resolved(arg) for arg in args], stack)
-    return body.run_eagerly(*args)
+    if isinstance(body, Body):
+        return body.run_eagerly(*args)
+    with contextlib.ExitStack() as stack:
+        return _play_back(body, [negation.resolved(arg) for arg in args], stack)
 
 
 class _Product:
