@@ -32,7 +32,9 @@ lint: $(VENV)/ready
 benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.kernels --further
+	$(BIN)/python -m benchmarks.compiled
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.wall_clock
 	$(BIN)/python -m benchmarks.ragged
 	$(BIN)/python -m benchmarks.masks
 	$(BIN)/python -m benchmarks.biases

@@ -124,6 +124,19 @@ def wall_time(action: Callable[[], object], rounds: int, wait: Callable[[], None
     return statistics.median(times)
 
 
+def times_in_a_row(actions: Sequence[Callable[[], object]], calls: int, device: str, rounds: int = 9) -> list[float]:
+    """Each action's median milliseconds by the wall clock, when it is called that many times without a wait."""
+
+    def each_of_many(action: Callable[[], object]) -> float:
+        def many() -> None:
+            for _ in range(calls):
+                action()
+
+        return wall_time(many, 1, torch.get_device_module(device).synchronize) / calls
+
+    return [statistics.median(spans) for spans in shuffled_rounds(actions, each_of_many, rounds)]
+
+
 def check_last_head(
     contender: str, results: Sequence[torch.Tensor], truth: Sequence[torch.Tensor], tolerance: float = TOLERANCE
 ) -> None:
@@ -142,7 +155,7 @@ def checked_actions(
     tolerance: float = TOLERANCE,
 ) -> list[Callable[[], object]]:
     """The forward and the backward, once their results for the last head have proved right."""
-    for _ in range(4):  # by then flexattn only repeats its launches
+    for _ in range(2):  # the first may compile, and the second reuses what that kept
         check_last_head(contender, results_of(attention, inputs), truth, tolerance)
     out = attention(*inputs[:3])
     return [lambda: attention(*inputs[:3]), lambda: torch.autograd.grad(out, inputs[:3], inputs[3], retain_graph=True)]

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,7 +17,7 @@ from benchmarks.harness import (
     describe_machine,
     inputs_of,
     results_of,
-    shuffled_rounds,
+    times_in_a_row,
     truth_of_last_head,
     wall_time,
 )
@@ -39,14 +38,7 @@ def small_calls(attentions: dict[str, Attention], device: str) -> dict[str, tupl
         attention(*detached)  # without gradients, a compiled function is compiled again
         actions += [functools.partial(attention, *detached), functools.partial(results_of, attention, inputs)]
 
-    def each_of_many(action: Callable[[], object]) -> float:
-        def many() -> None:
-            for _ in range(CALLS_IN_A_ROW):
-                action()
-
-        return 1000 * wall_time(many, 1, torch.get_device_module(device).synchronize) / CALLS_IN_A_ROW
-
-    times = [statistics.median(spans) for spans in shuffled_rounds(actions, each_of_many, 9)]
+    times = [1000 * time for time in times_in_a_row(actions, CALLS_IN_A_ROW, device)]
     return dict(zip(attentions, zip(times[::2], times[1::2], strict=True), strict=True))
 
 
@@ -73,6 +65,7 @@ def main() -> None:
     # With its own choice of backend: entering `sdpa_kernel` at each call would count as SDPA's time.
     attentions["SDPA"] = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
     attentions["flexattn, compiled"] = torch.compile(attentions["flexattn"], fullgraph=True)
+    attentions["SDPA, compiled"] = torch.compile(lambda *qkv: attentions["SDPA"](*qkv), fullgraph=True)
     print("| Contender | Forward without gradients, µs | Forward and backward, µs |\n|---|---|---|")
     for contender, (forward, both) in small_calls(attentions, "cuda").items():
         print(f"| {contender} | {forward:.0f} | {both:.0f} |", flush=True)

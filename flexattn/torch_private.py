@@ -115,6 +115,10 @@ def writes_in_place(op: OpOverload) -> bool:
     return bool(op._schema.is_mutable)
 
 
+def argument_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
 def version(tensor: torch.Tensor) -> int | None:
     """It rises with each write. An inference tensor has none."""
     return None if tensor.is_inference() else tensor._version

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import harness, kernels
+from benchmarks import compiled, harness, kernels
 from benchmarks.cases import Case, causal
 from flexattn import masks, mods
 
@@ -31,6 +31,11 @@ def test_only_a_right_contender_is_timed():
     halves_dk = lambda q, k, v: attention(q, (k + k.detach()) / 2, v)
     with pytest.raises(RuntimeError, match="it's dk is wrong"):
         harness.checked_actions("it", halves_dk, inputs, truth)
+
+
+def test_the_compiled_table_times_each_contender():
+    times = compiled.measure(Case((1, 2, 40, 16), causal, dtype=torch.float32), "cpu", ("SDPA flash",), 1e-4)
+    assert len(times) == 3 and min(times) > 0
 
 
 def test_visible_pairs_are_counted_for_each_batch_entry():

@@ -89,14 +89,14 @@ def test_a_new_length_needs_no_new_plan(form, q_len):
 
 
 def python_calls(action):
-    """Of functions that are written in Python, PyTorch's included."""
+    """Of the library's own functions, and of its plans."""
     called = []
-    sys.setprofile(lambda frame, event, _: called.append(frame.f_code.co_name) if event == "call" else None)
+    sys.setprofile(lambda frame, event, _: called.append(frame.f_code.co_filename) if event == "call" else None)
     try:
         action()
     finally:
         sys.setprofile(None)
-    return called
+    return [place for place in called if place.startswith((flexattn.__path__[0], "<flexattn"))]
 
 
 def test_what_a_repeated_call_costs():
@@ -125,11 +125,11 @@ def test_what_a_repeated_call_costs():
         mask = flexattn.create_block_mask(masks.causal, None, None, 256, 256, "cpu")
         with torch.no_grad():
             calls, *rest = cost(lambda: flexattn.flex_attention(q, k, v, block_mask=mask))
-        assert rest == [["hopper_forward"], 5] and calls <= 100, calls
+        assert rest == [["hopper_forward"], 5] and calls <= 65, calls
         calls, *rest = cost(
             lambda: torch.autograd.grad(flexattn.flex_attention(q, k, v, block_mask=mask), (q, k, v), grad)
         )
-        assert rest == [["hopper_forward", "prepare_backward", "hopper_backward", "finish_dq"], 13] and calls <= 190, (
+        assert rest == [["hopper_forward", "prepare_backward", "hopper_backward", "finish_dq"], 13] and calls <= 90, (
             calls
         )
 
@@ -146,6 +146,24 @@ def test_compiled_layers_and_steps_share_a_masks_work_lists(inference):
                 out.backward(torch.empty_like(out))
     assert names(seen).count("hopper_forward") == 4
     assert names(seen).count("list_tiles") == (1 if inference else 2)
+
+
+@pytest.mark.parametrize("source", ["mask_mod", "built inside"])
+def test_compiled_layers_and_steps_share_a_mask_of_numbers(source):
+    def layers(q):
+        window, length = masks.sliding_window(100), q.shape[2]
+        given = {"mask_mod": window}
+        if source == "built inside":
+            given = {"block_mask": flexattn.create_block_mask(window, None, None, length, length, "cpu")}
+        return flexattn.flex_attention(flexattn.flex_attention(q, q, q, **given), q, q, **given)
+
+    compiled = torch.compile(layers, backend="aot_eager", fullgraph=True)
+    classification._slot.cache_clear()
+    with recording("HOPPER") as seen:
+        for length in (256, 256, 400, 400):
+            out = compiled(torch.empty(2, 2, length, 64, dtype=torch.bfloat16, requires_grad=True))
+            out.backward(torch.empty_like(out))
+    assert [names(seen).count(name) for name in ("classify_blocks", "list_tiles", "hopper_backward")] == [2, 4, 8]
 
 
 @pytest.mark.parametrize("inference", [False, True])

@@ -139,7 +139,7 @@ def flex_attention_varlen(
         score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, deterministic
     )
     body, tensors = prepare_varlen(query, key, value, offsets, keywords)
-    return _requested(_tokens_first(*run_mods(body, *tensors)), return_lse, return_aux)
+    return _requested(run_mods(body, *tensors), return_lse, return_aux, packed=True)
 
 
 def flex_attention_paged(
@@ -182,12 +182,7 @@ def flex_attention_paged(
     caches, scales = (key_cache, value_cache), (k_scale, v_scale)
     keywords = Keywords(score_mod, None, scale, enable_gqa, kernel_options, mask_mod, align, sink)
     body, tensors = prepare_paged(query, caches, page_table, kv_lens, cu_seqlens_q, scales, keywords)
-    results = run_mods(body, *tensors)
-    return _requested(results if cu_seqlens_q is None else _tokens_first(*results), return_lse, None)
-
-
-def _tokens_first(out: Tensor, lse: Tensor, max_scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return out.transpose(1, 2).squeeze(0), lse.squeeze(0), max_scores.squeeze(0)
+    return _requested(run_mods(body, *tensors), return_lse, None, packed=cu_seqlens_q is not None)
 
 
 def _check_requests(return_lse: bool, return_aux: AuxRequest | None) -> None:
@@ -195,8 +190,12 @@ def _check_requests(return_lse: bool, return_aux: AuxRequest | None) -> None:
         raise ValueError("return_lse and return_aux were both given; use return_aux=AuxRequest(lse=True) alone")
 
 
-def _requested(results: Sequence[Tensor], return_lse: bool, return_aux: AuxRequest | None) -> Any:
+def _requested(results: Sequence[Tensor], return_lse: bool, return_aux: AuxRequest | None, packed: bool = False) -> Any:
     out, lse, max_scores = results
+    if packed:
+        out = out.transpose(1, 2).squeeze(0)
+        if return_lse or return_aux is not None:
+            lse, max_scores = lse.squeeze(0), max_scores.squeeze(0)
     if return_aux is not None:
         return out, AuxOutput(lse if return_aux.lse else None, max_scores if return_aux.max_scores else None)
     return (out, lse) if return_lse else out

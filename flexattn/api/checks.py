@@ -24,7 +24,7 @@ def are_usual(query: Any, key: Any, value: Any, ndim: int) -> bool:
     if query.is_nested or key.is_nested or value.is_nested or not query.ndim == key.ndim == value.ndim == ndim:
         return False
     same = query.layout is key.layout is value.layout is torch.strided and query.dtype is key.dtype is value.dtype
-    return same and query.dtype in _DTYPES
+    return same and query.dtype in _DTYPES and query.device == key.device == value.device
 
 
 def check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dimensions: tuple[str, ...]) -> None:

@@ -14,6 +14,7 @@ from flexattn.compiler.target import interpreting, on_device
 from flexattn.errors import debugging, warn_once
 from flexattn.runtime import execution, selection
 from flexattn.runtime.environment import Environment, environment_of
+from flexattn.runtime.options import NUMERIC
 from flexattn.runtime.spec import nested_call
 from flexattn.runtime.steps import Immediate
 from flexattn.sparsity import classification as building
@@ -31,12 +32,18 @@ def register(op: Any, inline: Inline, library: torch.library.Library) -> None:
         if stays_whole or (planning := inline(*args)) is None:
             if torch_private.compiling_a_package():
                 _report_operator_in_package(op.name(), args)
-            return mode.__torch_dispatch__(func, types, args, kwargs)
+            return mode.__torch_dispatch__(func, types, _without_numeric_blocks(op, args), kwargs)
         planner, settings, environment, operands = planning
         with mode, on_device(environment.device):
             return planner(Immediate(environment.device), settings, environment, *operands)
 
     torch.library.register_torch_dispatch(op, torch_private.FunctionalTensorMode, trace_through, lib=library)
+
+
+def _without_numeric_blocks(op: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """Then the graph need not build them, and all layers and steps share the ones that the operator keeps."""
+    given = dict(zip(torch_private.argument_names(op), args, strict=False))
+    return tuple((given | {"mask": []}).values()) if NUMERIC in given.get("options", "") else args
 
 
 def forward(*flat: Any) -> Planning | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from flexattn.runtime import ops, tangents
-from flexattn.runtime.options import BUILT, PRESCALED
+from flexattn.runtime.options import PRESCALED
 from flexattn.runtime.spec import PAGED, Extras, Operands, Spec, spec_of
 from flexattn.sparsity import agreement
 from flexattn.sparsity.agreement import Masking
@@ -41,8 +41,8 @@ def make_call(
     mask, scale = masking.blocks, None if PRESCALED in options else scale
     if has_mask_mod and extras.page_table is None:
         if needs_blocks:
-            mask, follows_mod = agreement.blocks_for_call(mods, masking, query, key, offsets, builds)
-            options = f"{options} {BUILT}".lstrip() if follows_mod else options
+            mask, words = agreement.blocks_for_call(mods, masking, query, key, offsets, builds)
+            options = f"{options} {words}".strip()
         else:
             mask = agreement.users_blocks(mods, masking, query, offsets)
     of_mods = (mods.captures, mods.ints, mods.floats)

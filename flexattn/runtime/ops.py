@@ -16,7 +16,7 @@ from flexattn.runtime import autograd, execution, tangents
 from flexattn.runtime.execution import Given
 from flexattn.runtime.spec import CALL_SCHEMA, MODS_SCHEMA, Operands, Spec, flat_call, flat_operands, nested_call
 from flexattn.runtime.steps import Immediate
-from flexattn.sparsity.classification import Grid, classify, flat_mods, nested_grid, nested_mods
+from flexattn.sparsity.classification import Grid, classify, flat_mods, nested_grid, nested_mods, with_numeric_blocks
 from flexattn.tracing.program import Mods
 
 Tensor = torch.Tensor
@@ -48,14 +48,17 @@ def _define(
 
 def _differentiate_attention(keys: Any, *flat: Any) -> Sequence[Tensor]:
     tangents.refuse(*flat)
-    (spec, operands), forward = nested_call(flat), execution.forward
-    if not torch_private.reaches_the_device_next(keys):
-        forward = lambda *_: torch_private.below_autograd(_attention, keys, flat)  # type: ignore[assignment]
+    spec, operands = nested_call(flat)
+    if torch_private.reaches_the_device_next(keys):
+        forward: autograd.Forward = execution.forward
+        spec, operands = with_numeric_blocks(spec, operands)
+    else:
+        forward = lambda *_: torch_private.below_autograd(_attention, keys, flat)
     return autograd.differentiated(forward, spec, operands, operands.differentiable())
 
 
 def _run_backward(*flat: Any) -> list[Tensor]:
-    spec, operands = nested_call(flat[6:])
+    spec, operands = with_numeric_blocks(*nested_call(flat[6:]))
     return execution.backward(spec, flat[5], operands, Given(*flat[:5]))
 
 
@@ -87,7 +90,7 @@ def _fake_backward(*flat: Any) -> list[Tensor]:
 _attention = _define(
     "attention",
     f"({CALL_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
-    run=lambda *flat: execution.forward(*nested_call(flat)),
+    run=lambda *flat: execution.forward(*with_numeric_blocks(*nested_call(flat))),
     fake=_fake_attention,
     differentiate=_differentiate_attention,
     inline=inlining.forward,

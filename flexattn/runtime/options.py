@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 BACKENDS = ("AUTO", "HOPPER", "TRITON", "TORCH")
 PRESCALED = "prescaled=1"
 BUILT = "built=1"  # the blocks were built from the mod as it now is
+NUMERIC = "numeric=1"  # by this very call, from no tensor; so an operator that gets none can find them again
 MOST_SPLITS = 256
 _MEANS_AUTO = ("FLASH", "TRITON_DECODE", "FLYDSL")
 

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import torch
 
+from flexattn import torch_private
 from flexattn.compiler import lowering
 from flexattn.runtime import autograd, ops
+from flexattn.runtime.options import BUILT, NUMERIC
 from flexattn.runtime.steps import Immediate
 from flexattn.sparsity.builds import GIVEN, Builds, Origin, origin_of, still_holds, within_trace
 from flexattn.sparsity.classification import Grid, classify_or_reuse, nested_grid
@@ -30,19 +32,22 @@ class Masking(NamedTuple):
 
 def blocks_for_call(
     mods: Mods, masking: Masking, query: Tensor, key: Tensor, offsets: Offsets | None, builds: Builds | None
-) -> tuple[Sequence[Tensor], bool]:
-    """The blocks, and whether they follow the mod."""
+) -> tuple[Sequence[Tensor], str]:
+    """The blocks, and the words for the call's options that say how they came about."""
     mask = masking.blocks
     is_built = masking.origin[0] != GIVEN[0] or not mask
     slices, fits = _slices_needed(mods, masking, query, is_built, offsets)
     if fits and (not is_built or still_holds(masking.origin, mods)):
-        return mask, is_built
+        return mask, BUILT if is_built else ""
     built_for = () if offsets is None else (offsets.cu_seqlens_q, offsets.cu_seqlens_k)
     grid = Grid((*slices, query.shape[2], key.shape[2]), masking.block_size, masking.bottom_right, built_for)
+    words = BUILT
+    if offsets is None and torch_private.is_being_traced(query) and not torch.compiler.is_exporting():
+        words = BUILT if lowering.outline(mods.program).mask_reads_tensors else f"{BUILT} {NUMERIC}"
     if builds := builds or (within_trace(mask[0]) if mask else None):
-        return builds.current(mods, grid, query.device), True
+        return builds.current(mods, grid, query.device), words
     build = classify_or_reuse if autograd.are_plain((query, *mods.captures, *built_for)) else ops.classify_blocks
-    return [build(mods, grid, query.device), *built_for], True
+    return [build(mods, grid, query.device), *built_for], words
 
 
 def users_blocks(mods: Mods, masking: Masking, query: Tensor, offsets: Offsets | None) -> Sequence[Tensor]:

@@ -12,7 +12,8 @@ from flexattn.compiler import lowering
 from flexattn.compiler.extent import Extent
 from flexattn.runtime import plans, selection
 from flexattn.runtime.environment import Environment, environment_of
-from flexattn.runtime.spec import Constants, bound_mods, constants_of
+from flexattn.runtime.options import NUMERIC
+from flexattn.runtime.spec import STATES, Constants, Operands, Spec, bound_mods, constants_of
 from flexattn.runtime.steps import Steps
 from flexattn.sparsity import work_lists
 from flexattn.sparsity.offsets import most_blocks
@@ -124,18 +125,30 @@ def _classify_in_torch(states: Tensor, spec: MaskSpec, of_mods: Any, grid: Grid)
 def classify_or_reuse(mods: Mods, grid: Grid, device: torch.device) -> Tensor:
     """For a mask that the user never holds. One that reads no tensor follows from numbers, and cannot go stale."""
     blocks = math.prod(grid.shape) // math.prod(grid.block_size)
-    # What a CUDA graph reads must live as long as the graph, and another stream's mask may not be written yet.
-    is_cuda = device.type == "cuda"
-    capturing = is_cuda and torch.cuda.is_current_stream_capturing()
-    if grid.offsets or capturing or blocks > _LARGEST_KEPT or lowering.outline(mods.program).mask_reads_tensors:
+    stream = torch_private.current_stream(device.index) if device.type == "cuda" else 0
+    if grid.offsets or blocks > _LARGEST_KEPT or lowering.outline(mods.program).mask_reads_tensors:
         return classify(mods, grid, device)
-    stream = torch_private.current_stream(device.index) if is_cuda else None
+    # What a CUDA graph reads must live as long as the graph, and another stream's mask may not be written yet.
+    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if is_capturing or torch_private.may_allocate_for_a_graph(stream):
+        return classify(mods, grid, device)
     numbers = (repr(mods.floats), *grid.shape, *grid.block_size, *mods.ints)  # as numbers, 0.0 and -0.0 would be equal
     slot = _slot(mods.program, device, stream, grid.bottom_right, *numbers)
     if not slot:
         slot.append(classify(mods, grid, device))
         work_lists.offer(slot[0])
     return slot[0]
+
+
+def with_numeric_blocks(spec: Spec, operands: Operands) -> tuple[Spec, Operands]:
+    """For an operator's call that may have come without its blocks: see `options.NUMERIC`."""
+    if operands.mask or NUMERIC not in spec.options:
+        return spec, operands
+    (batch, heads, q_len, _), (reads_b, reads_h) = operands.query.shape, lowering.indices_read(spec.program)
+    shape = (batch if reads_b else 1, heads if reads_h else 1, q_len, operands.key.shape[2])
+    mods = Mods(spec.program, operands.captures, operands.ints, operands.floats)
+    states = classify_or_reuse(mods, Grid(shape, spec.block_size, spec.bottom_right, ()), operands.query.device)
+    return spec._replace(sparsity=STATES), operands._replace(mask=(states,))
 
 
 @functools.lru_cache(maxsize=16)
