@@ -167,7 +167,7 @@ def test_mask_mod_is_built_once_unless_it_reads_a_tensor(backend, monkeypatch):
         check(qkv, mask_mod=lambda b, h, q, kv: kv <= limit)
 
 
-def test_a_mask_recalled_from_inference_mode_serves_training():
+def test_a_mask_kept_from_inference_mode_serves_training():
     qkv, mask_mod = on("cpu").qkv(1, 1, 141), masks.sliding_window(9)
     with torch.inference_mode():
         flex_attention(*qkv, mask_mod=mask_mod)
