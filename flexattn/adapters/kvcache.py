@@ -12,6 +12,7 @@ from flexattn.api import checks
 from flexattn.api.attention import flex_attention_paged, flex_attention_varlen
 from flexattn.api.preparation import ScoreMod, autocast
 from flexattn.errors import can_read, require, warn_once
+from flexattn.runtime import operand_checks
 from flexattn.sparsity import pages
 from flexattn.sparsity.base_mask import MaskMod
 
@@ -62,7 +63,7 @@ def flash_attn_with_kvcache(
     The other arguments are `flash_attn_func`'s.
     """
     checks.check_tensors(q, k_cache, v_cache, TOKENS_BEFORE_HEADS)
-    checks.check_shapes(q.transpose(1, 2), k_cache.transpose(1, 2), v_cache.transpose(1, 2), True, paged=True)
+    operand_checks.check_shapes(q.transpose(1, 2), k_cache.transpose(1, 2), v_cache.transpose(1, 2), paged=True)
     checks.check_dtypes(autocast(q[:0]), autocast(k_cache[:0]), autocast(v_cache[:0]))
     keywords = flex_keywords(q, len(q), softmax_scale, causal, window_size, softcap, alibi_slopes, score_mod, mask_mod)
     keywords["kernel_options"] = {"SPLIT_KV": num_splits} if num_splits > 0 else None
