@@ -145,11 +145,11 @@ def for_attention(
     }
     carried = len(stages.measured or stages.carried)
     return _source(
-        stages.scope, functions, carried, mods.linear, mods.base_2, kernel.gluon, _is_tame(mods.score_gradient)
+        stages.scope, functions, carried, mods.linear, mods.base_2, kernel.gluon, _keeps_zeros(mods.score_gradient)
     )
 
 
-def _is_tame(gradient: Node | None) -> bool:
+def _keeps_zeros(gradient: Node | None) -> bool:
     """Whether it is the weight times sums and products of tanh(factor * product), as a soft-cap's is. That is finite
     at hidden pairs too."""
     bounded = lambda node: node.op == "tanh" or not node.axes

@@ -3,15 +3,26 @@
 import triton
 import triton.language as tl
 
+from flexattn.templates.common.context import KeyCounts
+from flexattn.templates.common.records import HEIGHT, WIDTH, is_given
 from flexattn.templates.common.scores import FULL, PARTIAL
-from flexattn.templates.common.sequences import FIRST_ENTRY, FIRST_STATE, FIRST_TILE, field, lengths_of, sequence_at
+from flexattn.templates.common.sequences import (
+    FIRST_ENTRY,
+    FIRST_STATE,
+    FIRST_TILE,
+    Sequences,
+    field,
+    lengths_of,
+    sequence_at,
+)
 
 
 @triton.jit
 def read_lists(states, lists, sizes):
     """One row a program. `lists` are (counts, indices, their width), of the partial blocks and perhaps the full."""
     CHUNK: tl.constexpr = 256
-    row, columns = tl.program_id(0).to(tl.int64), sizes[0]
+    (columns,) = sizes
+    row = tl.program_id(0).to(tl.int64)
     states += row * columns
     for first in range(0, columns, CHUNK):
         tl.store(states + first + tl.arange(0, CHUNK), 0, mask=first + tl.arange(0, CHUNK) < columns)
@@ -43,24 +54,26 @@ def real_part(tile, block, count, TILE: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def row_of(item, table, sizes, strides, BLOCKS, TILES, KEY_ROWS: tl.constexpr):
+def row_of(item, sequences, sizes, strides, BLOCKS, TILES, KEY_ROWS: tl.constexpr):
     """A program's row tile, the lengths of rows and columns, where its head's states and its own entries start, and
-    the states' strides. The states start at -1 if they were built for other lengths."""
+    the states' two last strides. The states start at -1 if they were built for other lengths."""
     heads, row_length, column_length, rows = sizes
+    batch_stride, head_stride, row_stride, column_stride, entries_stride = strides
     row_tile, which = item % rows, (item // rows).to(tl.int64)
-    first_state = which // heads * strides[0] + which % heads * strides[1]
-    first_entry = which * strides[4]
-    steps = strides[2:4]
-    if len(table) > 1:
-        b = sequence_at(table, FIRST_TILE, row_tile)
-        row_tile -= field(table, FIRST_TILE, b).to(tl.int32)
-        q_len, kv_len = lengths_of(table, b)
+    first_state = which // heads * batch_stride + which % heads * head_stride
+    first_entry = which * entries_stride
+    if is_given(sequences.fields):
+        b = sequence_at(sequences, FIRST_TILE, row_tile)
+        row_tile -= field(sequences, FIRST_TILE, b).to(tl.int32)
+        q_len, kv_len = lengths_of(sequences, b)
         row_length, column_length = (kv_len, q_len) if KEY_ROWS else (q_len, kv_len)
-        steps = (1, tl.cdiv(kv_len, BLOCKS[0])) if KEY_ROWS else (tl.cdiv(kv_len, BLOCKS[1]), 1)
-        first_state = tl.where(field(table, FIRST_STATE, b) < 0, -1, first_state + field(table, FIRST_STATE, b))
-        first_entry += field(table, FIRST_ENTRY, b)
-    first_entry += row_tile.to(tl.int64) * (tl.cdiv(column_length, TILES[1]) + 1)
-    return row_tile, row_length, column_length, first_state, first_entry, steps
+        key_blocks = tl.cdiv(kv_len, BLOCKS[HEIGHT if KEY_ROWS else WIDTH])
+        row_stride, column_stride = (1, key_blocks) if KEY_ROWS else (key_blocks, 1)
+        stale = field(sequences, FIRST_STATE, b) < 0
+        first_state = tl.where(stale, -1, first_state + field(sequences, FIRST_STATE, b))
+        first_entry += field(sequences, FIRST_ENTRY, b)
+    first_entry += row_tile.to(tl.int64) * (tl.cdiv(column_length, TILES[WIDTH]) + 1)
+    return row_tile, row_length, column_length, first_state, first_entry, row_stride, column_stride
 
 
 @triton.jit
@@ -71,36 +84,38 @@ def list_tiles(states, strides, key_counts, table, counts, entries, sizes, BLOCK
     """
     CHUNK: tl.constexpr = 256
     item = tl.program_id(0)
-    row_tile, row_length, column_length, first_state, first_entry, steps = row_of(
-        item, table, sizes, strides, BLOCKS, TILES, KEY_ROWS
+    row_tile, row_length, column_length, first_state, first_entry, row_stride, column_stride = row_of(
+        item, Sequences(*table), sizes, strides, BLOCKS, TILES, KEY_ROWS
     )
-    columns = tl.cdiv(column_length, TILES[1])
+    columns = tl.cdiv(column_length, TILES[WIDTH])
     entries += first_entry
-    top, height = blocks_touched(row_tile, row_length, TILES[0], BLOCKS[0])
+    top, height = blocks_touched(row_tile, row_length, TILES[HEIGHT], BLOCKS[HEIGHT])
     # A query past the end harms nothing, but a key past the end would reach dq.
-    plain_width = tl.where((row_tile + 1) * TILES[0] <= row_length, column_length, 0) if KEY_ROWS else column_length
+    plain_width = column_length
+    if KEY_ROWS:
+        plain_width = tl.where((row_tile + 1) * TILES[HEIGHT] <= row_length, column_length, 0)
     count = 0
     for full_ones in tl.static_range(2):
         for first in range(0, columns, CHUNK):
             tiles = first + tl.arange(0, CHUNK)
-            if not full_ones and not KEY_ROWS and BLOCKS[0] % TILES[0] != 0:
+            if not full_ones and not KEY_ROWS and BLOCKS[HEIGHT] % TILES[HEIGHT] != 0:
                 # Under a causal mask the last tiles are hidden from the first rows, which can skip those that lead.
                 tiles = tl.where(tiles < columns, columns - 1 - tiles, tiles)
-            left, width = blocks_touched(tiles, column_length, TILES[1], BLOCKS[1])
+            left, width = blocks_touched(tiles, column_length, TILES[WIDTH], BLOCKS[WIDTH])
             readable = tl.where(first_state < 0, 0, width) > 0
             # Not in a helper: if a call's result decides where a store goes, Inductor takes the call's pointers to be
             # written too, and CUDA graphs refuse a graph that writes to its mask.
             lowest, highest = tl.full([CHUNK], FULL, tl.int32), tl.zeros([CHUNK], tl.int32)
-            plain = (tiles + 1) * TILES[1] <= plain_width
+            plain = (tiles + 1) * TILES[WIDTH] <= plain_width
             for row in range(top, top + height):
                 for step in range(tl.max(width)):
                     column = (left + tl.minimum(step, width - 1)).to(tl.int64)
-                    pointers = states + (first_state + tl.cast(row, tl.int64) * steps[0]) + column * steps[1]
+                    pointers = states + (first_state + tl.cast(row, tl.int64) * row_stride) + column * column_stride
                     state = tl.where(width > 0, tl.load(pointers, mask=readable, other=PARTIAL).to(tl.int32), 0)
-                    if len(key_counts) > 1:
-                        AXIS: tl.constexpr = 0 if KEY_ROWS else 1
+                    if is_given(key_counts):
+                        AXIS: tl.constexpr = HEIGHT if KEY_ROWS else WIDTH
                         block = row + tl.zeros_like(column) if KEY_ROWS else column
-                        real = tl.load(key_counts[0] + block, mask=readable, other=0)
+                        real = tl.load(KeyCounts(*key_counts).pointer + block, mask=readable, other=0)
                         some, whole = real_part(row_tile if KEY_ROWS else tiles, block, real, TILES[AXIS], BLOCKS[AXIS])
                         state, plain = tl.where(some, state, 0), plain & whole
                     lowest, highest = tl.minimum(lowest, state), tl.maximum(highest, state)

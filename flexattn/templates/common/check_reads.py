@@ -1,15 +1,17 @@
-"""The kernel that asserts that the mods read inside their tensors, as `inductor.bounds` describes it.
+"""The kernel that asserts that the mods read inside their tensors, as `compiler.bounds` describes it.
 
-It runs only where the host could not prove that. `sizes` and `table` are as in `classify`, with tiles for its blocks,
-and `context` is as in `scores`. Without states in it, the mask's mod alone says what is visible.
+It runs only where the host could not prove that. It goes through tiles as `classify` goes through blocks. Without
+states in the `context`, the mask's mod alone says what is visible.
 """
 
 import triton
 import triton.language as tl
 
-from flexattn.templates.common.classify import locate_row
+from flexattn.templates.common.classify import Grid, locate_row
+from flexattn.templates.common.context import BLOCK_STATES, OPERANDS, BlockStates, has_states
+from flexattn.templates.common.schedule import with_first_state
 from flexattn.templates.common.scores import FULL, PARTIAL, pair_states
-from flexattn.templates.common.sequences import FIRST_STATE
+from flexattn.templates.common.sequences import Sequences
 
 CHECKED_TILE = tl.constexpr(128)
 TILES_AT_ONCE = tl.constexpr(8)
@@ -25,11 +27,11 @@ SCORE_FAULT = tl.constexpr(3)
 @triton.jit
 def check_reads(result, table, sizes, context, MODS):
     """It writes to `result` only on failing. That is what keeps Inductor from dropping the launch."""
-    _, row, site, _, _ = locate_row(table, sizes, (CHECKED_TILE, CHECKED_TILE))
-    top, lanes = row * CHECKED_TILE, sizes[5]
-    columns = tl.where(top < site[2], tl.cdiv(site[3], CHECKED_TILE), 0)
-    if len(table) > 1:
-        site += (table[0] + (FIRST_STATE * (table[1] + 1) + site[0]),)
+    sequences, grid = Sequences(*table), Grid(*sizes)
+    own = locate_row(sequences, grid, (CHECKED_TILE, CHECKED_TILE))
+    site, top, lanes = own.site, own.number * CHECKED_TILE, grid.lanes
+    columns = tl.where(top < site.q_len, tl.cdiv(site.kv_len, CHECKED_TILE), 0)
+    site = with_first_state(site, sequences)
     faults = tl.zeros([CHECKED_ROWS, CHECKED_TILE], tl.int32)
     for left in range(tl.program_id(0) % lanes, columns, lanes * TILES_AT_ONCE):
         column = left + tl.arange(0, TILES_AT_ONCE) * lanes
@@ -47,19 +49,19 @@ def check_reads(result, table, sizes, context, MODS):
 @triton.jit
 def suspect_tiles(top, column, site, context, MODS):
     """Those that are not all hidden, and may have an index out of range."""
-    b, h, q_len, kv_len, shift = site[:5]
+    b, h, q_len, kv_len, shift, _ = site
     steps, first = tl.arange(0, CHECKED_TILE)[None, :], column[:, None] * CHECKED_TILE
     kv = tl.minimum(first + steps, kv_len - 1)
     suspect = tl.full([TILES_AT_ONCE], 1, tl.int32)
     if MODS[ANY_OUTSIDE] is not None:
-        in_row = MODS[ANY_OUTSIDE](b, h, top + shift, kv, context[1])
-        in_column = MODS[ANY_OUTSIDE](b, h, tl.minimum(top + steps, q_len - 1) + shift, first, context[1])
+        in_row = MODS[ANY_OUTSIDE](b, h, top + shift, kv, context[OPERANDS])
+        in_column = MODS[ANY_OUTSIDE](b, h, tl.minimum(top + steps, q_len - 1) + shift, first, context[OPERANDS])
         suspect = tl.max(tl.broadcast(in_row.to(tl.int32) | in_column.to(tl.int32), kv)[0], 1)
-    if len(context[2]) > 1:
-        HEIGHT: tl.constexpr = context[2][5]
+    if has_states(context):
+        height = BlockStates(*context[BLOCK_STATES]).height
         if tl.max(suspect) > 0:
             states = tl.zeros(kv.shape, tl.int32)
-            for q in range(top // HEIGHT * HEIGHT, tl.minimum(top + CHECKED_TILE, q_len), HEIGHT):
+            for q in range(top // height * height, tl.minimum(top + CHECKED_TILE, q_len), height):
                 states |= pair_states(top * 0 + q, kv, site, context).to(tl.int32)
             suspect = tl.minimum(suspect, tl.max(states, 1))
     return suspect > 0
@@ -68,18 +70,18 @@ def suspect_tiles(top, column, site, context, MODS):
 @triton.jit
 def faults_in_tile(faults, top, left, site, context, MODS):
     """Raises `faults` to 1 for the score's, and to 2 for the mask's. Positions past the end repeat the last one."""
-    b, h, q_len, kv_len, shift = site[:5]
+    b, h, q_len, kv_len, shift, _ = site
     kv = tl.minimum(left + tl.arange(0, CHECKED_TILE), kv_len - 1)[None, :]
     for first in range(top, tl.minimum(top + CHECKED_TILE, q_len), CHECKED_ROWS):
         q = tl.minimum(first + tl.arange(0, CHECKED_ROWS), q_len - 1)[:, None]
         state = tl.full(faults.shape, PARTIAL, tl.int32)
-        if len(context[2]) > 1:
+        if has_states(context):
             state = pair_states(q, kv, site, context).to(tl.int32)
         if MODS[SCORE_FAULT] is not None:
             visible = state != 0
             if MODS[IS_VISIBLE] is not None:
-                visible &= (state == FULL) | MODS[IS_VISIBLE](b, h, q + shift, kv, context[1])
-            faults |= (visible & MODS[SCORE_FAULT](b, h, q + shift, kv, context[1])).to(tl.int32)
+                visible &= (state == FULL) | MODS[IS_VISIBLE](b, h, q + shift, kv, context[OPERANDS])
+            faults |= (visible & MODS[SCORE_FAULT](b, h, q + shift, kv, context[OPERANDS])).to(tl.int32)
         if MODS[MASK_FAULT] is not None:
-            faults |= 2 * ((state == PARTIAL) & MODS[MASK_FAULT](b, h, q + shift, kv, context[1])).to(tl.int32)
+            faults |= 2 * ((state == PARTIAL) & MODS[MASK_FAULT](b, h, q + shift, kv, context[OPERANDS])).to(tl.int32)
     return faults

@@ -1,17 +1,26 @@
-"""Dropout within a tile, with the draws that `flexattn.dropout` describes.
+"""Dropout within a tile, with the draws that `flexattn.runtime.dropout` describes."""
 
-`context[4]` is (seeds, heads, the least 16 bits that are kept, the gain of what is kept), and absent without dropout.
-"""
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from flexattn.runtime import dropout
+from flexattn.templates.common.context import DROPOUT, has_dropout
+from flexattn.templates.common.records import record
 from flexattn.templates.common.scores import GLUON
 
 ROUNDS = tl.constexpr(dropout.ROUNDS)
 MULTIPLIER = tl.constexpr(dropout.MULTIPLIER)
 KEY_STEP = tl.constexpr(dropout.KEY_STEP)
+
+
+@record
+class Dropout(NamedTuple):
+    seeds: Any  # points to two for each head of each batch entry
+    heads: Any
+    threshold: Any  # the least 16 bits that are kept
+    gain: Any  # of what is kept
 
 
 @triton.jit
@@ -34,19 +43,20 @@ def halves_of_product(word, FUSED: tl.constexpr):
 @triton.jit
 def draws_and_least(place, site, context, FUSED: tl.constexpr):
     """Each pair's 16 bits, and the least that are kept, at the top of their words."""
-    seeds = context[4][0] + 2 * (site[0] * context[4][1] + site[1])
-    left, takes_right = counter_and_choice(place[3] - site[4], place[4], tl.load(seeds).to(tl.int32))
-    right, takes_low = counter_and_choice(place[6], place[7], tl.load(seeds + 1).to(tl.int32))
+    settings = Dropout(*context[DROPOUT])
+    seeds = settings.seeds + 2 * (site.b * settings.heads + site.h)
+    left, takes_right = counter_and_choice(place.q_base - site.shift, place.q_step, tl.load(seeds).to(tl.int32))
+    right, takes_low = counter_and_choice(place.kv_base, place.kv_step, tl.load(seeds + 1).to(tl.int32))
     for turn in tl.static_range(ROUNDS):
         high, low = halves_of_product(left, FUSED)
         left, right = high ^ right ^ (turn * KEY_STEP % 2**32), low
     word = tl.where(takes_right, right, left)
-    return tl.where(takes_low, word << 16, word), tl.cast(context[4][2], tl.uint32) << 16
+    return tl.where(takes_low, word << 16, word), tl.cast(settings.threshold, tl.uint32) << 16
 
 
 @triton.jit
 def kept_pairs(place, site, context):
-    if len(context[4]) == 1:
+    if not has_dropout(context):
         return 0
     else:
         draws, least = draws_and_least(place, site, context, False)
@@ -56,7 +66,7 @@ def kept_pairs(place, site, context):
 @triton.jit
 def drop_out(weights, place, site, context, MODS):
     """For a forward, which needs the choice only once."""
-    if MODS[GLUON] and len(context[4]) > 1:
+    if MODS[GLUON] and has_dropout(context):
         # LLVM would gather half the comparisons into the bits of a word, and then pick them out again.
         SELECT: tl.constexpr = "{ .reg .pred p; setp.ge.u32 p, $2, $3; selp.f32 $0, $1, 0f00000000, p; }"
         draws, least = draws_and_least(place, site, context, True)
@@ -67,22 +77,22 @@ def drop_out(weights, place, site, context, MODS):
 
 @triton.jit
 def only_kept(values, kept, context):
-    if len(context[4]) > 1:
+    if has_dropout(context):
         values = tl.where(kept, values, 0.0)
     return values
 
 
 @triton.jit
 def with_gain(values, context):
-    if len(context[4]) > 1:
-        values = values * context[4][3]
+    if has_dropout(context):
+        values = values * Dropout(*context[DROPOUT]).gain
     return values
 
 
 @triton.jit
-def spread_of(d_weights, delta, kept, context):
+def less_delta(d_weights, delta, kept, context):
     """dP - delta, where dP has come back through the dropout."""
-    if len(context[4]) > 1:
-        return tl.where(kept, d_weights * context[4][3] - delta, -delta)
+    if has_dropout(context):
+        return tl.where(kept, with_gain(d_weights, context) - delta, -delta)
     else:
         return d_weights - delta

@@ -2,26 +2,20 @@
 
 Rows are queries in the forward and for dq, and keys for dk and dv. A packed batch is one batch entry of all its tokens.
 
-    sizes  (batch, heads, q_len, kv_len, kv batch, query heads for each kv head, what the alignment adds to q,
-            how many (batch entry, query head) pairs read each slice of K and V)
-    walk   (row tiles, column tiles, batch * heads on the rows' side, those heads, how many heads share the L2 cache,
-            whether the last column tile overhangs, the first row tile whose every visit needs bounds,
-            how many heads come before the last group),
-           and then the batch size if a head's batch entries should run side by side
-    plan   (counts, entries, order, batch stride, head stride): see `planning.Plan`; absent when there is no mask.
-           In a packed batch: (counts, entries, the head stride of each)
-    items  (records, the number of the last): see `sequences`; absent in a dense batch, whose items are arithmetic
-    item   (b, h, row tile), and in a packed batch its record too
-
 A slab is a tensor's first coordinate: the batch entry, or in a packed batch the sequence's first row.
 
 An entry is twice a column tile's number, plus one if `mask_mod` applies there. Entries that need a mask or bounds
 come first, so that the others run in a loop that has neither.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
+from flexattn.templates.common.context import KEY_COUNTS, KeyCounts, has_short_blocks, has_states
+from flexattn.templates.common.records import is_given, record
+from flexattn.templates.common.scores import Site
 from flexattn.templates.common.sequences import (
     FIRST_PADDED,
     FIRST_STATE,
@@ -36,71 +30,163 @@ from flexattn.templates.common.sequences import (
     SEQUENCE,
     SHIFT,
     VISITS,
+    PackedPlan,
+    field_pointer,
 )
 
 
-@triton.jit
-def recorded(record, FIELD: tl.constexpr):
-    return tl.load(record + FIELD).to(tl.int32)
+@record
+class Sizes(NamedTuple):
+    batch: Any
+    heads: Any
+    q_len: Any
+    kv_len: Any
+    kv_batch: Any
+    group: Any  # the query heads of each kv head
+    shift: Any  # what the alignment adds to q
+    readers: Any  # how many (batch entry, query head) pairs read each slice of K and V
+
+
+@record
+class Walk(NamedTuple):
+    """The order of a dense batch's items. A packed batch has only `row_tiles` and `slices`."""
+
+    row_tiles: Any
+    column_tiles: Any
+    slices: Any  # batch * `heads`
+    heads: Any = None  # on the rows' side
+    together: Any = None  # how many slices share the L2 cache
+    overhanging_columns: Any = None  # 1 if the last column tile overhangs
+    first_bounded_row: Any = None  # the first row tile whose every visit needs bounds
+    last_group: Any = None  # its first slice
+    adjacent_batch: Any = None  # the batch size, if a head's batch entries should run side by side
+
+
+@record
+class DensePlan(NamedTuple):
+    """See `planning.Plan`. Absent without a mask."""
+
+    counts: Any
+    entries: Any = None
+    order: Any = None
+    batch_stride: Any = None  # in `order`
+    head_stride: Any = None
+
+
+@record
+class Items(NamedTuple):
+    """As `sequences.list_items` writes them. Absent in a dense batch, whose items are arithmetic."""
+
+    records: Any
+    last: Any = None  # its number
+
+
+@record
+class Schedule(NamedTuple):
+    walk: Any
+    plan: Any  # the fields of a `DensePlan` or of a `sequences.PackedPlan`
+    items: Any
+
+
+@record
+class Item(NamedTuple):
+    b: Any
+    h: Any  # on the rows' side
+    row_tile: Any
+    record: Any = 0  # given in a packed batch
+
+
+@record
+class Visits(NamedTuple):
+    """An item's entries: a list, or without a mask all the column tiles from the last one down."""
+
+    entries: Any
+    last_tile: Any
+
+
+@record
+class Rows(NamedTuple):
+    """Those of one head of one sequence, in a tensor."""
+
+    slab: Any
+    head: Any
+    length: Any = 0  # not needed to form an address
 
 
 @triton.jit
-def has_rows(number, items, KEY_ROWS: tl.constexpr):
+def recorded(pointer, FIELD: tl.constexpr):
+    return tl.load(pointer + FIELD).to(tl.int32)
+
+
+@triton.jit
+def item_count(schedule):
+    return schedule.walk.row_tiles * schedule.walk.slices
+
+
+@triton.jit
+def has_rows(schedule, number, KEY_ROWS: tl.constexpr):
     """A packed batch has room for more items than it needs. The spare ones come last, and there is always one."""
-    record = items[0] + tl.minimum(number, items[1]).to(tl.int64) * ITEM_FIELDS
-    return recorded(record, KV_LEN if KEY_ROWS else Q_LEN) > 0
+    pointer = schedule.items.records + tl.minimum(number, schedule.items.last).to(tl.int64) * ITEM_FIELDS
+    return recorded(pointer, KV_LEN if KEY_ROWS else Q_LEN) > 0
 
 
 @triton.jit
-def locate(number, sizes, walk, plan, items, KEY_ROWS: tl.constexpr):
+def locate(schedule, sizes, number, KEY_ROWS: tl.constexpr):
     """Heavy tiles go first, within groups of heads: those that fit in L2 together, and then a last group."""
-    if len(items) > 1:
-        record = items[0] + number.to(tl.int64) * ITEM_FIELDS
-        return recorded(record, SEQUENCE), recorded(record, HEAD), recorded(record, ROW_TILE), record
+    if is_given(schedule.items.records):
+        pointer = schedule.items.records + number.to(tl.int64) * ITEM_FIELDS
+        return Item(recorded(pointer, SEQUENCE), recorded(pointer, HEAD), recorded(pointer, ROW_TILE), pointer)
     else:
-        row_tiles, _, slices, heads, together = walk[:5]
-        is_last = number >= walk[7] * row_tiles
-        first = tl.where(is_last, walk[7], number // (together * row_tiles) * together)
-        rest = number - first * row_tiles
-        count = tl.where(is_last, slices - first, tl.minimum(together, walk[7] - first))
+        walk, plan = schedule.walk, DensePlan(*schedule.plan)
+        is_last = number >= walk.last_group * walk.row_tiles
+        first = tl.where(is_last, walk.last_group, number // (walk.together * walk.row_tiles) * walk.together)
+        rest = number - first * walk.row_tiles
+        count = tl.where(is_last, walk.slices - first, tl.minimum(walk.together, walk.last_group - first))
         row_tile = rest // count
         which = first + rest - row_tile * count
-        if len(walk) > 8:
-            h = which // walk[8]
-            b = which - h * walk[8]
+        if walk.adjacent_batch is not None:
+            h = which // walk.adjacent_batch
+            b = which - h * walk.adjacent_batch
         else:
-            b = which // heads
-            h = which - b * heads
-        if len(plan) > 1:
-            mask_head = h * sizes[5] if KEY_ROWS else h
-            row_tile = tl.load(plan[2] + (b * plan[3] + mask_head * plan[4] + row_tile)).to(tl.int32)
-        return b, h, row_tile
+            b = which // walk.heads
+            h = which - b * walk.heads
+        if is_given(plan.counts):
+            mask_head = h * sizes.group if KEY_ROWS else h
+            row_tile = tl.load(plan.order + (b * plan.batch_stride + mask_head * plan.head_stride + row_tile))
+            row_tile = row_tile.to(tl.int32)
+        return Item(b, h, row_tile)
 
 
 @triton.jit
-def visits_of(plan, walk, item, b, h):
-    """A handle for `entry_at`, the number of masked entries, and the number of all."""
-    if len(item) > 3 and len(plan) > 1:
-        counts = plan[0] + (h * plan[2] + 2 * recorded(item[3], VISITS))
-        entries = plan[1] + (h.to(tl.int64) * plan[3] + tl.load(item[3] + VISITS + 1))
-        return (entries,), tl.load(counts), tl.load(counts + 1)
-    elif len(item) > 3:
-        count = recorded(item[3], VISITS + 1)
-        return (count - 1, 0), recorded(item[3], VISITS), count
-    elif len(plan) > 1:
-        row = tl.cast(b * plan[3] + h * plan[4] + item[2], tl.int64)
-        return (plan[1] + row * (walk[1] + 1),), tl.load(plan[0] + 2 * row), tl.load(plan[0] + 2 * row + 1)
+def visits_of(schedule, item, b, h):
+    """The `Visits`, the number of masked entries, and the number of all."""
+    walk = schedule.walk
+    if is_given(item.record) and is_given(schedule.plan):
+        plan = PackedPlan(*schedule.plan)
+        counts = plan.counts + (h * plan.counts_stride + 2 * recorded(item.record, VISITS))
+        entries = plan.entries + (h.to(tl.int64) * plan.entries_stride + tl.load(item.record + VISITS + 1))
+        return Visits(entries, 0), tl.load(counts), tl.load(counts + 1)
+    elif is_given(item.record):
+        count = recorded(item.record, VISITS + 1)
+        return Visits(0, count - 1), recorded(item.record, VISITS), count
+    elif is_given(schedule.plan):
+        plan = DensePlan(*schedule.plan)
+        row = tl.cast(b * plan.batch_stride + h * plan.head_stride + item.row_tile, tl.int64)
+        visits = Visits(plan.entries + row * (walk.column_tiles + 1), 0)
+        return visits, tl.load(plan.counts + 2 * row), tl.load(plan.counts + 2 * row + 1)
     else:
-        return (walk[1] - 1, 0), tl.where(item[2] >= walk[6], walk[1], walk[5]), walk[1]
+        visits = Visits(0, walk.column_tiles - 1)
+        masked_count = tl.where(item.row_tile >= walk.first_bounded_row, walk.column_tiles, walk.overhanging_columns)
+        return visits, masked_count, walk.column_tiles
 
 
 @triton.jit
 def entry_at(visits, position):
     """The position may be one past the last, and then the result means nothing."""
-    if len(visits) == 1:
-        return tl.load(visits[0] + position).to(tl.int32)
+    if is_given(visits.entries):
+        return tl.load(visits.entries + position).to(tl.int32)
     else:
-        return 2 * (visits[0] - position)
+        return 2 * (visits.last_tile - position)
 
 
 @triton.jit
@@ -113,10 +199,10 @@ def are_adjacent(visits, masked_count, count):
 @triton.jit
 def entry_after(visits, position, entry, adjacent, PLAIN: tl.constexpr):
     """A pipelined loop waits for this before it can prefetch, so among adjacent tiles the read is left out."""
-    if PLAIN and len(visits) == 1:
-        listed = tl.load(visits[0] + position + 1, mask=not adjacent).to(tl.int32)
+    if PLAIN and is_given(visits.entries):
+        listed = tl.load(visits.entries + position + 1, mask=not adjacent).to(tl.int32)
         return tl.where(adjacent, entry + 2, listed)
-    elif len(visits) == 1:
+    elif is_given(visits.entries):
         return entry_at(visits, position + 1)
     else:
         # Were this linear in the position, the compiler would keep a running pointer for each load, and spill them.
@@ -125,68 +211,81 @@ def entry_after(visits, position, entry, adjacent, PLAIN: tl.constexpr):
 
 @triton.jit
 def site_of(sizes, item, b, h):
-    """As `scores` describes it."""
-    if len(item) > 3:
-        record = item[3]
-        return b, h, recorded(record, Q_LEN), recorded(record, KV_LEN), recorded(record, SHIFT), record + FIRST_STATE
+    if is_given(item.record):
+        q_len, kv_len = recorded(item.record, Q_LEN), recorded(item.record, KV_LEN)
+        return Site(b, h, q_len, kv_len, recorded(item.record, SHIFT), item.record + FIRST_STATE)
     else:
-        return b, h, sizes[2], sizes[3], sizes[6]
+        return Site(b, h, sizes.q_len, sizes.kv_len, sizes.shift)
+
+
+@triton.jit
+def with_first_state(site, sequences):
+    """For a kernel that has no items, and reads the `Sequences` themselves."""
+    if is_given(sequences.fields):
+        return Site(site.b, site.h, site.q_len, site.kv_len, site.shift, field_pointer(sequences, FIRST_STATE, site.b))
+    else:
+        return site
 
 
 @triton.jit
 def query_rows(sizes, item, b, h):
-    """(slab, head, length) in Q and in the tensors of its shape."""
-    if len(item) > 3:
-        return recorded(item[3], Q_START), h, recorded(item[3], Q_LEN)
+    """In Q and in the tensors of its shape."""
+    if is_given(item.record):
+        return Rows(recorded(item.record, Q_START), h, recorded(item.record, Q_LEN))
     else:
-        return b, h, sizes[2]
+        return Rows(b, h, sizes.q_len)
 
 
 @triton.jit
 def key_rows(sizes, item, kv_h):
-    """(slab, head, length) in K, V and their gradients."""
-    if len(item) > 3:
-        return recorded(item[3], KV_START), kv_h, recorded(item[3], KV_LEN)
+    """In K, V and their gradients."""
+    if is_given(item.record):
+        return Rows(recorded(item.record, KV_START), kv_h, recorded(item.record, KV_LEN))
     else:
-        return tl.minimum(item[0], sizes[4] - 1), kv_h, sizes[3]
+        return Rows(tl.minimum(item.b, sizes.kv_batch - 1), kv_h, sizes.kv_len)
 
 
 @triton.jit
 def real_keys_end(kv_len, first, context):
     """Where the real keys end, for the tile at `first`. A tile that straddles blocks looks up each key instead."""
-    if len(context[3]) > 1 and len(context[2]) == 1:
-        WIDTH: tl.constexpr = context[3][1]
-        count = tl.load(context[3][0] + first // WIDTH, mask=first < kv_len, other=0)
-        kv_len = tl.minimum(kv_len, first // WIDTH * WIDTH + tl.minimum(tl.maximum(count, 0), WIDTH).to(tl.int32))
+    if has_short_blocks(context) and not has_states(context):
+        counts, width = KeyCounts(*context[KEY_COUNTS])
+        count = tl.load(counts + first // width, mask=first < kv_len, other=0)
+        kv_len = tl.minimum(kv_len, first // width * width + tl.minimum(tl.maximum(count, 0), width).to(tl.int32))
     return kv_len
 
 
 @triton.jit
 def real_rows(rows, first, context):
-    return rows[0], rows[1], real_keys_end(rows[2], first, context)
+    return Rows(rows.slab, rows.head, real_keys_end(rows.length, first, context))
 
 
 @triton.jit
 def real_site(site, first, context):
-    return site[:3] + (real_keys_end(site[3], first, context),) + site[4:]
+    return Site(site.b, site.h, site.q_len, real_keys_end(site.kv_len, first, context), site.shift, site.first_state)
 
 
 @triton.jit
 def first_statistic(sizes, rows, PACKED: tl.constexpr):
     """Where `query_rows` start in lse and in the tensors of its shape."""
     if PACKED:
-        return rows[1].to(tl.int64) * sizes[2] + rows[0]
+        return rows.head.to(tl.int64) * sizes.q_len + rows.slab
     else:
-        return (rows[0] * sizes[1] + rows[1]).to(tl.int64) * sizes[2]
+        return (rows.slab * sizes.heads + rows.head).to(tl.int64) * sizes.q_len
 
 
 @triton.jit
 def first_row_term(sizes, item, b, h):
     """Where a head's queries start in the backward's per-row buffers."""
-    if len(item) > 3:
-        return tl.load(item[3] + FIRST_PADDED) * sizes[1] + h * padded_length(recorded(item[3], Q_LEN))
+    if is_given(item.record):
+        return tl.load(item.record + FIRST_PADDED) * sizes.heads + h * padded_length(recorded(item.record, Q_LEN))
     else:
-        return (b * sizes[1] + h) * padded_length(sizes[2])
+        return (b * sizes.heads + h) * padded_length(sizes.q_len)
+
+
+@triton.jit
+def has_extremes(extremes, sizes, item, b, h):
+    return tl.load(extremes.flags + (h if is_given(item.record) else b * sizes.heads + h)) != 0
 
 
 @triton.jit
@@ -197,4 +296,4 @@ def padded_length(q_len):
 @triton.jit
 def reader_of(sizes, item, number):
     """The batch entry and query head of one of those that read an item's keys."""
-    return item[0] + number // sizes[5], item[1] * sizes[5] + number % sizes[5]
+    return item.b + number // sizes.group, item.h * sizes.group + number % sizes.group

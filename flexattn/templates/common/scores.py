@@ -1,17 +1,9 @@
 """From a tile of q·k products to its scores, weights and gradients. Every loop of every kernel goes through here.
 
-    q, kv    positions as `down` and `across` give them: the ones that a kernel keeps, and those it streams through
-    site     (b, h, q_len, kv_len, what the alignment adds to q), and in a packed batch a pointer to the sequence's
-             first place in the states
-    context  (scale, the mods' operands, blocks, key counts, dropout)
-    blocks   (states, four strides, block height, block width); absent where a tile never straddles mask blocks
-    key counts  (how many keys of each block are real, block width); absent where all are
-    place    the mods' parameters: b, h, and the three parts of q and of kv
-    terms    values that the mods' functions share. The first is the gain, a positive factor that the scores still lack
-    tile     (terms, place, the queries' rows); the first row may stand for rows that are all in one block
+    q, kv    `Positions`: the ones that a kernel keeps, and those it streams through
+    context  see `context`
+    terms    values that the mods' functions share, of which only the `GAIN` has a name
     MODS     the generated functions and constants, in the order below; a function is None where it would do nothing
-    running  a softmax's (largest score so far, without the gain; the base that its weights are relative to)
-    extremes  in the backward, (each padded row's maximum if that is extreme and else 0, a flag for each head with any)
 
 Under `BASE_2` one FMA applies the gain, log2(e) and the base, which is in base 2. But some mods may return -1e30 or
 less beside ordinary scores. Theirs have a gain of 1, have the base subtracted first, and stay in base e.
@@ -20,8 +12,23 @@ The backward takes lse for its base, which beside an extreme maximum has rounded
 head with such a row has all its tiles visited as masked ones, with the maximum subtracted first.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
+
+from flexattn.templates.common.context import (
+    BLOCK_STATES,
+    KEY_COUNTS,
+    OPERANDS,
+    SCALE,
+    BlockStates,
+    KeyCounts,
+    block_width,
+    has_short_blocks,
+    has_states,
+)
+from flexattn.templates.common.records import is_given, record
 
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
@@ -46,41 +53,115 @@ CARRIED = tl.constexpr(10)  # how many gradients are summed across the loop
 LINEAR = tl.constexpr(11)  # whether the gradients are linear in the incoming one
 BASE_2 = tl.constexpr(12)
 GLUON = tl.constexpr(13)
-TAME = tl.constexpr(14)  # whether the score's gradient is 0 wherever the weight is
+KEEPS_ZEROS = tl.constexpr(14)  # whether the score's gradient is 0 wherever the weight is
+
+GAIN = tl.constexpr(0)  # in `terms`: a positive factor that the scores still lack
 
 
-@triton.jit
-def down(first, offsets):
-    """A column of positions: whole, and as a base and a step.
+@record
+class Site(NamedTuple):
+    """One head of one sequence."""
+
+    b: Any
+    h: Any
+    q_len: Any
+    kv_len: Any
+    shift: Any  # what the alignment adds to q
+    first_state: Any = 0  # given in a packed batch: points to the sequence's first place in the states
+
+
+@record
+class Positions(NamedTuple):
+    """Along one side of a tile: whole, and as the sum of a base and a step.
 
     In a matrix instruction's layout all of a thread's elements have one base, and each register's step is a constant.
     So what is linear in the positions is computed once a thread, and equal diagonals share a register.
     """
+
+    whole: Any
+    base: Any
+    step: Any
+
+
+@record
+class Place(NamedTuple):
+    """The mods' parameters, which the generated functions unpack in this order. The queries are shifted."""
+
+    b: Any
+    h: Any
+    q: Any
+    q_base: Any
+    q_step: Any
+    kv: Any
+    kv_base: Any
+    kv_step: Any
+
+
+@record
+class Tile(NamedTuple):
+    terms: Any
+    place: Any
+    state_rows: Any  # the queries by which to look up block states; the first may stand for all that share its block
+
+
+@record
+class RunningMaximum(NamedTuple):
+    maximum: Any  # each row's largest score so far, without the gain
+    base: Any  # what its weights are relative to
+
+
+@record
+class Statistics(NamedTuple):
+    """Pointers: to the statistics of `problem.Results`, and to each head's sink."""
+
+    lse: Any
+    max_scores: Any
+    log_sums: Any
+    sinks: Any = None
+
+
+@record
+class RowTerms(NamedTuple):
+    """What the backward subtracts from each padded row's scores, and from its dP."""
+
+    bases: Any
+    deltas: Any
+
+
+@record
+class Extremes(NamedTuple):
+    maxima: Any  # each padded row's maximum if that is extreme, and else 0
+    flags: Any  # for each head, whether it has such a row
+
+
+@triton.jit
+def down(first, offsets):
+    """A column of positions."""
     offsets = offsets[:, None]
-    return first + offsets, first + (offsets & ~8), offsets & 8
+    return Positions(first + offsets, first + (offsets & ~8), offsets & 8)
 
 
 @triton.jit
 def across(first, offsets):
-    """A row of positions, likewise."""
+    """A row of positions."""
     offsets = offsets[None, :]
-    return first + offsets, first + (offsets & 6), offsets & ~6
+    return Positions(first + offsets, first + (offsets & 6), offsets & ~6)
 
 
 @triton.jit
 def place_of(q, kv, site, KEY_ROWS: tl.constexpr):
     """A tile of queries may overhang and still be unmasked, so the rows that are not there repeat the last one."""
-    rows = q[0] if KEY_ROWS else tl.minimum(q[0], site[2] - 1)
-    return site[0], site[1], rows + site[4], q[1] + site[4], q[2], kv[0], kv[1], kv[2]
+    rows = q.whole if KEY_ROWS else tl.minimum(q.whole, site.q_len - 1)
+    return Place(site.b, site.h, rows + site.shift, q.base + site.shift, q.step, kv.whole, kv.base, kv.step)
 
 
 @triton.jit
 def steady_terms(own, site, context, MODS, KEY_ROWS: tl.constexpr):
     """`own` are the positions that the kernel keeps."""
     if MODS[HOIST] is None:
-        return (context[0],)
+        return (context[SCALE],)
     else:
-        return MODS[HOIST](place_of(own, own, site, KEY_ROWS), context[0], context[1])
+        return MODS[HOIST](place_of(own, own, site, KEY_ROWS), context[SCALE], context[OPERANDS])
 
 
 @triton.jit
@@ -89,50 +170,54 @@ def tile_terms(terms, place, context, MODS, MASKED: tl.constexpr):
     if MODS[FETCH] is None:
         return terms
     else:
-        return MODS[FETCH](terms, place, context[0], context[1], not MASKED)
+        return MODS[FETCH](terms, place, context[SCALE], context[OPERANDS], not MASKED)
 
 
 @triton.jit
 def pair_states(q, kv, site, context):
-    b, h, q_len, kv_len = site[:4]
-    states, stride_b, stride_h, stride_q, stride_kv = context[2][:5]
-    row, column, inside = q // context[2][5], kv // context[2][6], (q < q_len) & (kv < kv_len)
-    states += h.to(tl.int64) * stride_h
-    if len(site) > 5:
-        first = tl.load(site[5])
-        states += first + row.to(tl.int64) * tl.cdiv(kv_len, context[2][6]) + column
+    blocks = BlockStates(*context[BLOCK_STATES])
+    row, column, inside = q // blocks.height, kv // blocks.width, (q < site.q_len) & (kv < site.kv_len)
+    states = blocks.pointer + site.h.to(tl.int64) * blocks.head_stride
+    if is_given(site.first_state):
+        first = tl.load(site.first_state)
+        states += first + row.to(tl.int64) * tl.cdiv(site.kv_len, blocks.width) + column
         return tl.where(inside, tl.load(states, mask=(inside & (first >= 0)) != 0, other=PARTIAL), 0)
     else:
-        if len(context[3]) > 1:
-            inside &= kv % context[2][6] < tl.load(context[3][0] + column, mask=kv < kv_len, other=0)
-        states += b.to(tl.int64) * stride_b + row.to(tl.int64) * stride_q + column.to(tl.int64) * stride_kv
-        return tl.load(states, mask=inside, other=0)
+        if has_short_blocks(context):
+            counts = KeyCounts(*context[KEY_COUNTS])
+            inside &= kv % blocks.width < tl.load(counts.pointer + column, mask=kv < site.kv_len, other=0)
+        offsets = site.b.to(tl.int64) * blocks.batch_stride + row.to(tl.int64) * blocks.row_stride
+        return tl.load(states + (offsets + column.to(tl.int64) * blocks.column_stride), mask=inside, other=0)
 
 
 @triton.jit
 def visible_pairs(tile, entry, site, context, MODS, KEY_ROWS: tl.constexpr):
     """The lengths and the mask's range become bounds on the step, which take one comparison each."""
     terms, place, q = tile
-    base, step = (place[3], place[4]) if KEY_ROWS else (place[6], place[7])
-    last = tl.where(place[5] < site[3], site[2] + site[4] - 1 - base, -1) if KEY_ROWS else site[3] - 1 - base
-    if len(context[2]) > 1:
-        kv = place[5]
-        if not KEY_ROWS and len(context[3]) == 1 and tl.constexpr(context[2][6]) % place[5].shape[1] == 0:
-            kv = (entry >> 1) * place[5].shape[1]  # only the rows straddle blocks, so a row has one state
+    base, step = (place.q_base, place.q_step) if KEY_ROWS else (place.kv_base, place.kv_step)
+    if KEY_ROWS:
+        last = tl.where(place.kv < site.kv_len, site.q_len + site.shift - 1 - base, -1)
+    else:
+        last = site.kv_len - 1 - base
+    if has_states(context):
+        kv = place.kv
+        TILE_KV: tl.constexpr = int(kv.shape[1])
+        if not KEY_ROWS and not has_short_blocks(context) and block_width(context) % TILE_KV == 0:
+            kv = (entry >> 1) * TILE_KV  # only the rows straddle blocks, so a row has one state
         state = pair_states(q, kv, site, context)
         last = tl.where(state != 0, last, -1)
         unconditional = state == FULL
     else:
         unconditional = (entry & 1) == 0
     if MODS[LAST_VISIBLE] is not None:
-        limit = MODS[LAST_VISIBLE](terms, place, context[0], context[1], False) - base
+        limit = MODS[LAST_VISIBLE](terms, place, context[SCALE], context[OPERANDS], False) - base
         last = tl.where(unconditional, last, tl.minimum(last, limit))
     visible = step <= last
     if MODS[FIRST_VISIBLE] is not None:
-        first = MODS[FIRST_VISIBLE](terms, place, context[0], context[1], False) - base
+        first = MODS[FIRST_VISIBLE](terms, place, context[SCALE], context[OPERANDS], False) - base
         visible = visible & (step >= tl.where(unconditional, 0, first))
     if MODS[MASK] is not None:
-        visible = visible & (unconditional | MODS[MASK](terms, place, context[0], context[1], False))
+        visible = visible & (unconditional | MODS[MASK](terms, place, context[SCALE], context[OPERANDS], False))
     return visible
 
 
@@ -141,9 +226,10 @@ def tile_scores(product, tile, entry, site, context, MODS, MASKED: tl.constexpr,
     """Hidden pairs are selected away, since a mod may give NaN there."""
     scores = product
     if MODS[SCORE] is not None:
-        scores = tl.broadcast(MODS[SCORE](product, tile[0], tile[1], context[0], context[1], not MASKED), product)[0]
+        scores = MODS[SCORE](product, tile.terms, tile.place, context[SCALE], context[OPERANDS], not MASKED)
+        scores = tl.broadcast(scores, product)[0]
     if MODS[READS_OUTSIDE] is not None:
-        outside = MODS[READS_OUTSIDE](product, tile[0], tile[1], context[0], context[1], not MASKED)
+        outside = MODS[READS_OUTSIDE](product, tile.terms, tile.place, context[SCALE], context[OPERANDS], not MASKED)
         scores = tl.where(outside, FAULTY_SCORE, scores)
     if MASKED:
         visible = visible_pairs(tile, entry, site, context, MODS, KEY_ROWS)
@@ -160,7 +246,7 @@ def tile_scores(product, tile, entry, site, context, MODS, MASKED: tl.constexpr,
 def exponential(scores, base, tile, MODS):
     """The backward's weights, from `rows.prepare_backward`'s base."""
     if MODS[BASE_2]:
-        return tl.exp2(scores * (tile[0][0] * LOG2E) - base)
+        return tl.exp2(scores * (tile.terms[GAIN] * LOG2E) - base)
     else:
         return tl.exp2((scores - base) * LOG2E)
 
@@ -179,84 +265,77 @@ def huge_score(gain):
 
 @triton.jit
 def no_scores_yet(zeros, gain, MODS):
-    """The `running` of a softmax that has not begun. It is finite, so the loop needs no test for an empty row."""
+    """For a softmax that has not begun. It is finite, so the loop needs no test for an empty row."""
     if MODS[BASE_2]:
-        return zeros + LOWEST / tl.maximum(2 * power_of_two_above(gain * LOG2E), 1.0), zeros + LOWEST
+        return RunningMaximum(zeros + LOWEST / tl.maximum(2 * power_of_two_above(gain * LOG2E), 1.0), zeros + LOWEST)
     else:
-        return zeros + LOWEST, zeros + LOWEST
+        return RunningMaximum(zeros + LOWEST, zeros + LOWEST)
 
 
 @triton.jit
 def raise_maximum(largest, running, gain, MODS):
     """From a tile's largest scores: the new `running`, and the factor for earlier weights."""
-    maximum = tl.maximum(running[0], largest)
+    maximum = tl.maximum(running.maximum, largest)
     if MODS[BASE_2]:
         base = tl.fma(maximum, gain * LOG2E, 0.0)  # a plain product would be fused into the next line
-        return (maximum, base), tl.exp2(running[1] - base)
+        return RunningMaximum(maximum, base), tl.exp2(running.base - base)
     else:
-        return (maximum, maximum), tl.exp2((running[0] - maximum) * LOG2E)
+        return RunningMaximum(maximum, maximum), tl.exp2((running.maximum - maximum) * LOG2E)
 
 
 @triton.jit
 def running_weights(scores, running, gain, MODS):
     """A huge row's factor is raised to a power of two, which rounds nothing. Its unequal scores are 8 apart anyway."""
     if MODS[BASE_2]:
-        factor = tl.where(tl.abs(running[0]) > huge_score(gain), power_of_two_above(gain * LOG2E), gain * LOG2E)
+        factor = tl.where(tl.abs(running.maximum) > huge_score(gain), power_of_two_above(gain * LOG2E), gain * LOG2E)
         # The FMA takes `* -1` for free, where Triton's minus sign is a subtraction from 0.
-        return tl.exp2(tl.fma(scores, factor[:, None], tl.fma(running[0], factor, 0.0)[:, None] * -1))
+        return tl.exp2(tl.fma(scores, factor[:, None], tl.fma(running.maximum, factor, 0.0)[:, None] * -1))
     else:
-        return tl.exp2((scores - running[0][:, None]) * LOG2E)
+        return tl.exp2((scores - running.maximum[:, None]) * LOG2E)
 
 
 @triton.jit
-def softmax_step(scores, running, total, gain, MODS):
-    """Take one more tile into a softmax. Returns the weights, the factor for earlier ones, `running` and the total."""
-    running, decay = raise_maximum(tl.max(scores, 1), running, gain, MODS)
+def softmax_step(scores, running, row_sum, gain, MODS):
+    """Take one more tile into a softmax. Returns the weights, the factor for earlier ones, `running` and the sum."""
+    running, rescale = raise_maximum(tl.max(scores, 1), running, gain, MODS)
     weights = running_weights(scores, running, gain, MODS)
-    return weights, decay, running, total * decay + tl.sum(weights, 1)
+    return weights, rescale, running, row_sum * rescale + tl.sum(weights, 1)
 
 
 @triton.jit
-def row_maximum(running, total, gain, MODS):
+def row_maximum(running, row_sum, gain, MODS):
     """The largest score with its gain, and the factor that makes the weights relative to that."""
-    maximum, factor = running[0], 1.0
+    maximum, factor = running.maximum, 1.0
     if MODS[BASE_2]:
-        factor = tl.where(tl.abs(maximum) > huge_score(gain), 1.0, tl.exp2(-tl.fma(maximum, gain * LOG2E, -running[1])))
+        is_huge = tl.abs(maximum) > huge_score(gain)
+        factor = tl.where(is_huge, 1.0, tl.exp2(-tl.fma(maximum, gain * LOG2E, -running.base)))
         maximum *= gain
-    maximum = tl.where(total == 0, float("-inf"), maximum)
+    maximum = tl.where(row_sum == 0, float("-inf"), maximum)
     if MODS[READS_OUTSIDE] is not None:
-        maximum = tl.where(running[0] == FAULTY_SCORE, FAULTY_SCORE, maximum)
+        maximum = tl.where(running.maximum == FAULTY_SCORE, FAULTY_SCORE, maximum)
     return maximum, factor
 
 
 @triton.jit
-def finish_rows(stats, first, q, maximum, total, site):
-    """Store each row's statistics, from a total that is relative to its maximum. Returns what normalises the output.
-
-    `stats` are those of `problem.Results`, and then the sinks if there are any.
-    """
+def finish_rows(stats, first, q, maximum, row_sum, site):
+    """Store each row's statistics, from a sum that is relative to its maximum. Returns what normalises the output."""
     offsets, share, top = first + q, 1.0, tl.maximum(maximum, LOWEST)
-    tl.store(stats[1] + offsets, maximum, mask=q < site[2])
-    if len(stats) > 3:
-        sink = tl.load(stats[3] + site[1])
+    tl.store(stats.max_scores + offsets, maximum, mask=q < site.q_len)
+    if is_given(stats.sinks):
+        sink = tl.load(stats.sinks + site.h)
         share = tl.exp2((top - tl.maximum(top, sink)) * LOG2E)
         top = tl.maximum(top, sink)
-        total = total * share + tl.exp2((sink - top) * LOG2E)
-    log_sum = tl.log2(total) * LN2
-    tl.store(stats[0] + offsets, top + log_sum, mask=q < site[2])
-    tl.store(stats[2] + offsets, log_sum, mask=q < site[2])
-    return tl.where(total == 0.0, 0.0, share / total)
-
-
-@triton.jit
-def has_extremes(extremes, sizes, item, b, h):
-    return tl.load(extremes[1] + (h if len(item) > 3 else b * sizes[1] + h)) != 0
+        row_sum = row_sum * share + tl.exp2((sink - top) * LOG2E)
+    log_sum = tl.log2(row_sum) * LN2
+    tl.store(stats.lse + offsets, top + log_sum, mask=q < site.q_len)
+    tl.store(stats.log_sums + offsets, log_sum, mask=q < site.q_len)
+    return tl.where(row_sum == 0.0, 0.0, share / row_sum)
 
 
 @triton.jit
 def less_maximum(scores, maxima, tile):
     """For the extreme rows. Each score is rounded as the maximum was, and may have come out a little above it."""
-    gain = tile[0][0]
+    gain = tile.terms[GAIN]
     return tl.where(maxima == 0, scores, (tl.minimum(scores * gain, maxima) - maxima) * (1 / gain))
 
 
@@ -270,9 +349,11 @@ def unless_saturated(d_weights, base):
 @triton.jit
 def through_mod(grad, product, weights, tile, context, MODS, MASKED: tl.constexpr):
     if MODS[SCORE_GRADIENT] is not None:
-        grad = MODS[SCORE_GRADIENT](product, grad, tile[0], tile[1], context[0], context[1], not MASKED)
+        grad = MODS[SCORE_GRADIENT](
+            product, grad, tile.terms, tile.place, context[SCALE], context[OPERANDS], not MASKED
+        )
         grad = tl.broadcast(grad, product)[0]
-        if MASKED and not (MODS[TAME] and MODS[LINEAR]):
+        if MASKED and not (MODS[KEEPS_ZEROS] and MODS[LINEAR]):
             grad = tl.where(weights == 0.0, 0.0, grad)
     return grad
 
@@ -286,9 +367,9 @@ def gradient_factor(product, weights, tile, context, MODS, MASKED: tl.constexpr)
 
 
 @triton.jit
-def product_gradient(factor, spread, product, tile, context, MODS, MASKED: tl.constexpr):
-    """The gradient of the scaled product, from `gradient_factor` and `spread`, which is dP - delta."""
-    grad = factor * spread
+def product_gradient(factor, dp_less_delta, product, tile, context, MODS, MASKED: tl.constexpr):
+    """The gradient of the scaled product, from `gradient_factor` and dP - delta."""
+    grad = factor * dp_less_delta
     if not MODS[LINEAR]:
         grad = through_mod(grad, product, factor, tile, context, MODS, MASKED)
     return grad
@@ -300,25 +381,37 @@ def new_sums(kv, MODS):
 
     The pass for dq has sums only for `fixed_point`, and they are for each query.
     """
-    sums = ((kv[0] * 0).to(tl.float32),)
+    zeros = (kv.whole * 0).to(tl.float32)
+    sums = (zeros,)
     for _ in tl.static_range(1, MODS[CARRIED]):
-        sums += (sums[0],)
+        sums += (zeros,)
     return sums
 
 
 @triton.jit
-def add_capture_gradients(sums, weights, spread, product, tile, context, MODS, MASKED: tl.constexpr, ADD_DIAGONALS):
+def add_capture_gradients(
+    sums, weights, dp_less_delta, product, tile, context, MODS, MASKED: tl.constexpr, ADD_DIAGONALS
+):
     """`ADD_DIAGONALS(origin, values, place)` adds each at origin + q - kv, in a tile with keys down its rows."""
     if MODS[CAPTURE_GRADIENTS] is None:
         return sums
     else:
-        grad, live = weights * spread, weights != 0.0
+        grad, live = weights * dp_less_delta, weights != 0.0
         return MODS[CAPTURE_GRADIENTS](
-            sums, product, grad, live, tile[0], tile[1], context[0], context[1], not MASKED, ADD_DIAGONALS
+            sums,
+            product,
+            grad,
+            live,
+            tile.terms,
+            tile.place,
+            context[SCALE],
+            context[OPERANDS],
+            not MASKED,
+            ADD_DIAGONALS,
         )
 
 
 @triton.jit
 def add_carried(sums, kv, site, context, MODS):
     if MODS[ADD_CARRIED] is not None:
-        MODS[ADD_CARRIED](sums, place_of(kv, kv, site, True), context[1])
+        MODS[ADD_CARRIED](sums, place_of(kv, kv, site, True), context[OPERANDS])

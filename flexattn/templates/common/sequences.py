@@ -1,15 +1,16 @@
-"""Kernels that turn a packed batch's offsets into a table of its sequences, and that table into work items.
+"""Kernels that turn a packed batch's offsets into `Sequences`, and those into work items."""
 
-A table is (pointer, the number of sequences). It is int64, with a row for each field below and a column for each
-sequence. One more column holds an empty sequence, which starts where the others end.
-"""
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from flexattn.templates.common.records import HEIGHT, WIDTH, is_given, record
+
 #: The backward's per-row buffers are padded to a multiple of this.
 ROW_PADDING = tl.constexpr(128)
 
+# The fields of a sequence
 Q_START, Q_LEN, KV_START, KV_LEN = (tl.constexpr(number) for number in range(4))
 FIRST_STATE = tl.constexpr(4)  # in the mask's states; negative if those were built for other lengths
 FIRST_PADDED = tl.constexpr(5)  # in the backward's per-row buffers
@@ -23,25 +24,62 @@ SEQUENCE, HEAD, ROW_TILE, SHIFT = (tl.constexpr(number) for number in range(8, 1
 ITEM_FIELDS = tl.constexpr(12)
 
 
-@triton.jit
-def field(table, FIELD: tl.constexpr, b):
-    return tl.load(table[0] + (FIELD * (table[1] + 1) + b))
+@record
+class Sequences(NamedTuple):
+    """An int64 matrix with a row for each field and a column for each sequence. A dense batch has none.
+
+    One more column holds an empty sequence, which starts where the others end.
+    """
+
+    fields: Any = None
+    batch: Any = None  # the number of sequences, and so also the empty one's column
+
+
+@record
+class BuiltFor(NamedTuple):
+    """What a packed mask's states were built for. Absent without a mask."""
+
+    q_offsets: Any
+    kv_offsets: Any = None
+    blocks: Any = None  # the states of one head
+    block_height: Any = None
+    block_width: Any = None
+
+
+@record
+class PackedPlan(NamedTuple):
+    """The work list of a packed batch, as `blocks.list_tiles` writes it. Absent without a mask."""
+
+    counts: Any
+    entries: Any = None
+    counts_stride: Any = None  # of a head
+    entries_stride: Any = None
 
 
 @triton.jit
-def lengths_of(table, b):
-    return field(table, Q_LEN, b).to(tl.int32), field(table, KV_LEN, b).to(tl.int32)
+def field_pointer(sequences, FIELD: tl.constexpr, b):
+    return sequences.fields + (FIELD * (sequences.batch + 1) + b)
 
 
 @triton.jit
-def sequence_at(table, FIELD: tl.constexpr, place):
+def field(sequences, FIELD: tl.constexpr, b):
+    return tl.load(field_pointer(sequences, FIELD, b))
+
+
+@triton.jit
+def lengths_of(sequences, b):
+    return field(sequences, Q_LEN, b).to(tl.int32), field(sequences, KV_LEN, b).to(tl.int32)
+
+
+@triton.jit
+def sequence_at(sequences, FIELD: tl.constexpr, place):
     """The last sequence whose field is at most `place`, or else the first. Each round of loads tries 32 of them."""
     b = 0
-    span = tl.cast(table[1] + 1, tl.int32)
+    span = tl.cast(sequences.batch + 1, tl.int32)
     while span > 1:
         span = tl.cdiv(span, 32)
         tried = b + tl.arange(0, 32) * span
-        reached = (field(table, FIELD, tl.minimum(tried, table[1])) <= place) & (tried <= table[1])
+        reached = (field(sequences, FIELD, tl.minimum(tried, sequences.batch)) <= place) & (tried <= sequences.batch)
         b = tl.max(tl.where(reached, tried, b), 0)
     return b
 
@@ -82,16 +120,30 @@ def safe_span(side, b, count, floor):
     return start, tl.minimum(stated_length(lengths, b, count), end - start)
 
 
+@triton.constexpr_function
+def is_packed_side(side):
+    """Then it is (the offsets that give lengths, those that give starts, the tokens)."""
+    return len(side) == 3
+
+
+@triton.constexpr_function
+def is_paged_side(side):
+    """Then it is (the lengths, the longest allowed)."""
+    return len(side) == 2
+
+
 @triton.jit
 def span_of(side, b, count, floor):
-    if len(side) == 1:  # (the length of each): a dense batch, whose slabs are its entries
-        return b.to(tl.int64), tl.where(b < count, side[0], 0).to(tl.int64)
-    elif len(side) == 2:  # (lengths, the longest allowed): a paged cache
-        lengths = tl.load(side[0] + b, mask=b < count, other=0).to(tl.int64)
-        tl.device_assert((lengths >= 0) & (lengths <= side[1]), "flexattn: kv_lens is beyond the room in page_table")
-        return b.to(tl.int64), tl.minimum(tl.maximum(lengths, 0), side[1])
-    else:
+    if is_packed_side(side):
         return safe_span(side, b, count, floor)
+    elif is_paged_side(side):
+        kv_lens, room = side
+        lengths = tl.load(kv_lens + b, mask=b < count, other=0).to(tl.int64)
+        tl.device_assert((lengths >= 0) & (lengths <= room), "flexattn: kv_lens is beyond the room in page_table")
+        return b.to(tl.int64), tl.minimum(tl.maximum(lengths, 0), room)
+    else:
+        (length,) = side  # of each entry of a dense batch, which is a slab of its own
+        return b.to(tl.int64), tl.where(b < count, length, 0).to(tl.int64)
 
 
 @triton.jit
@@ -102,12 +154,9 @@ def running_sum(amounts, carried):
 
 @triton.jit
 def lay_out(table, queries, keys, built, TILES, KEY_ROWS: tl.constexpr, CHUNK: tl.constexpr):
-    """One program fills the table. `queries` and `keys` are (offsets that give lengths, that give starts, tokens),
-    or else as `span_of` says.
-
-    `built` is the mask's (query offsets, key offsets, number of states, block height, block width).
-    """
-    count = table[1]
+    """One program fills in the sequences. `queries` and `keys` are each a side, as `span_of` takes it."""
+    sequences, built = Sequences(*table), BuiltFor(*built)
+    count = sequences.batch
     zero = tl.full([], 0, tl.int64)
     q_floor, kv_floor, states, tiles, entries = zero, zero, zero, zero, zero
     for first in range(0, count + 1, CHUNK):
@@ -116,21 +165,21 @@ def lay_out(table, queries, keys, built, TILES, KEY_ROWS: tl.constexpr, CHUNK: t
         kv_start, kv_len = span_of(keys, b, count, kv_floor)
         q_floor, kv_floor = tl.max(q_start, 0), tl.max(kv_start, 0)
         first_state = tl.zeros_like(q_start)
-        if len(built) > 1:
-            height, width = stated_length(built[0], b, count), stated_length(built[1], b, count)
-            blocks = tl.cdiv(height, built[3]) * tl.cdiv(width, built[4])
+        if is_given(built.q_offsets):
+            height, width = stated_length(built.q_offsets, b, count), stated_length(built.kv_offsets, b, count)
+            blocks = tl.cdiv(height, built.block_height) * tl.cdiv(width, built.block_width)
             first_state, states = running_sum(blocks, states)
-            fits = (height == q_len) & (width == kv_len) & (first_state <= built[2] - blocks)
+            fits = (height == q_len) & (width == kv_len) & (first_state <= built.blocks - blocks)
             tl.device_assert(fits, "flexattn: block_mask was built for other lengths; build a mask for these offsets")
             first_state = tl.where(fits, first_state, -1)
-        rows = tl.cdiv(kv_len if KEY_ROWS else q_len, TILES[0])
-        columns = tl.cdiv(q_len if KEY_ROWS else kv_len, TILES[1])
+        rows = tl.cdiv(kv_len if KEY_ROWS else q_len, TILES[HEIGHT])
+        columns = tl.cdiv(q_len if KEY_ROWS else kv_len, TILES[WIDTH])
         first_tile, tiles = running_sum(rows, tiles)
         first_entry, entries = running_sum(rows * (columns + 1), entries)
         first_padded = (q_start // ROW_PADDING + b) * ROW_PADDING
         fields = (q_start, q_len, kv_start, kv_len, first_state, first_padded, first_tile, first_entry)
         for number in tl.static_range(len(fields)):
-            tl.store(table[0] + (number * (count + 1) + b), fields[number], mask=b <= count)
+            tl.store(field_pointer(sequences, number, b), fields[number], mask=b <= count)
 
 
 @triton.jit
@@ -153,33 +202,34 @@ def list_items(records, table, plan, sizes, TILES, KEY_ROWS: tl.constexpr):
     Sequences keep their order, and each one's items are ordered as those of a dense batch entry.
     """
     CHUNK: tl.constexpr = 32
+    sequences, plan = Sequences(*table), PackedPlan(*plan)
     heads, columns_in_cache, sharing, bottom_right = sizes
     tile = tl.program_id(0)
-    b = sequence_at(table, FIRST_TILE, tile)
-    spare = b == table[1]
-    first_tile = tl.where(spare, tile, field(table, FIRST_TILE, b).to(tl.int32))
+    b = sequence_at(sequences, FIRST_TILE, tile)
+    spare = b == sequences.batch
+    first_tile = tl.where(spare, tile, field(sequences, FIRST_TILE, b).to(tl.int32))
     row_tile = tile - first_tile
-    q_len, kv_len = lengths_of(table, b)
+    q_len, kv_len = lengths_of(sequences, b)
     row_length, column_length = (kv_len, q_len) if KEY_ROWS else (q_len, kv_len)
-    rows, columns = tl.cdiv(row_length, TILES[0]), tl.cdiv(column_length, TILES[1])
-    if len(plan) > 1:
-        rank = rank_by_weight(plan[0] + 2 * first_tile, row_tile, rows)
-        visits = (tile, field(table, FIRST_ENTRY, b) + row_tile.to(tl.int64) * (columns + 1))
+    rows, columns = tl.cdiv(row_length, TILES[HEIGHT]), tl.cdiv(column_length, TILES[WIDTH])
+    if is_given(plan.counts):
+        rank = rank_by_weight(plan.counts + 2 * first_tile, row_tile, rows)
+        visits = (tile, field(sequences, FIRST_ENTRY, b) + row_tile.to(tl.int64) * (columns + 1))
     else:
         rank = row_tile
         count = tl.where(spare, 0, tl.maximum(columns, 1))  # as in a list, an empty row visits one tile
-        masked_count = (count * TILES[1] > column_length).to(tl.int32)
+        masked_count = (count * TILES[WIDTH] > column_length).to(tl.int32)
         if KEY_ROWS:
-            masked_count = tl.where((row_tile + 1) * TILES[0] > row_length, count, masked_count)
+            masked_count = tl.where((row_tile + 1) * TILES[HEIGHT] > row_length, count, masked_count)
         visits = (masked_count, count)
     together = tl.minimum(tl.maximum(columns_in_cache // tl.maximum(column_length, 1) * sharing, 1), heads)
     for first in range(0, heads, CHUNK):
         h = first + tl.arange(0, CHUNK)
         leader = h // together * together
         place = first_tile * heads + leader * rows + rank * tl.minimum(together, heads - leader)
-        record = records + (place + tl.where(spare, h, h - leader)).to(tl.int64) * ITEM_FIELDS
+        item = records + (place + tl.where(spare, h, h - leader)).to(tl.int64) * ITEM_FIELDS
         for number in tl.static_range(VISITS):
-            tl.store(record + number, field(table, number, b), mask=h < heads)
+            tl.store(item + number, field(sequences, number, b), mask=h < heads)
         own = visits + (b, h, row_tile, bottom_right * (kv_len - q_len))
         for number in tl.static_range(len(own)):
-            tl.store(record + (VISITS + number), own[number].to(tl.int64), mask=h < heads)
+            tl.store(item + (VISITS + number), own[number].to(tl.int64), mask=h < heads)

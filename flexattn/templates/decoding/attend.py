@@ -1,24 +1,46 @@
 """The decoding kernel. It needs no work list: each program finds which of its own key tiles are visible.
 
 `splits` describes most arguments. `context` always has the states, if there are any. Without them the mod decides.
-
-    pages   (page table, the stride of its rows, the pages in the cache, their size); absent if the keys are contiguous
-    scales  (of the keys, of the values), each (pointer, stride) or absent
-    source  (key, value, pages, (slab, key head)). Assigned to a name, it would lose its constants.
-    own     (terms, the queries' positions as `scores.down` gives them)
+`scales` are those of the keys and of the values, each (pointer, stride) or absent.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from flexattn.templates.common.rows import row_pointers, whole_rows
+from flexattn.templates.common.context import (
+    KEY_COUNTS,
+    OPERANDS,
+    SCALE,
+    KeyCounts,
+    block_width,
+    has_short_blocks,
+    has_states,
+)
+from flexattn.templates.common.records import is_given, record
+from flexattn.templates.common.rows import (
+    COLUMN_STRIDE,
+    HEAD_STRIDE,
+    PADDED_DIM,
+    POINTER,
+    ROW_STRIDE,
+    SLAB_STRIDE,
+    row_pointers,
+    whole_rows,
+)
+from flexattn.templates.common.schedule import Rows, Sizes, with_first_state
 from flexattn.templates.common.scores import (
     FAULTY_SCORE,
     FIRST_VISIBLE,
+    GAIN,
     LAST_VISIBLE,
     MASK,
     PARTIAL,
     READS_OUTSIDE,
+    Positions,
+    Statistics,
+    Tile,
     across,
     no_scores_yet,
     pair_states,
@@ -29,8 +51,15 @@ from flexattn.templates.common.scores import (
     tile_scores,
     visible_pairs,
 )
+from flexattn.templates.common.sequences import Sequences
 from flexattn.templates.decoding.splits import (
+    CACHED_PAGES,
     FIRST_PROGRAM,
+    PAGE_SIZE,
+    PAGE_TABLE,
+    PAGE_TABLE_STRIDE,
+    Parts,
+    SplitWalk,
     finish_heads,
     head_pointers,
     locate_share,
@@ -43,53 +72,95 @@ from flexattn.templates.decoding.splits import (
 ROUND = tl.constexpr(64)
 
 
+@record
+class OwnRows(NamedTuple):
+    """What a program keeps across its key tiles."""
+
+    terms: Any
+    q: Any  # `Positions`
+    queries: Any
+    k_scale: Any
+
+
+@record
+class Accumulator(NamedTuple):
+    result: Any
+    running: Any
+    row_sum: Any
+
+
+@record
+class Turns(NamedTuple):
+    """The key tiles that a program takes next."""
+
+    first: Any
+    distance: Any
+    number: Any
+    chosen: Any = None  # a bit for each of a `ROUND` of them, unless they are simply the first `number`
+
+
+@record
+class Cache(NamedTuple):
+    """Built where it is passed: assigned to a name, it would lose its constants."""
+
+    key: Any
+    value: Any
+    pages: Any
+    rows: Any
+
+
 @triton.jit
 def attention_decode(
     query, key, value, out, stats, parts, pages, scales, sizes, walk, table, context,
     ROWS: tl.constexpr, TILE: tl.constexpr, PACKED: tl.constexpr, PRECISION: tl.constexpr, MODS,
 ):  # fmt: skip
-    share, site, slabs = locate_share(tl.program_id(0), sizes, walk, table, FIRST_PROGRAM, ROWS)
-    if site[2] == 0:
+    stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
+    sequences = Sequences(*table)
+    share, site = locate_share(tl.program_id(0), sizes, walk, sequences, FIRST_PROGRAM, ROWS)
+    if site.q_len == 0:
         return
-    kv_h, split, splits = share[1], share[3], share[4]
+    k_scales, v_scales = scales
+    split, splits = share.split, share.splits
     rows = rows_at(tl.arange(0, ROWS), share, site, sizes, ROWS)
-    site = with_heads(site, rows[1][:, None], table)
-    q = (rows[0][:, None], rows[0][:, None], tl.zeros([ROWS, 1], tl.int32))
-    own, kv_rows = (steady_terms(q, site, context, MODS, False), q), (slabs[1], kv_h)
-    queries = tl.load(head_pointers(query, slabs[0], rows[0], rows[1]), mask=whole_rows(query, rows[2]), other=0.0)
-    held = (queries, head_scale(scales[0], kv_h))
+    site = with_first_state(with_heads(site, rows.h[:, None]), sequences)
+    q = Positions(rows.q[:, None], rows.q[:, None], tl.zeros([ROWS, 1], tl.int32))
+    terms, kv_rows = steady_terms(q, site, context, MODS, False), Rows(share.kv_slab, share.kv_h)
+    queries = tl.load(head_pointers(query, share.q_slab, rows.q, rows.h), mask=whole_rows(query, rows.real), other=0.0)
+    own = OwnRows(terms, q, queries, head_scale(k_scales, share.kv_h))
 
-    total = tl.zeros([ROWS], tl.float32)
-    state = (tl.zeros([ROWS, value[6]], tl.float32), no_scores_yet(total, own[0][0], MODS), total)
+    zeros = tl.zeros([ROWS], tl.float32)
+    state = Accumulator(tl.zeros([ROWS, value[PADDED_DIM]], tl.float32), no_scores_yet(zeros, terms[GAIN], MODS), zeros)
     low, high = tiles_in_range(own, site, context, MODS, TILE)
-    if len(context[2]) > 1 or MODS[MASK] is not None:
+    if has_states(context) or MODS[MASK] is not None:
         for start in range(low + split, high, splits * ROUND):
-            turns = (start, splits) + visible_tiles(start, splits, high, own, site, context, MODS, TILE)
+            turns = Turns(start, splits, *visible_tiles(start, splits, high, own, site, context, MODS, TILE))
             state = take_tiles(
-                state, turns, held, (key, value, pages, kv_rows), own, site, context, MODS, TILE, PRECISION
+                state, turns, Cache(key, value, pages, kv_rows), own, site, context, MODS, TILE, PRECISION
             )
     else:
-        turns = (low + split, splits, tl.cdiv(tl.maximum(high - low - split, 0), splits))
-        state = take_tiles(state, turns, held, (key, value, pages, kv_rows), own, site, context, MODS, TILE, PRECISION)
+        turns = Turns(low + split, splits, tl.cdiv(tl.maximum(high - low - split, 0), splits))
+        state = take_tiles(state, turns, Cache(key, value, pages, kv_rows), own, site, context, MODS, TILE, PRECISION)
 
-    maximum, factor = row_maximum(state[1], state[2], own[0][0], MODS)
+    maximum, factor = row_maximum(state.running, state.row_sum, terms[GAIN], MODS)
     if MODS[READS_OUTSIDE] is not None:
         tl.device_assert(maximum != FAULTY_SCORE, "flexattn: score_mod reads a tensor out of range at a visible pair")
     factor += tl.zeros_like(maximum)
-    state = (state[0] * (factor * head_scale(scales[1], kv_h))[:, None], maximum, state[2] * factor)
+    result, row_sum = state.result * (factor * head_scale(v_scales, share.kv_h))[:, None], state.row_sum * factor
     if splits == 1:
-        finish_heads(out, stats, state, rows, slabs[0], site, sizes, PACKED)
+        finish_heads(out, stats, result, maximum, row_sum, rows, share.q_slab, site, sizes, PACKED)
     else:
         places = part_rows(share, walk, split, tl.arange(0, ROWS), ROWS)
-        tl.store(parts[0] + places[:, None] * value[6] + tl.arange(0, value[6]), state[0], mask=rows[2][:, None])
-        tl.store(parts[1] + 2 * places, state[1], mask=rows[2])
-        tl.store(parts[1] + 2 * places + 1, state[2], mask=rows[2])
+        pointers = parts.results + places[:, None] * value[PADDED_DIM] + tl.arange(0, value[PADDED_DIM])
+        tl.store(pointers, result, mask=rows.real[:, None])
+        tl.store(parts.statistics + 2 * places, maximum, mask=rows.real)
+        tl.store(parts.statistics + 2 * places + 1, row_sum, mask=rows.real)
 
 
 @triton.jit
-def head_scale(scale, kv_h):
-    if len(scale) > 1:
-        return tl.load(scale[0] + kv_h * scale[1])
+def head_scale(scales, kv_h):
+    if is_given(scales):
+        pointer, stride = scales
+        return tl.load(pointer + kv_h * stride)
     else:
         return 1.0
 
@@ -97,20 +168,21 @@ def head_scale(scale, kv_h):
 @triton.jit
 def tiles_in_range(own, site, context, MODS, TILE: tl.constexpr):
     """The first tile that a row may see, and the end of them. A block listed as full would overrule the mod."""
-    low, end = site[3] * 0, site[3]
-    if len(context[2]) == 1:
-        place, spread = place_of(own[1], own[1], site, False), own[1][2]
+    low, end = site.kv_len * 0, site.kv_len
+    if not has_states(context):
+        place, zeros = place_of(own.q, own.q, site, False), own.q.step
         if MODS[FIRST_VISIBLE] is not None:
-            low = tl.maximum(low, tl.min(spread + MODS[FIRST_VISIBLE](own[0], place, context[0], context[1], False)))
+            first = tl.min(zeros + MODS[FIRST_VISIBLE](own.terms, place, context[SCALE], context[OPERANDS], False))
+            low = tl.maximum(low, first)
         if MODS[LAST_VISIBLE] is not None:
-            last = tl.max(spread + MODS[LAST_VISIBLE](own[0], place, context[0], context[1], False))
+            last = tl.max(zeros + MODS[LAST_VISIBLE](own.terms, place, context[SCALE], context[OPERANDS], False))
             end = tl.maximum(tl.minimum(last, end - 1), -1) + 1
-    return tl.minimum(low, site[3]) // TILE, tl.cdiv(end, TILE)
+    return tl.minimum(low, site.kv_len) // TILE, tl.cdiv(end, TILE)
 
 
 @triton.jit
 def without_states(context):
-    return context[0], context[1], (0,), (0,)
+    return context[SCALE], context[OPERANDS], (0,), (0,)
 
 
 @triton.jit
@@ -118,17 +190,17 @@ def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.conste
     """Of this program's next tiles, how many have a key that some row may see, and a bit for each of those."""
     turns = tl.arange(0, ROUND)
     seen = tl.zeros([ROUND], tl.int32)
-    if len(context[2]) > 1:
-        WIDTH: tl.constexpr = context[2][6]
+    if has_states(context):
+        BLOCK: tl.constexpr = block_width(context)
         first = ((start + turns * splits) * TILE)[None, :]
-        for block in range(1 if WIDTH % TILE == 0 else (TILE - 1) // WIDTH + 2):
-            kv = tl.maximum((first // WIDTH + block) * WIDTH, first)
-            states = pair_states(own[1][0], tl.where(kv < first + TILE, kv, site[3]), site, context)
+        for block in range(1 if BLOCK % TILE == 0 else (TILE - 1) // BLOCK + 2):
+            kv = tl.maximum((first // BLOCK + block) * BLOCK, first)
+            states = pair_states(own.q.whole, tl.where(kv < first + TILE, kv, site.kv_len), site, context)
             seen |= tl.max(states.to(tl.int32), 0)
     else:
         for turn in range(tl.minimum(tl.cdiv(high - start, splits), ROUND)):
             kv = across((start + turn * splits) * TILE, tl.arange(0, TILE))
-            tile = (own[0], place_of(own[1], kv, site, False), own[1][0])
+            tile = Tile(own.terms, place_of(own.q, kv, site, False), own.q.whole)
             visible = visible_pairs(tile, start * 0 + PARTIAL, site, context, MODS, False)
             seen = tl.where(turns == turn, tl.max(visible.to(tl.int32)), seen)
     seen = tl.minimum(seen, 1)
@@ -136,69 +208,65 @@ def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.conste
 
 
 @triton.jit
-def take_tiles(state, turns, held, source, own, site, context, MODS, TILE: tl.constexpr, PRECISION: tl.constexpr):
-    """`turns` is (the first tile, the distance between tiles, how many to take), and then perhaps which, as bits."""
-    result, running, total = state
-    queries, k_scale = held
+def take_tiles(state, turns, cache, own, site, context, MODS, TILE: tl.constexpr, PRECISION: tl.constexpr):
+    result, running, row_sum = state
     # Each turn's place and pages are found a turn ahead, which lets the compiler prefetch the tiles that they name.
-    first, bits = next_tile(turns, 0, turns[-1], TILE)
-    entries = page_entries(source[2], site, first, TILE)
-    for number in range(turns[2]):
+    first, bits = next_tile(turns, 0, turns.number if turns.chosen is None else turns.chosen, TILE)
+    entries = page_entries(cache.pages, site, first, TILE)
+    for number in range(turns.number):
         next_first, bits = next_tile(turns, number + 1, bits, TILE)
-        next_entries = page_entries(source[2], site, next_first, TILE)  # first, or it would queue behind the tiles
-        keys, values, present = load_tile(*source, entries, first, site, context, queries.dtype, TILE)
-        product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * k_scale
+        next_entries = page_entries(cache.pages, site, next_first, TILE)  # first, or it would queue behind the tiles
+        keys, values, present = load_tile(*cache, entries, first, site, context, own.queries.dtype, TILE)
+        product = tl.dot(own.queries, tl.trans(keys), input_precision=PRECISION) * own.k_scale
         kv = across(first, tl.arange(0, TILE))
-        tile, visible, states = (
-            (own[0], place_of(own[1], kv, site, False), own[1][0]),
-            present[None, :],
-            first * 0 + PARTIAL,
-        )
-        if len(context[2]) > 1:  # a state serves as an entry: it is odd where the mod applies
-            probes = kv[0] if context[2][6] % TILE else tl.full([1, 1], first, tl.int32)
-            states = pair_states(own[1][0], probes, site, context).to(tl.int32)
+        tile = Tile(own.terms, place_of(own.q, kv, site, False), own.q.whole)
+        visible, states = present[None, :], first * 0 + PARTIAL
+        if has_states(context):  # a state serves as an entry: it is odd where the mod applies
+            probes = kv.whole if block_width(context) % TILE else tl.full([1, 1], first, tl.int32)
+            states = pair_states(own.q.whole, probes, site, context).to(tl.int32)
             visible = visible & (states != 0)
         scores = tile_scores(product, tile, states, site, without_states(context), MODS, True, False)
         scores = tl.where(visible, scores, float("-inf"))
-        weights, decay, running, total = softmax_step(scores, running, total, own[0][0], MODS)
-        result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision=PRECISION)
+        weights, rescale, running, row_sum = softmax_step(scores, running, row_sum, own.terms[GAIN], MODS)
+        result = tl.dot(weights.to(values.dtype), values, result * rescale[:, None], input_precision=PRECISION)
         first, entries = next_first, next_entries
-    return result, running, total
+    return Accumulator(result, running, row_sum)
 
 
 @triton.jit
 def next_tile(turns, number, bits, TILE: tl.constexpr):
     """Its first key, and the bits that are left. After the last turn, the place means nothing but is not negative."""
-    if len(turns) > 3:
+    if turns.chosen is not None:
         rest = bits & (bits - 1)
         exponent = (bits ^ rest).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255  # of the lowest bit
-        return (turns[0] + tl.maximum(exponent - 127, 0) * turns[1]) * TILE, rest
+        return (turns.first + tl.maximum(exponent - 127, 0) * turns.distance) * TILE, rest
     else:
-        return (turns[0] + number * turns[1]) * TILE, bits
+        return (turns.first + number * turns.distance) * TILE, bits
 
 
 @triton.jit
 def page_entries(pages, site, first, TILE: tl.constexpr):
     """Each key's entry in the page table."""
-    if len(pages) == 1:
+    if not is_given(pages):
         return first
     else:
-        row = pages[0] + (site[0].to(tl.int64) * pages[1] + first // pages[3])
-        steps = tl.arange(0, TILE) // pages[3]
-        return tl.load(row + steps, mask=first + steps * pages[3] < site[3], other=-1)
+        row = pages[PAGE_TABLE] + (site.b.to(tl.int64) * pages[PAGE_TABLE_STRIDE] + first // pages[PAGE_SIZE])
+        steps = tl.arange(0, TILE) // pages[PAGE_SIZE]
+        return tl.load(row + steps, mask=first + steps * pages[PAGE_SIZE] < site.kv_len, other=-1)
 
 
 @triton.jit
 def load_tile(key, value, pages, rows, entries, first, site, context, DTYPE: tl.constexpr, TILE: tl.constexpr):
     """Keys and values, and which are there. The others are 0: padding, and the keys of a page that is -1 or wrong."""
     kv = first + tl.arange(0, TILE)
-    present = kv < site[3]
-    if len(context[3]) > 1:
-        present &= kv % context[3][1] < tl.load(context[3][0] + kv // context[3][1], mask=present, other=0)
-    if len(pages) > 1:
-        present &= (entries >= 0) & (entries < pages[2])
-        keys = slot_pointers(key, entries, rows[1], first, pages[3])
-        values = slot_pointers(value, entries, rows[1], first, pages[3])
+    present = kv < site.kv_len
+    if has_short_blocks(context):
+        counts, width = KeyCounts(*context[KEY_COUNTS])
+        present &= kv % width < tl.load(counts + kv // width, mask=present, other=0)
+    if is_given(pages):
+        present &= (entries >= 0) & (entries < pages[CACHED_PAGES])
+        keys = slot_pointers(key, entries, rows.head, first, pages[PAGE_SIZE])
+        values = slot_pointers(value, entries, rows.head, first, pages[PAGE_SIZE])
     else:
         keys, values = row_pointers(key, rows, first, TILE), row_pointers(value, rows, first, TILE)
     keys = tl.load(keys, mask=whole_rows(key, present), other=0.0)
@@ -209,14 +277,15 @@ def load_tile(key, value, pages, rows, entries, first, site, context, DTYPE: tl.
 
 
 @triton.jit
-def slot_pointers(cache, page, kv_h, first, SIZE: tl.constexpr):
+def slot_pointers(tensor, page, kv_h, first, SIZE: tl.constexpr):
     TILE: tl.constexpr = page.shape[0]
-    start = kv_h.to(tl.int64) * cache[2]
+    start = kv_h.to(tl.int64) * tensor[HEAD_STRIDE]
     if SIZE > TILE:
-        start += (first % SIZE).to(tl.int64) * cache[3]
-    slots, across_head = (tl.arange(0, TILE) % SIZE).to(tl.int64), tl.arange(0, cache[6]).to(tl.int64)
-    in_page = cache[0] + start + (slots[:, None] * cache[3] + across_head[None, :] * cache[4])
-    return in_page + (page.to(tl.int64) * cache[1])[:, None]
+        start += (first % SIZE).to(tl.int64) * tensor[ROW_STRIDE]
+    slots, across_head = (tl.arange(0, TILE) % SIZE).to(tl.int64), tl.arange(0, tensor[PADDED_DIM]).to(tl.int64)
+    in_page = tensor[POINTER] + start
+    in_page += slots[:, None] * tensor[ROW_STRIDE] + across_head[None, :] * tensor[COLUMN_STRIDE]
+    return in_page + (page.to(tl.int64) * tensor[SLAB_STRIDE])[:, None]
 
 
 @triton.jit

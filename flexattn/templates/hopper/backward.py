@@ -1,7 +1,7 @@
 """The Hopper backward: one block for each key tile.
 
-Tiles are transposed, keys down the rows, and each compute group owns 64 keys and their dk and dv. Two groups find dq in
-the same pass, five products in all. It needs the score gradients of both, so those meet in shared memory; each group
+Tiles are transposed, keys down the rows, and each consumer group owns 64 keys and their dk and dv. Two groups find dq
+in the same pass, five products in all. It needs the score gradients of both, so those meet in shared memory; each group
 then computes half of dq's tile and has TMA add it to a float32 sum. The order of those additions varies, and so do dq's
 last bits. A group that is alone would add twice as much for its work, more than the L2 cache takes, so it leaves dq to
 `hopper_dq`.
@@ -9,10 +9,17 @@ last bits. A group that is alone would add twice as much for its work, more than
 
 from typing import Any, NamedTuple
 
-from flexattn.templates.common.dropout import kept_pairs, only_kept, spread_of, with_gain
+from flexattn.templates.common.context import SCALE
+from flexattn.templates.common.dropout import kept_pairs, less_delta, only_kept, with_gain
+from flexattn.templates.common.records import is_given
 from flexattn.templates.common.schedule import (
+    Items,
+    Schedule,
+    Sizes,
+    Walk,
     entry_at,
     first_row_term,
+    has_extremes,
     has_rows,
     key_rows,
     locate,
@@ -24,13 +31,15 @@ from flexattn.templates.common.schedule import (
     visits_of,
 )
 from flexattn.templates.common.scores import (
+    Extremes,
+    RowTerms,
+    Tile,
     across,
     add_capture_gradients,
     add_carried,
     down,
     exponential,
     gradient_factor,
-    has_extremes,
     less_maximum,
     new_sums,
     place_of,
@@ -42,9 +51,9 @@ from flexattn.templates.common.scores import (
 )
 from flexattn.templates.hopper.diagonals import add_diagonals
 from flexattn.templates.hopper.ring import (
-    COMPUTE_REGISTERS,
+    CONSUMER_REGISTERS,
     GROUP_ROWS,
-    LOADER_REGISTERS,
+    PRODUCER_REGISTERS,
     accumulator_layout,
     corner,
     fill,
@@ -97,12 +106,24 @@ class Exchange(NamedTuple):
     dq_sum: Any
 
 
+class OwnKeys(NamedTuple):
+    """What a consumer group keeps across one head's query tiles."""
+
+    kv: Any  # `Positions`
+    terms: Any
+    site: Any
+    visits: Any
+
+
 @gluon.jit
 def hopper_backward(
     query, key, value, grad_out, row_terms, extremes, dq_sum, dk, dv, sizes, walk, plan, items, context, MODS
 ):
-    if len(items) > 1:
-        if not has_rows(gl.program_id(0), items, True):
+    row_terms, extremes = RowTerms(*row_terms), Extremes(*extremes)
+    # `Sizes` is built where it is passed, so that a single reader stays a constant and needs no loop.
+    schedule = Schedule(Walk(*walk), plan, Items(*items))
+    if is_given(schedule.items.records):
+        if not has_rows(schedule, gl.program_id(0), True):
             return
     TILE_Q: gl.constexpr = height_of(query.block_shape)
     GROUPS: gl.constexpr = height_of(key.block_shape) // GROUP_ROWS
@@ -110,11 +131,11 @@ def hopper_backward(
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (compute, (shared, (0,), (dk, dv), extremes, sizes, walk, plan, items, context, MODS, 0)),
-                (load, (shared, query, key, value, grad_out, row_terms, sizes, walk, plan, items, context)),
+                (consumer, (shared, (0,), (dk, dv), extremes, Sizes(*sizes), schedule, context, MODS, 0)),
+                (producer, (shared, query, key, value, grad_out, row_terms, Sizes(*sizes), schedule, context)),
             ],
             [1],
-            [LOADER_REGISTERS],
+            [PRODUCER_REGISTERS],
         )
     else:
         exchange = Exchange(
@@ -125,12 +146,12 @@ def hopper_backward(
         )
         gl.warp_specialize(
             [
-                (compute, (shared, exchange, (dk,), extremes, sizes, walk, plan, items, context, MODS, 0)),
-                (compute, (shared, exchange, (dv,), extremes, sizes, walk, plan, items, context, MODS, 1)),
-                (load, (shared, query, key, value, grad_out, row_terms, sizes, walk, plan, items, context)),
+                (consumer, (shared, exchange, (dk,), extremes, Sizes(*sizes), schedule, context, MODS, 0)),
+                (consumer, (shared, exchange, (dv,), extremes, Sizes(*sizes), schedule, context, MODS, 1)),
+                (producer, (shared, query, key, value, grad_out, row_terms, Sizes(*sizes), schedule, context)),
             ],
             [4, 1],
-            [COMPUTE_REGISTERS, LOADER_REGISTERS],
+            [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
         )
 
 
@@ -142,9 +163,9 @@ def new_shared(query, key, value, grad_out, row_terms, GROUPS: gl.constexpr):
         new_tiles(value, 1),
         new_barriers(1, 1),
         new_ring(query, STAGES, GROUPS),
-        gl.allocate_shared_memory(gl.float32, [STAGES, TILE_Q], row_terms[0].layout),
+        gl.allocate_shared_memory(gl.float32, [STAGES, TILE_Q], row_terms.bases.layout),
         new_ring(grad_out, STAGES, GROUPS),
-        gl.allocate_shared_memory(gl.float32, [STAGES, TILE_Q], row_terms[1].layout),
+        gl.allocate_shared_memory(gl.float32, [STAGES, TILE_Q], row_terms.deltas.layout),
         new_barriers(1, GROUPS),
     )
 
@@ -153,27 +174,27 @@ def new_shared(query, key, value, grad_out, row_terms, GROUPS: gl.constexpr):
 def fill_with_terms(ring, step, descriptor, rows, first, terms, term_descriptor, start):
     slot = slot_of(ring, step)
     fill(ring, step, descriptor, rows, first, term_descriptor.block_type.nbytes)
-    tma_load(term_descriptor, [start + first], ring.filled.index(slot), terms.index(slot))
+    tma_load(term_descriptor, [start + first], ring.full.index(slot), terms.index(slot))
 
 
 @gluon.jit
-def load(shared, query, key, value, grad_out, row_terms, sizes, walk, plan, items, context):
-    item = locate(gl.program_id(0), sizes, walk, plan, items, True)
-    first_key = item[2] * height_of(key.block_shape)
-    place = corner(key, real_rows(key_rows(sizes, item, item[1]), first_key, context), first_key)
+def producer(shared, query, key, value, grad_out, row_terms, sizes, schedule, context):
+    item = locate(schedule, sizes, gl.program_id(0), True)
+    first_key = item.row_tile * height_of(key.block_shape)
+    place = corner(key, real_rows(key_rows(sizes, item, item.h), first_key, context), first_key)
     loaded = shared.loaded.index(0)
     mbarrier.expect(loaded, key.block_type.nbytes + value.block_type.nbytes)
     tma_load(key, place, loaded, shared.k.index(0))
     tma_load(value, place, loaded, shared.v.index(0))
     step = 0
-    for reader in range(sizes[7]):
+    for reader in range(sizes.readers):
         b, h = reader_of(sizes, item, reader)
-        visits, _, count = visits_of(plan, walk, item, b, h)
+        visits, _, count = visits_of(schedule, item, b, h)
         q_rows, start = query_rows(sizes, item, b, h), first_row_term(sizes, item, b, h).to(gl.int32)
         for position in range(count):
             first = (entry_at(visits, position) >> 1) * height_of(query.block_shape)
-            fill_with_terms(shared.q, step, query, q_rows, first, shared.lse, row_terms[0], start)
-            fill_with_terms(shared.grads, step, grad_out, q_rows, first, shared.delta, row_terms[1], start)
+            fill_with_terms(shared.q, step, query, q_rows, first, shared.lse, row_terms.bases, start)
+            fill_with_terms(shared.grads, step, grad_out, q_rows, first, shared.delta, row_terms.deltas, start)
             step += 1
 
 
@@ -226,34 +247,30 @@ def tile_weights(scores, bases, maxima, entry, tile, MODS):
 
 
 @gluon.jit
-def tile_spread(d_weights, shared, slot, maxima, kept, context):
+def tile_less_delta(d_weights, shared, slot, maxima, kept, context):
     COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, d_weights.type.layout)
     if maxima is not None:
         d_weights = unless_saturated(d_weights, shared.lse.index(slot).load(COLUMN_LAYOUT)[None, :])
-    return spread_of(d_weights, shared.delta.index(slot).load(COLUMN_LAYOUT)[None, :], kept, context)
+    return less_delta(d_weights, shared.delta.index(slot).load(COLUMN_LAYOUT)[None, :], kept, context)
 
 
 @gluon.jit
-def loop_ends(extremes, sizes, walk, plan, item, b, h):
-    """A handle for `entry_at`, the head's maxima, and where the loops for masked, extreme and plain tiles end."""
-    visits, masked, count = visits_of(plan, walk, item, b, h)
+def loop_ends(extremes, sizes, schedule, item, b, h):
+    """The `Visits`, the head's maxima, and where the loops for masked, extreme and plain tiles end."""
+    visits, masked, count = visits_of(schedule, item, b, h)
     extreme = has_extremes(extremes, sizes, item, b, h)
-    return (
-        visits,
-        extremes[0] + first_row_term(sizes, item, b, h),
-        (gl.where(extreme, 0, masked), gl.where(extreme, count, masked), count),
-    )
+    maxima = extremes.maxima + first_row_term(sizes, item, b, h)
+    return visits, maxima, gl.where(extreme, 0, masked), gl.where(extreme, count, masked), count
 
 
 @gluon.jit
 def visit(
-    state, begin, end, visits, shared, exchange, q_rows, own, maxima, site, context, MODS,
-    GROUP: gl.constexpr, MASKED: gl.constexpr,
-):  # fmt: skip
+    state, begin, end, shared, exchange, q_rows, own, maxima, context, MODS, GROUP: gl.constexpr, MASKED: gl.constexpr
+):
     TILE_Q: gl.constexpr = shared.lse.shape[1]
     FINDS_DQ: gl.constexpr = height_of(shared.k.shape) > GROUP_ROWS
     COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, accumulator_layout(TILE_Q))
-    kv, terms = own
+    kv, terms, site, visits = own
     step, d_keys, d_values, sums = state
     for position in range(begin, end):
         entry = entry_at(visits, position)
@@ -268,7 +285,7 @@ def visit(
             d_weights = start_product((own_rows(matrix(shared.v, zero), GROUP),), grads)
         q = across((entry >> 1) * TILE_Q, gl.arange(0, TILE_Q, COLUMN_LAYOUT))
         place = place_of(q, kv, site, True)
-        tile = (tile_terms(terms, place, context, MODS, MASKED), place, q[0])
+        tile = Tile(tile_terms(terms, place, context, MODS, MASKED), place, q.whole)
         kept = kept_pairs(place, site, context)
         product = warpgroup_mma_wait(1 if maxima is None else 0, deps=[product])
 
@@ -280,9 +297,9 @@ def visit(
         if maxima is not None:  # until now they had its registers
             d_weights = start_product((own_rows(matrix(shared.v, zero), GROUP),), grads)
         d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-        spread = tile_spread(d_weights, shared, slot, maxima, kept, context)
-        sums = add_capture_gradients(sums, weights, spread, product, tile, context, MODS, MASKED, add_diagonals)
-        d_product = product_gradient(factor, spread, product, tile, context, MODS, MASKED).to(keys.dtype)
+        dp_less_delta = tile_less_delta(d_weights, shared, slot, maxima, kept, context)
+        sums = add_capture_gradients(sums, weights, dp_less_delta, product, tile, context, MODS, MASKED, add_diagonals)
+        d_product = product_gradient(factor, dp_less_delta, product, tile, context, MODS, MASKED).to(keys.dtype)
 
         pending_values = warpgroup_mma(rounded_weights, grads, d_values, is_async=True)
         if FINDS_DQ:
@@ -312,31 +329,32 @@ def meet(barrier, PHASE: gl.constexpr):
 
 
 @gluon.jit
-def compute(shared, exchange, results, extremes, sizes, walk, plan, items, context, MODS, GROUP: gl.constexpr):
+def consumer(shared, exchange, results, extremes, sizes, schedule, context, MODS, GROUP: gl.constexpr):
     """`results` are the ones of dk and dv that this group sends off."""
-    item = locate(gl.program_id(0), sizes, walk, plan, items, True)
-    first_key = item[2] * height_of(shared.k.shape)
+    item = locate(schedule, sizes, gl.program_id(0), True)
+    first_key = item.row_tile * height_of(shared.k.shape)
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(shared.lse.shape[1]))
     kv = down(first_key + GROUP * GROUP_ROWS, gl.arange(0, GROUP_ROWS, ROW_LAYOUT))
     step = 0
-    state = (step, new_accumulator(width_of(shared.k.shape)), new_accumulator(width_of(shared.v.shape)))
-    for reader in range(sizes[7]):
+    d_keys, d_values = new_accumulator(width_of(shared.k.shape)), new_accumulator(width_of(shared.v.shape))
+    for reader in range(sizes.readers):
         b, h = reader_of(sizes, item, reader)
-        visits, maxima, ends = loop_ends(extremes, sizes, walk, plan, item, b, h)
+        visits, maxima, masked_end, extreme_end, end = loop_ends(extremes, sizes, schedule, item, b, h)
         site, q_rows = real_site(site_of(sizes, item, b, h), first_key, context), query_rows(sizes, item, b, h)
-        own, run = (kv, steady_terms(kv, site, context, MODS, True)), state + (new_sums(kv, MODS),)
+        own = OwnKeys(kv, steady_terms(kv, site, context, MODS, True), site, visits)
+        state = (step, d_keys, d_values, new_sums(kv, MODS))
         mbarrier.wait(shared.loaded.index(0), 0)
-        run = visit(run, 0, ends[0], visits, shared, exchange, q_rows, own, None, site, context, MODS, GROUP, True)
-        run = visit(run, *ends[:2], visits, shared, exchange, q_rows, own, maxima, site, context, MODS, GROUP, True)
-        run = visit(run, *ends[1:], visits, shared, exchange, q_rows, own, None, site, context, MODS, GROUP, False)
-        add_carried(run[3], kv, site, context, MODS)
-        state = run[:3]
+        state = visit(state, 0, masked_end, shared, exchange, q_rows, own, None, context, MODS, GROUP, True)
+        state = visit(state, masked_end, extreme_end, shared, exchange, q_rows, own, maxima, context, MODS, GROUP, True)
+        state = visit(state, extreme_end, end, shared, exchange, q_rows, own, None, context, MODS, GROUP, False)
+        step, d_keys, d_values, sums = state
+        add_carried(sums, kv, site, context, MODS)
 
-    place = corner(results[0], key_rows(sizes, item, item[1]), first_key)
+    place = corner(results[0], key_rows(sizes, item, item.h), first_key)  # dk and dv share their coordinates
     meet(shared.finished, 0)  # the other group has no more use for these keys
     own_keys = own_rows(matrix(shared.k, 0), GROUP)
-    own_keys.store((state[1] * context[0]).to(own_keys.dtype))
-    own_rows(matrix(shared.v, 0), GROUP).store(with_gain(state[2], context).to(own_keys.dtype))
+    own_keys.store((d_keys * context[SCALE]).to(own_keys.dtype))
+    own_rows(matrix(shared.v, 0), GROUP).store(with_gain(d_values, context).to(own_keys.dtype))
     fence_async_shared()
     meet(shared.finished, 1)
     for number in gl.static_range(len(results)):

@@ -77,7 +77,7 @@ def add_diagonals(origin, values, place):
     for m in gl.static_range(len(even)):  # the next row's odd columns are on this row's even diagonals
         entries += (even[m] + from_lane(odd[m], (lane + 4) & 31),)
     entries = halved(halved(entries, g, slant & 7, 2), g, slant & 7, 4)
-    corner = registers_of(place[3] - place[6])[0] - slant
+    corner = registers_of(place.q_base - place.kv_base)[0] - slant
     pointers = origin + (corner + 8 * (g >> 1) + (slant & 7) - 16)
     for m in gl.static_range(len(entries)):
         gl.atomic_add(pointers + 32 * m, entries[m].to(origin.dtype.element_ty), sem="relaxed")

@@ -1,11 +1,17 @@
-"""The Hopper pass for dk and dv with heads wider than 128, either of which fills a compute group's registers.
+"""The Hopper pass for dk and dv with heads wider than 128, either of which fills a consumer group's registers.
 
 A block has one narrow tile of keys, which both groups work on: one finds dk and the other dv. Each computes the scores
 for itself, so they never wait for each other inside the loop. dq is left to `hopper_dq`.
 """
 
+from flexattn.templates.common.context import SCALE
 from flexattn.templates.common.dropout import kept_pairs, only_kept, with_gain
+from flexattn.templates.common.records import is_given
 from flexattn.templates.common.schedule import (
+    Items,
+    Schedule,
+    Sizes,
+    Walk,
     entry_at,
     has_rows,
     key_rows,
@@ -15,6 +21,9 @@ from flexattn.templates.common.schedule import (
     site_of,
 )
 from flexattn.templates.common.scores import (
+    Extremes,
+    RowTerms,
+    Tile,
     across,
     add_capture_gradients,
     add_carried,
@@ -27,12 +36,20 @@ from flexattn.templates.common.scores import (
     tile_scores,
     tile_terms,
 )
-from flexattn.templates.hopper.backward import load, loop_ends, meet, new_shared, tile_spread, tile_weights
+from flexattn.templates.hopper.backward import (
+    OwnKeys,
+    loop_ends,
+    meet,
+    new_shared,
+    producer,
+    tile_less_delta,
+    tile_weights,
+)
 from flexattn.templates.hopper.diagonals import add_diagonals
 from flexattn.templates.hopper.ring import (
-    COMPUTE_REGISTERS,
+    CONSUMER_REGISTERS,
     GROUP_ROWS,
-    LOADER_REGISTERS,
+    PRODUCER_REGISTERS,
     accumulator_layout,
     corner,
     left_layout,
@@ -65,28 +82,31 @@ def hopper_dkdv(
     query, key, value, grad_out, row_terms, extremes, dk, dv, sizes, walk, plan, items, context,
     DEPTH: gl.constexpr, MODS,
 ):  # fmt: skip
-    if len(items) > 1:
-        if not has_rows(gl.program_id(0), items, True):
+    row_terms, extremes = RowTerms(*row_terms), Extremes(*extremes)
+    # `Sizes` is built where it is passed, as in `hopper_backward`.
+    schedule = Schedule(Walk(*walk), plan, Items(*items))
+    if is_given(schedule.items.records):
+        if not has_rows(schedule, gl.program_id(0), True):
             return
     shared = new_shared(query, key, value, grad_out, row_terms, 2)
     gl.warp_specialize(
         [
-            (compute, (shared, dk, extremes, sizes, walk, plan, items, context, MODS, DEPTH, True)),
-            (compute, (shared, dv, extremes, sizes, walk, plan, items, context, MODS, DEPTH, False)),
-            (load, (shared, query, key, value, grad_out, row_terms, sizes, walk, plan, items, context)),
+            (consumer, (shared, dk, extremes, Sizes(*sizes), schedule, context, MODS, DEPTH, True)),
+            (consumer, (shared, dv, extremes, Sizes(*sizes), schedule, context, MODS, DEPTH, False)),
+            (producer, (shared, query, key, value, grad_out, row_terms, Sizes(*sizes), schedule, context)),
         ],
         [4, 1],
-        [COMPUTE_REGISTERS, LOADER_REGISTERS],
+        [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
     )
 
 
 @gluon.jit
 def visit(
-    state, begin, end, visits, shared, own, maxima, site, context, MODS,
+    state, begin, end, shared, own, maxima, context, MODS,
     DEPTH: gl.constexpr, FINDS_DK: gl.constexpr, MASKED: gl.constexpr,
 ):  # fmt: skip
     COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, accumulator_layout(TILE))
-    kv, terms = own
+    kv, terms, site, visits = own
     step, result, sums = state
     for position in range(begin, end):
         entry = entry_at(visits, position)
@@ -99,7 +119,7 @@ def visit(
             d_weights = start_product((matrix(shared.v, zero),), grads)
         q = across((entry >> 1) * TILE, gl.arange(0, TILE, COLUMN_LAYOUT))
         place = place_of(q, kv, site, True)
-        tile = (tile_terms(terms, place, context, MODS, MASKED), place, q[0])
+        tile = Tile(tile_terms(terms, place, context, MODS, MASKED), place, q.whole)
         kept = kept_pairs(place, site, context)
         product = warpgroup_mma_wait(1 if FINDS_DK and maxima is None else 0, deps=[product])
 
@@ -110,12 +130,13 @@ def visit(
                 d_weights = start_product((matrix(shared.v, zero),), grads)
             factor = gradient_factor(product, weights, tile, context, MODS, MASKED)
             d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-            spread = tile_spread(d_weights, shared, slot, maxima, kept, context)
+            dp_less_delta = tile_less_delta(d_weights, shared, slot, maxima, kept, context)
             release(shared.grads, step)
-            sums = add_capture_gradients(sums, weights, spread, product, tile, context, MODS, MASKED, add_diagonals)
-            result = add_product(
-                result, product_gradient(factor, spread, product, tile, context, MODS, MASKED), queries
+            sums = add_capture_gradients(
+                sums, weights, dp_less_delta, product, tile, context, MODS, MASKED, add_diagonals
             )
+            d_product = product_gradient(factor, dp_less_delta, product, tile, context, MODS, MASKED)
+            result = add_product(result, d_product, queries)
             release(shared.q, step)
         else:
             release(shared.q, step)
@@ -133,31 +154,30 @@ def add_product(result, left, right):
 
 
 @gluon.jit
-def compute(
-    shared, gradient, extremes, sizes, walk, plan, items, context, MODS, DEPTH: gl.constexpr, FINDS_DK: gl.constexpr
-):
-    item = locate(gl.program_id(0), sizes, walk, plan, items, True)
-    first_key = item[2] * TILE
+def consumer(shared, gradient, extremes, sizes, schedule, context, MODS, DEPTH: gl.constexpr, FINDS_DK: gl.constexpr):
+    item = locate(schedule, sizes, gl.program_id(0), True)
+    first_key = item.row_tile * TILE
     kv = down(first_key, gl.arange(0, TILE, gl.SliceLayout(1, accumulator_layout(TILE))))
     step = 0
     result = new_accumulator(width_of(gradient.block_shape))
-    for reader in range(sizes[7]):
+    for reader in range(sizes.readers):
         b, h = reader_of(sizes, item, reader)
-        visits, maxima, ends = loop_ends(extremes, sizes, walk, plan, item, b, h)
+        visits, maxima, masked_end, extreme_end, end = loop_ends(extremes, sizes, schedule, item, b, h)
         site = real_site(site_of(sizes, item, b, h), first_key, context)
-        own, state = (kv, steady_terms(kv, site, context, MODS, True)), (step, result, new_sums(kv, MODS))
+        own = OwnKeys(kv, steady_terms(kv, site, context, MODS, True), site, visits)
+        state = (step, result, new_sums(kv, MODS))
         mbarrier.wait(shared.loaded.index(0), 0)
-        state = visit(state, 0, ends[0], visits, shared, own, None, site, context, MODS, DEPTH, FINDS_DK, True)
-        state = visit(state, *ends[:2], visits, shared, own, maxima, site, context, MODS, DEPTH, FINDS_DK, True)
-        state = visit(state, *ends[1:], visits, shared, own, None, site, context, MODS, DEPTH, FINDS_DK, False)
+        state = visit(state, 0, masked_end, shared, own, None, context, MODS, DEPTH, FINDS_DK, True)
+        state = visit(state, masked_end, extreme_end, shared, own, maxima, context, MODS, DEPTH, FINDS_DK, True)
+        state = visit(state, extreme_end, end, shared, own, None, context, MODS, DEPTH, FINDS_DK, False)
         step, result, sums = state
         if FINDS_DK:
             add_carried(sums, kv, site, context, MODS)
 
     meet(shared.finished, 0)  # the other group has no more use for the keys and values
     tiles = shared.k if FINDS_DK else shared.v
-    matrix(tiles, 0).store((result * context[0] if FINDS_DK else with_gain(result, context)).to(gradient.dtype))
+    matrix(tiles, 0).store((result * context[SCALE] if FINDS_DK else with_gain(result, context)).to(gradient.dtype))
     fence_async_shared()
-    place = corner(gradient, key_rows(sizes, item, item[1]), first_key)
+    place = corner(gradient, key_rows(sizes, item, item.h), first_key)
     tma_store(gradient, place, tiles.index(0).reshape(gradient.block_shape))
     tma_store_wait(0)

@@ -1,14 +1,24 @@
-"""The loader warp of a block that stays resident. It draws tiles of queries, and streams their keys and values."""
+"""The producer warp of a block that stays resident. It draws tiles of queries, and streams their keys and values."""
 
 from typing import Any, NamedTuple
 
-from flexattn.templates.common.schedule import entry_at, has_rows, key_rows, locate, query_rows, real_rows, visits_of
+from flexattn.templates.common.records import is_given
+from flexattn.templates.common.schedule import (
+    entry_at,
+    has_rows,
+    item_count,
+    key_rows,
+    locate,
+    query_rows,
+    real_rows,
+    visits_of,
+)
 from flexattn.templates.hopper.ring import (
     GROUP_ROWS,
     NARROW_VALUES,
     Ring,
-    await_filled,
-    await_free,
+    await_empty,
+    await_full,
     corner,
     fill,
     height_of,
@@ -23,6 +33,13 @@ from flexattn.templates.hopper.ring import (
 from flexattn.triton_private import fence_async_shared, gl, gluon, mbarrier, tma_load, tma_store, tma_store_wait
 
 STAGES = gl.constexpr(2)
+
+
+class OwnInputs(NamedTuple):
+    """The descriptors of what an item loads once."""
+
+    query: Any
+    grad_out: Any = None  # in the pass for dq
 
 
 class Shared(NamedTuple):
@@ -42,12 +59,11 @@ def is_crowded(key_shape, value_shape):
 
 @gluon.jit
 def new_shared(own, key, value, result, GROUPS: gl.constexpr, OWN_STAGES: gl.constexpr = 1):
-    """`own` is what an item loads once: the query, and perhaps the output's gradient."""
     TILES: gl.constexpr = OWN_STAGES * GROUPS
-    queries = Ring(new_tiles(own[0], TILES), new_barriers(OWN_STAGES, 1), new_barriers(OWN_STAGES, GROUPS))
+    queries = Ring(new_tiles(own.query, TILES), new_barriers(OWN_STAGES, 1), new_barriers(OWN_STAGES, GROUPS))
     return Shared(
         queries,
-        new_tiles(own[1], TILES) if len(own) > 1 else queries.tiles,
+        new_tiles(own.grad_out, TILES) if own.grad_out is not None else queries.tiles,
         gl.allocate_shared_memory(gl.int32, [OWN_STAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         new_ring(key, STAGES, GROUPS),
         new_ring(value, STAGES, GROUPS),
@@ -57,30 +73,30 @@ def new_shared(own, key, value, result, GROUPS: gl.constexpr, OWN_STAGES: gl.con
 
 @gluon.jit
 def announce(shared, turn, number):
-    await_free(shared.q, turn)
+    await_empty(shared.q, turn)
     notice = gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
     shared.item.index(slot_of(shared.q, turn)).store(notice)
 
 
 @gluon.jit
 def announced(shared, turn):
-    await_filled(shared.q, turn)
+    await_full(shared.q, turn)
     return gl.max(shared.item.index(slot_of(shared.q, turn)).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
 
 @gluon.jit
-def unless_spare(number, walk, items):
+def unless_spare(schedule, number):
     """A packed batch's spare items count as past the end."""
-    if len(items) > 1:
-        number = gl.where(has_rows(number, items, False), number, walk[0] * walk[2])
+    if is_given(schedule.items.records):
+        number = gl.where(has_rows(schedule, number, False), number, item_count(schedule))
     return number
 
 
 @gluon.jit
-def draw(drawn, walk):
+def draw(drawn, schedule):
     """`drawn` counts the items taken beyond each block's first. It starts at 0, or is not read if there are none."""
     number = gl.num_programs(0)
-    if number < walk[0] * walk[2]:
+    if number < item_count(schedule):
         number += gl.atomic_add(drawn, 1, sem="relaxed")
     return number
 
@@ -95,29 +111,30 @@ def own_place(shared, turn, GROUP: gl.constexpr):
 def fill_own(shared, own, rows, row_tile, turn, number):
     GROUPS: gl.constexpr = shared.results.shape[0]
     announce(shared, turn, number)
-    filled = shared.q.filled.index(slot_of(shared.q, turn))
-    mbarrier.expect(filled, GROUPS * (own[0].block_type.nbytes + (own[1].block_type.nbytes if len(own) > 1 else 0)))
+    full = shared.q.full.index(slot_of(shared.q, turn))
+    GRAD_BYTES: gl.constexpr = 0 if own.grad_out is None else own.grad_out.block_type.nbytes
+    mbarrier.expect(full, GROUPS * (own.query.block_type.nbytes + GRAD_BYTES))
     for group in gl.static_range(GROUPS):
         first, place = (row_tile * GROUPS + group) * GROUP_ROWS, own_place(shared, turn, group)
-        tma_load(own[0], corner(own[0], rows, first), filled, shared.q.tiles.index(place))
-        if len(own) > 1:
-            tma_load(own[1], corner(own[1], rows, first), filled, shared.grads.index(place))
+        tma_load(own.query, corner(own.query, rows, first), full, shared.q.tiles.index(place))
+        if own.grad_out is not None:
+            tma_load(own.grad_out, corner(own.grad_out, rows, first), full, shared.grads.index(place))
 
 
 @gluon.jit
-def load(shared, own, key, value, drawn, sizes, walk, plan, items, context):
+def producer(shared, own, key, value, drawn, sizes, schedule, context):
     TILE_KV: gl.constexpr = height_of(key.block_shape)
-    KEYS_LEAD: gl.constexpr = len(own) == 1  # the forward uses each tile of values one turn after its keys
+    KEYS_LEAD: gl.constexpr = own.grad_out is None  # the forward uses each tile of values one turn after its keys
     # The queries are the likeliest to miss the L2 cache, so they go first wherever their place is free by then.
     OWN_LEAD: gl.constexpr = KEYS_LEAD and width_of(value.block_shape) <= NARROW_VALUES
-    number = unless_spare(gl.program_id(0), walk, items)
+    number = unless_spare(schedule, gl.program_id(0))
     turn = 0
     step = 0
-    while number < walk[0] * walk[2]:
-        item = locate(number, sizes, walk, plan, items, False)
-        b, h, row_tile = item[:3]
-        visits, _, count = visits_of(plan, walk, item, b, h)
-        q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes[5])
+    while number < item_count(schedule):
+        item = locate(schedule, sizes, number, False)
+        b, h, row_tile = item.b, item.h, item.row_tile
+        visits, _, count = visits_of(schedule, item, b, h)
+        q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes.group)
         if OWN_LEAD:
             fill_own(shared, own, q_rows, row_tile, turn, number)
         first = (entry_at(visits, 0) >> 1) * TILE_KV
@@ -136,14 +153,14 @@ def load(shared, own, key, value, drawn, sizes, walk, plan, items, context):
             first, rows = following, following_rows
             step += 1
         if KEYS_LEAD:  # the last values have time to spare, and the next item has none
-            number = unless_spare(draw(drawn, walk), walk, items)
+            number = unless_spare(schedule, draw(drawn, schedule))
         fill(shared.v, step, value, rows, first)
         if not KEYS_LEAD:
-            number = unless_spare(draw(drawn, walk), walk, items)
+            number = unless_spare(schedule, draw(drawn, schedule))
         step += 1
         turn += 1
     announce(shared, turn, number)
-    mbarrier.arrive(shared.q.filled.index(slot_of(shared.q, turn)))
+    mbarrier.arrive(shared.q.full.index(slot_of(shared.q, turn)))
 
 
 @gluon.jit

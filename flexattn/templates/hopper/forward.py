@@ -1,9 +1,18 @@
-"""The Hopper forward. Each block stays resident: its loader warp draws work items and feeds the compute groups."""
+"""The Hopper forward. Each block stays resident: its producer warp draws work items and feeds the consumer groups."""
 
+from typing import Any, NamedTuple
+
+from flexattn.templates.common.context import has_dropout, has_states
 from flexattn.templates.common.dropout import drop_out, with_gain
+from flexattn.templates.common.records import is_given
 from flexattn.templates.common.schedule import (
+    Items,
+    Schedule,
+    Sizes,
+    Walk,
     entry_at,
     first_statistic,
+    item_count,
     locate,
     query_rows,
     real_site,
@@ -12,7 +21,10 @@ from flexattn.templates.common.schedule import (
 )
 from flexattn.templates.common.scores import (
     FETCH,
+    GAIN,
     SCORE,
+    Statistics,
+    Tile,
     across,
     down,
     finish_rows,
@@ -23,12 +35,20 @@ from flexattn.templates.common.scores import (
     tile_scores,
     tile_terms,
 )
-from flexattn.templates.hopper.feeding import announced, load, new_shared, own_place, release_queries, send_result
+from flexattn.templates.hopper.feeding import (
+    OwnInputs,
+    announced,
+    new_shared,
+    own_place,
+    producer,
+    release_queries,
+    send_result,
+)
 from flexattn.templates.hopper.ring import (
-    COMPUTE_REGISTERS,
+    CONSUMER_REGISTERS,
     GROUP_ROWS,
-    LOADER_REGISTERS,
     NARROW_VALUES,
+    PRODUCER_REGISTERS,
     TRIO_REGISTERS,
     accumulator_layout,
     depth_of,
@@ -48,82 +68,102 @@ from flexattn.templates.hopper.softmax import first_weights, next_weights, packe
 from flexattn.triton_private import gl, gluon, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
 
 
+class OwnQueries(NamedTuple):
+    """What a consumer group keeps across an item's key tiles."""
+
+    q: Any  # `Positions`
+    terms: Any
+    state_rows: Any  # as in a `Tile`
+
+
+class Pipeline(NamedTuple):
+    """What one key tile leaves for the next."""
+
+    step: Any
+    words: Any  # its weights, `packed`, which have yet to be multiplied by its values
+    result: Any
+    running: Any
+    sums: Any  # each thread's part of its rows' sums
+
+
 @gluon.jit
 def hopper_forward(
     query, key, value, out, stats, drawn, sizes, walk, plan, items, context,
     GROUPS: gl.constexpr, DEPTH: gl.constexpr, MODS,
 ):  # fmt: skip
     # A mod, a look-up of states or dropout wants the registers that a wide tile of scores leaves.
-    NEEDY: gl.constexpr = MODS[SCORE] is not None or MODS[FETCH] is not None or len(context[2]) + len(context[4]) > 2
-    shared = new_shared((query,), key, value, out, GROUPS, query_stages(GROUPS, key.block_shape, NEEDY))
+    HAS_MOD: gl.constexpr = MODS[SCORE] is not None or MODS[FETCH] is not None
+    FEW_REGISTERS: gl.constexpr = HAS_MOD or has_states(context) or has_dropout(context)
+    own, stats = OwnInputs(query), Statistics(*stats)
+    sizes, schedule = Sizes(*sizes), Schedule(Walk(*walk), plan, Items(*items))
+    shared = new_shared(own, key, value, out, GROUPS, query_stages(GROUPS, key.block_shape, FEW_REGISTERS))
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH, 0)),
-                (load, (shared, (query,), key, value, drawn, sizes, walk, plan, items, context)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, DEPTH, 0)),
+                (producer, (shared, own, key, value, drawn, sizes, schedule, context)),
             ],
             [1],
-            [LOADER_REGISTERS],
+            [PRODUCER_REGISTERS],
         )
     elif GROUPS == 2:
         gl.warp_specialize(
             [
-                (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH, 0)),
-                (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH, 1)),
-                (load, (shared, (query,), key, value, drawn, sizes, walk, plan, items, context)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, DEPTH, 0)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, DEPTH, 1)),
+                (producer, (shared, own, key, value, drawn, sizes, schedule, context)),
             ],
             [4, 1],
-            [COMPUTE_REGISTERS, LOADER_REGISTERS],
+            [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
         )
     else:
         gl.warp_specialize(
             [
-                (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH, 0)),
-                (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH, 1)),
-                (compute, (shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH, 2)),
-                (load, (shared, (query,), key, value, drawn, sizes, walk, plan, items, context)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, DEPTH, 0)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, DEPTH, 1)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, DEPTH, 2)),
+                (producer, (shared, own, key, value, drawn, sizes, schedule, context)),
             ],
             [4, 4, 1],
-            [TRIO_REGISTERS, TRIO_REGISTERS, LOADER_REGISTERS],
+            [TRIO_REGISTERS, TRIO_REGISTERS, PRODUCER_REGISTERS],
         )
 
 
 @gluon.constexpr_function
-def query_stages(groups, key_shape, needy):
+def query_stages(groups, key_shape, few_registers):
     """The next item's queries should arrive early. Where no registers are left for this one's, they get a second stage.
 
     Groups that wait for them together go on in step, and then want the tensor cores at the same moments.
     """
-    return 2 if key_shape[-2] == 128 and (needy or groups == 3) else 1
+    return 2 if key_shape[-2] == 128 and (few_registers or groups == 3) else 1
 
 
 @gluon.constexpr_function
-def baton_instruction(verb, group):
+def barrier_instruction(verb, group):
     return f"bar.{verb} {8 + group % 3}, 256;"  # Triton's own barriers have lower numbers
 
 
 @gluon.jit
-def baton(shared, VERB: gl.constexpr, GROUP: gl.constexpr):
+def named_barrier(shared, VERB: gl.constexpr, GROUP: gl.constexpr):
     """Three groups start their products in turn: each syncs on its own barrier, and then arrives at the next one's."""
     if shared.results.shape[0] == 3:
-        gl.inline_asm_elementwise(baton_instruction(VERB, GROUP), "=r", [], gl.int32, False, 1)
+        gl.inline_asm_elementwise(barrier_instruction(VERB, GROUP), "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
 def open_tile(entry, own, site, context, MODS, TILE_KV: gl.constexpr, MASKED: gl.constexpr):
-    """`own` is the queries' positions, their steady terms, and the rows by which to look up their states."""
     kv = across((entry >> 1) * TILE_KV, gl.arange(0, TILE_KV, gl.SliceLayout(0, accumulator_layout(TILE_KV))))
-    place = place_of(own[0], kv, site, False)
-    return tile_terms(own[1], place, context, MODS, MASKED), place, own[2]
+    place = place_of(own.q, kv, site, False)
+    return Tile(tile_terms(own.terms, place, context, MODS, MASKED), place, own.state_rows)
 
 
 @gluon.jit
 def is_hidden(entry, first_row, site, context, TILE_KV: gl.constexpr):
     """From a whole group, whose rows are in one block, as are the tile's keys."""
-    if len(context[2]) > 1:
+    if has_states(context):
         return pair_states(first_row, (entry >> 1) * TILE_KV, site, context) == 0
     else:
-        return first_row >= site[2]
+        return first_row >= site.q_len
 
 
 @gluon.jit
@@ -134,24 +174,23 @@ def skip_hidden(shared, step, visits, count, first_row, site, context, GROUP: gl
     while (position < count - 1) & is_hidden(entry_at(visits, position), first_row, site, context, TILE_KV):
         let_pass(shared.k, step + position)
         let_pass(shared.v, step + position)
-        baton(shared, "sync", GROUP)
-        baton(shared, "arrive", GROUP + 1)
+        named_barrier(shared, "sync", GROUP)
+        named_barrier(shared, "arrive", GROUP + 1)
         position += 1
     return position
 
 
 @gluon.jit
 def first_visit(product, step, entry, shared, own, site, context, MODS):
-    """Returns the state that `visit` takes."""
     TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
     site = real_site(site, (entry >> 1) * TILE_KV, context)
     tile = open_tile(entry, own, site, context, MODS, TILE_KV, True)
     product = warpgroup_mma_wait(0, deps=[product])
     release(shared.k, step)
     scores = tile_scores(product, tile, entry, site, context, MODS, True, False)
-    exact, running, totals = first_weights(scores, own[1][0], MODS)
-    words = packed(drop_out(exact, tile[1], site, context, MODS), shared.v.tiles.dtype)
-    return step, words, new_accumulator(width_of(shared.v.tiles.shape)), running, totals
+    exact, running, sums = first_weights(scores, own.terms[GAIN], MODS)
+    words = packed(drop_out(exact, tile.place, site, context, MODS), shared.v.tiles.dtype)
+    return Pipeline(step, words, new_accumulator(width_of(shared.v.tiles.shape)), running, sums)
 
 
 @gluon.jit
@@ -160,14 +199,14 @@ def visit(
 ):
     """Each turn computes one tile's softmax while the tensor cores multiply the tile before by its values."""
     TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
-    step, words, result, running, totals = state
+    step, words, result, running, sums = state
     for position in range(begin, end):
         weights = unpacked(words, shared.v.tiles.dtype, result.shape[1])
         entry = entry_at(visits, position)
         if MASKED:  # a mask needs its loads the moment that the product is there
             tile = open_tile(entry, own, site, context, MODS, TILE_KV, True)
         keys = take(shared.k, step + 1)
-        baton(shared, "sync", GROUP)
+        named_barrier(shared, "sync", GROUP)
         if result.shape[1] > NARROW_VALUES:
             # A wide head has one stage of queries, and no registers for their descriptors.
             own_tile = matrix(shared.q.tiles, GROUP + unforeseen_zero(position))
@@ -175,21 +214,21 @@ def visit(
         else:
             product = start_product(queries, keys)
         pending = warpgroup_mma(weights, take(shared.v, step), result, is_async=True)
-        baton(shared, "arrive", GROUP + 1)
+        named_barrier(shared, "arrive", GROUP + 1)
         tile_site = real_site(site, (entry >> 1) * TILE_KV, context)
         if not MASKED:
             tile = open_tile(entry, own, site, context, MODS, TILE_KV, False)
         product = warpgroup_mma_wait(1, deps=[product])
         release(shared.k, step + 1)
         scores = tile_scores(product, tile, entry, tile_site, context, MODS, MASKED, False)
-        exact, decay, running, totals = next_weights(scores, running, totals, step, own[1][0], MODS)
-        exact = drop_out(exact, tile[1], site, context, MODS)
+        exact, rescale, running, sums = next_weights(scores, running, sums, step, own.terms[GAIN], MODS)
+        exact = drop_out(exact, tile.place, site, context, MODS)
         result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
         release(shared.v, step)
         words = packed(exact, weights.dtype)
-        result = scale_rows(result, decay)
+        result = scale_rows(result, rescale)
         step += 1
-    return step, words, result, running, totals
+    return Pipeline(step, words, result, running, sums)
 
 
 @gluon.jit
@@ -201,28 +240,28 @@ def hold(queries, shared, turn):
 
 
 @gluon.jit
-def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH: gl.constexpr, GROUP: gl.constexpr):
+def consumer(shared, out, stats, sizes, schedule, context, MODS, DEPTH: gl.constexpr, GROUP: gl.constexpr):
     TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
     GROUPS: gl.constexpr = shared.results.shape[0]
     VALUE_DIM: gl.constexpr = width_of(out.block_shape)
-    Q_STAGES: gl.constexpr = shared.q.filled.shape[0]
+    Q_STAGES: gl.constexpr = shared.q.full.shape[0]
     HELD: gl.constexpr = Q_STAGES == 1 and VALUE_DIM <= NARROW_VALUES
     # What only the mask needs is free again in the loop that has none.
-    HELD_LATER: gl.constexpr = GROUPS == 2 and Q_STAGES == 2 and MODS[SCORE] is None and len(context[4]) == 1
+    HELD_LATER: gl.constexpr = GROUPS == 2 and Q_STAGES == 2 and MODS[SCORE] is None and not has_dropout(context)
     if GROUP == 2:
-        baton(shared, "arrive", 0)
+        named_barrier(shared, "arrive", 0)
     turn = 0
     step = 0
     number = announced(shared, turn)
-    while number < walk[0] * walk[2]:
+    while number < item_count(schedule):
         queries = used_columns(matrix(shared.q.tiles, own_place(shared, turn, GROUP)), DEPTH)
         if HELD:
             queries = hold(queries, shared, turn)
         if GROUPS < 3:
             product = start_product(queries, take(shared.k, step))
-        item = locate(number, sizes, walk, plan, items, False)
-        b, h, row_tile = item[:3]
-        visits, masked_count, count = visits_of(plan, walk, item, b, h)
+        item = locate(schedule, sizes, number, False)
+        b, h, row_tile = item.b, item.h, item.row_tile
+        visits, masked_count, count = visits_of(schedule, item, b, h)
         site, q_rows = site_of(sizes, item, b, h), query_rows(sizes, item, b, h)
         first_row, start = (row_tile * GROUPS + GROUP) * GROUP_ROWS, 0
         if GROUPS == 3:
@@ -230,25 +269,26 @@ def compute(shared, out, stats, sizes, walk, plan, items, context, MODS, DEPTH: 
             product = start_product(queries, take(shared.k, step + start))
         rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, accumulator_layout(TILE_KV)))
         q = down(first_row, rows)
-        own = (q, steady_terms(q, site, context, MODS, False), first_row if GROUPS == 3 else q[0])  # see `is_hidden`
+        state_rows = first_row if GROUPS == 3 else q.whole  # see `is_hidden`
+        own = OwnQueries(q, steady_terms(q, site, context, MODS, False), state_rows)
 
         state = first_visit(product, step + start, entry_at(visits, start), shared, own, site, context, MODS)
         start += 1
-        if len(plan) > 1:
+        if is_given(schedule.plan):
             state = visit(state, start, masked_count, visits, queries, shared, own, site, context, MODS, GROUP, True)
         if HELD_LATER:
             queries = hold(queries, shared, turn)
         first_plain = gl.maximum(masked_count, start)
         state = visit(state, first_plain, count, visits, queries, shared, own, site, context, MODS, GROUP, False)
-        step, words, result, running, totals = state
+        step, words, result, running, sums = state
         weights = unpacked(words, out.dtype, VALUE_DIM)
         if not (HELD or HELD_LATER):
             release_queries(shared, turn)
 
         pending = warpgroup_mma(weights, take(shared.v, step), result, is_async=True)
-        first, total = first_statistic(sizes, q_rows, len(items) > 1), row_sums(totals, TILE_KV)
-        maximum, factor = row_maximum(running, total, own[1][0], MODS)
-        factor *= with_gain(finish_rows(stats, first, first_row + rows, maximum, total * factor, site), context)
+        first, row_sum = first_statistic(sizes, q_rows, is_given(item.record)), row_sums(sums, TILE_KV)
+        maximum, factor = row_maximum(running, row_sum, own.terms[GAIN], MODS)
+        factor *= with_gain(finish_rows(stats, first, first_row + rows, maximum, row_sum * factor, site), context)
         result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
         release(shared.v, step)
         send_result(shared, out, scale_rows(result, factor), q_rows, first_row, turn, GROUP)

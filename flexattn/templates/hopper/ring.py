@@ -1,4 +1,4 @@
-"""A ring of shared-memory tiles that one warp fills by TMA and the compute groups read.
+"""A ring of shared-memory tiles that the producer warp fills by TMA and the consumer groups read.
 
 `step` counts the tiles that have gone through the ring. Both sides count alike, and so agree on slot and phase.
 """
@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from flexattn.triton_private import gl, gluon, mbarrier, tma_load, warpgroup_mma
 
-#: A compute warp group's rows: the height of one wgmma.
+#: A consumer warp group's rows: the height of one wgmma.
 GROUP_ROWS = gl.constexpr(64)
 
 #: Registers a thread, by the number of blocks that share a processor. 2 * 128 * 240 + 128 * 24 is all that 384 threads
-#: of 168 may have between them. Blocks that share have one compute group each, which is left 232.
+#: of 168 may have between them. Blocks that share have one consumer group each, which is left 232.
 LAUNCH_REGISTERS = {1: 168, 2: 128}
-COMPUTE_REGISTERS = gl.constexpr(240)
-LOADER_REGISTERS = gl.constexpr(24)
+CONSUMER_REGISTERS = gl.constexpr(240)
+PRODUCER_REGISTERS = gl.constexpr(24)
 
-#: The same for a block of three compute groups, which has 512 threads.
+#: The same for a block of three consumer groups, which has 512 threads.
 TRIO_LAUNCH_REGISTERS = 128
 TRIO_REGISTERS = gl.constexpr(160)
 
@@ -29,8 +29,8 @@ FAR = gl.constexpr(1 << 30)
 
 class Ring(NamedTuple):
     tiles: Any  # (stages, *the descriptor's block); a power of two of stages
-    filled: Any
-    freed: Any
+    full: Any  # a barrier for each stage, on which the consumers wait
+    empty: Any  # likewise, for the producer
 
 
 @gluon.constexpr_function
@@ -133,57 +133,57 @@ def unforeseen_zero(position):
 
 @gluon.jit
 def corner(descriptor, rows, first, COLUMN: gl.constexpr = 0):
-    """The coordinates of the tile that starts at row `first` of (slab, head, length): see `descriptors`."""
+    """The coordinates of the tile that starts at row `first` of these `Rows`: see `descriptors`."""
     if len(descriptor.block_shape) == 4:
-        return rows[0], rows[1], first, COLUMN
+        return rows.slab, rows.head, first, COLUMN
     else:
         slab_rows = descriptor.shape[0] - (FAR + 1)  # that extent is free to carry this number
-        return FAR, rows[0] * slab_rows + rows[2], rows[1], FAR - rows[2] + first, COLUMN
+        return FAR, rows.slab * slab_rows + rows.length, rows.head, FAR - rows.length + first, COLUMN
 
 
 @gluon.jit
 def slot_of(ring, step):
-    return step & (ring.filled.shape[0] - 1)
+    return step & (ring.full.shape[0] - 1)
 
 
 @gluon.jit
 def phase_of(ring, step):
-    return (step & ring.filled.shape[0]) // ring.filled.shape[0]
+    return (step & ring.full.shape[0]) // ring.full.shape[0]
 
 
 @gluon.jit
-def await_free(ring, step):
-    mbarrier.wait(ring.freed.index(slot_of(ring, step)), phase_of(ring, step) ^ 1)
+def await_empty(ring, step):
+    mbarrier.wait(ring.empty.index(slot_of(ring, step)), phase_of(ring, step) ^ 1)
 
 
 @gluon.jit
 def fill(ring, step, descriptor, rows, first, MORE_BYTES: gl.constexpr = 0):
     """Start the load of a tile. `MORE_BYTES` are what the caller will load against the same barrier."""
     place = corner(descriptor, rows, first)
-    await_free(ring, step)
+    await_empty(ring, step)
     slot = slot_of(ring, step)
-    mbarrier.expect(ring.filled.index(slot), descriptor.block_type.nbytes + MORE_BYTES)
-    tma_load(descriptor, place, ring.filled.index(slot), ring.tiles.index(slot))
+    mbarrier.expect(ring.full.index(slot), descriptor.block_type.nbytes + MORE_BYTES)
+    tma_load(descriptor, place, ring.full.index(slot), ring.tiles.index(slot))
 
 
 @gluon.jit
-def await_filled(ring, step):
-    mbarrier.wait(ring.filled.index(slot_of(ring, step)), phase_of(ring, step))
+def await_full(ring, step):
+    mbarrier.wait(ring.full.index(slot_of(ring, step)), phase_of(ring, step))
 
 
 @gluon.jit
 def take(ring, step):
-    await_filled(ring, step)
+    await_full(ring, step)
     return matrix(ring.tiles, slot_of(ring, step))
 
 
 @gluon.jit
 def release(ring, step):
-    mbarrier.arrive(ring.freed.index(slot_of(ring, step)))
+    mbarrier.arrive(ring.empty.index(slot_of(ring, step)))
 
 
 @gluon.jit
 def let_pass(ring, step):
     """Without the wait, a group could release one slot twice before another group has released it once."""
-    await_filled(ring, step)
+    await_full(ring, step)
     release(ring, step)

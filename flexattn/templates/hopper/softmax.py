@@ -39,15 +39,15 @@ def thread_sums(weights):
 
 
 @gluon.jit
-def row_sums(totals, COLUMNS: gl.constexpr):
-    return gl.convert_layout(gl.sum(totals, 1), gl.SliceLayout(1, accumulator_layout(COLUMNS)), assert_trivial=True)
+def row_sums(sums, COLUMNS: gl.constexpr):
+    return gl.convert_layout(gl.sum(sums, 1), gl.SliceLayout(1, accumulator_layout(COLUMNS)), assert_trivial=True)
 
 
 @gluon.jit
-def found_by_now(decay, step):
-    """ptxas moves nothing across a branch. Left alone it would find the decay last, and so rescale the result after
-    the exponentials instead of between them."""
-    return gl.inline_asm_elementwise(_BRANCH, "=f,=f,0,1,r,r", [decay, step], gl.float32, False, 2)
+def found_by_now(rescale, step):
+    """ptxas moves nothing across a branch. Left alone it would find this factor last, and so rescale the result
+    after the exponentials instead of between them."""
+    return gl.inline_asm_elementwise(_BRANCH, "=f,=f,0,1,r,r", [rescale, step], gl.float32, False, 2)
 
 
 @gluon.constexpr_function
@@ -75,16 +75,17 @@ def _constraints(count):
 
 
 @gluon.jit
-def weights_in_base_2(scores, own, earlier, running, decay, gain):
+def weights_in_base_2(scores, own, earlier, running, rescale, gain):
     """As `running_weights`, but with one factor for all rows, with which the FMAs are faster.
 
     A huge maximum is subtracted in a branch, on which the threads vote while they exchange their `own` maxima. That
-    branch also does for the decay what `found_by_now` does.
+    branch also does for `rescale` what `found_by_now` does.
     """
     COUNT: gl.constexpr = scores.shape[1] // 2
     own = gl.broadcast(own[:, :, None][:, None, :, :], by_thread(scores))[0].reshape(scores.shape)
     own = gl.convert_layout(own, scores.type.layout, assert_trivial=True)
-    given = [scores, own, earlier[:, None], running[0][:, None], running[1][:, None], huge_score(gain), decay[:, None]]
+    maximum, base = running
+    given = [scores, own, earlier[:, None], maximum[:, None], base[:, None], huge_score(gain), rescale[:, None]]
     scores, bases = gl.inline_asm_elementwise(
         _less_huge_maxima(COUNT), _constraints(COUNT), given, (gl.float32, gl.float32), False, COUNT
     )
@@ -93,7 +94,7 @@ def weights_in_base_2(scores, own, earlier, running, decay, gain):
 
 @gluon.jit
 def first_weights(scores, gain, MODS):
-    """Returns them, the softmax's `running` and the totals."""
+    """Returns them, the softmax's `running` and the threads' sums."""
     largest = row_maxima(thread_maxima(scores), scores)
     running, _ = raise_maximum(largest, no_scores_yet(gl.full_like(largest, 0), gain, MODS), gain, MODS)
     weights = running_weights(scores, running, gain, MODS)
@@ -101,16 +102,16 @@ def first_weights(scores, gain, MODS):
 
 
 @gluon.jit
-def next_weights(scores, running, totals, step, gain, MODS):
-    """Returns them, the factor for the earlier ones, `running` and the totals."""
-    own, earlier = thread_maxima(scores), running[0]
-    running, decay = raise_maximum(row_maxima(own, scores), running, gain, MODS)
+def next_weights(scores, running, sums, step, gain, MODS):
+    """Returns them, the factor for the earlier ones, `running` and the threads' sums."""
+    own, earlier = thread_maxima(scores), running.maximum
+    running, rescale = raise_maximum(row_maxima(own, scores), running, gain, MODS)
     if MODS[BASE_2]:
-        weights = weights_in_base_2(scores, own, earlier, running, decay, gain)
+        weights = weights_in_base_2(scores, own, earlier, running, rescale, gain)
     else:
-        decay = found_by_now(decay, step)
+        rescale = found_by_now(rescale, step)
         weights = running_weights(scores, running, gain, MODS)
-    return weights, decay, running, thread_sums(weights) + scale_rows(totals, decay)
+    return weights, rescale, running, thread_sums(weights) + scale_rows(sums, rescale)
 
 
 @gluon.jit

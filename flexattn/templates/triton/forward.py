@@ -4,8 +4,13 @@ import triton
 import triton.language as tl
 
 from flexattn.templates.common.dropout import drop_out, with_gain
-from flexattn.templates.common.rows import load_rows, store_rows
+from flexattn.templates.common.records import is_given
+from flexattn.templates.common.rows import PADDED_DIM, load_rows, store_rows
 from flexattn.templates.common.schedule import (
+    Items,
+    Schedule,
+    Sizes,
+    Walk,
     are_adjacent,
     entry_after,
     entry_at,
@@ -19,6 +24,9 @@ from flexattn.templates.common.schedule import (
     visits_of,
 )
 from flexattn.templates.common.scores import (
+    GAIN,
+    Statistics,
+    Tile,
     across,
     down,
     finish_rows,
@@ -36,18 +44,20 @@ def attention_forward(
     query, key, value, out, stats, sizes, walk, plan, items, context,
     TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
 ):  # fmt: skip
-    item = locate(tl.program_id(0), sizes, walk, plan, items, False)
-    b, h, row_tile = item[:3]
-    visits, masked_count, count = visits_of(plan, walk, item, b, h)
+    stats, sizes = Statistics(*stats), Sizes(*sizes)
+    schedule = Schedule(Walk(*walk), plan, Items(*items))
+    item = locate(schedule, sizes, tl.program_id(0), False)
+    b, h, row_tile = item.b, item.h, item.row_tile
+    visits, masked_count, count = visits_of(schedule, item, b, h)
     site = site_of(sizes, item, b, h)
-    q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes[5])
+    q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes.group)
     q = down(row_tile * TILE_Q, tl.arange(0, TILE_Q))
     terms = steady_terms(q, site, context, MODS, False)
     queries = load_rows(query, q_rows, row_tile * TILE_Q, TILE_Q, True)
 
-    total = tl.zeros([TILE_Q], tl.float32)
-    running = no_scores_yet(total, terms[0], MODS)
-    result = tl.zeros([TILE_Q, value[6]], tl.float32)
+    row_sum = tl.zeros([TILE_Q], tl.float32)
+    running = no_scores_yet(row_sum, terms[GAIN], MODS)
+    result = tl.zeros([TILE_Q, value[PADDED_DIM]], tl.float32)
     # Each entry is read one turn ahead, which lets the compiler prefetch the tiles it names.
     entry = entry_at(visits, 0)
     adjacent = are_adjacent(visits, masked_count, count)
@@ -60,15 +70,15 @@ def attention_forward(
             # descriptors of an address that is read with two different swizzles.
             values = load_rows(value, rows, first, TILE_KV, not plain)
             product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
-            tile = (terms, place_of(q, across(first, tl.arange(0, TILE_KV)), site, False), q[0])
+            tile = Tile(terms, place_of(q, across(first, tl.arange(0, TILE_KV)), site, False), q.whole)
             scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, False)
-            weights, decay, running, total = softmax_step(scores, running, total, terms[0], MODS)
-            weights = drop_out(weights, tile[1], site, context, MODS)
-            result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision=PRECISION)
+            weights, rescale, running, row_sum = softmax_step(scores, running, row_sum, terms[GAIN], MODS)
+            weights = drop_out(weights, tile.place, site, context, MODS)
+            result = tl.dot(weights.to(values.dtype), values, result * rescale[:, None], input_precision=PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
 
     positions = row_tile * TILE_Q + tl.arange(0, TILE_Q)
-    start = first_statistic(sizes, q_rows, len(items) > 1)
-    maximum, factor = row_maximum(running, total, terms[0], MODS)
-    factor *= with_gain(finish_rows(stats, start, positions, maximum, total * factor, site), context)
+    start = first_statistic(sizes, q_rows, is_given(item.record))
+    maximum, factor = row_maximum(running, row_sum, terms[GAIN], MODS)
+    factor *= with_gain(finish_rows(stats, start, positions, maximum, row_sum * factor, site), context)
     store_rows(out, result * factor[:, None], q_rows, row_tile * TILE_Q)
