@@ -53,6 +53,7 @@ from flexattn.templates.hopper.diagonals import add_diagonals
 from flexattn.templates.hopper.ring import (
     CONSUMER_REGISTERS,
     GROUP_ROWS,
+    HOISTS_DESCRIPTORS,
     PRODUCER_REGISTERS,
     accumulator_layout,
     corner,
@@ -64,6 +65,7 @@ from flexattn.templates.hopper.ring import (
     new_barriers,
     new_ring,
     new_tiles,
+    opaque,
     phase_of,
     release,
     slot_of,
@@ -211,10 +213,10 @@ def share(d_product, exchange, slot, GROUP: gl.constexpr):
 
 
 @gluon.jit
-def start_dq(exchange, slot, phase, keys, GROUP: gl.constexpr):
+def start_dq(exchange, slot, phase, keys, GROUP: gl.constexpr, FINDS_ANEW: gl.constexpr):
     """This group's half of dq's tile: of the rows if there are enough for both, or else of the columns."""
     mbarrier.wait(exchange.written.index(slot), phase)
-    d_products = exchange.d_products.index(slot)
+    d_products = exchange.d_products.index(opaque(slot) if FINDS_ANEW else slot)
     if d_products.shape[1] == GROUP_ROWS:
         right = keys.slice(GROUP * (keys.shape[1] // 2), keys.shape[1] // 2, dim=1)
         left = d_products
@@ -272,6 +274,9 @@ def visit(
     COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, accumulator_layout(TILE_Q))
     kv, terms, site, visits = own
     step, d_keys, d_values, sums = state
+    # Formed early, the last three products' descriptors overflow the uniform registers, and beside the widest dk and dv
+    # the ordinary ones too. So those products look up their tiles again.
+    FINDS_ANEW: gl.constexpr = HOISTS_DESCRIPTORS and FINDS_DQ and d_keys.shape[1] + d_values.shape[1] == 256
     for position in range(begin, end):
         entry = entry_at(visits, position)
         slot = slot_of(shared.q, step)
@@ -301,18 +306,24 @@ def visit(
         sums = add_capture_gradients(sums, weights, dp_less_delta, product, tile, context, MODS, MASKED, add_diagonals)
         d_product = product_gradient(factor, dp_less_delta, product, tile, context, MODS, MASKED).to(keys.dtype)
 
+        if FINDS_ANEW:
+            grads = matrix(shared.grads.tiles, opaque(slot))
         pending_values = warpgroup_mma(rounded_weights, grads, d_values, is_async=True)
         if FINDS_DQ:
             share(d_product, exchange, slot, GROUP)
         own_d_product = gl.convert_layout(d_product, left_layout(d_keys.shape[1]))
         if FINDS_DQ:
-            dq_part = start_dq(exchange, slot, phase_of(shared.q, step), keys, GROUP)
+            if FINDS_ANEW:
+                keys = matrix(shared.k, opaque(zero))
+            dq_part = start_dq(exchange, slot, phase_of(shared.q, step), keys, GROUP, FINDS_ANEW)
         else:
             pending_keys = warpgroup_mma(own_d_product, queries, d_keys, is_async=True)
         d_values, rounded_weights = warpgroup_mma_wait(1, deps=[pending_values, rounded_weights])
         release(shared.grads, step)
 
         if FINDS_DQ:
+            if FINDS_ANEW:
+                queries = matrix(shared.q.tiles, opaque(slot))
             pending_keys = warpgroup_mma(own_d_product, queries, d_keys, is_async=True)
             tma_store_wait(0)  # the last part has left its buffer
             add_dq(warpgroup_mma_wait(1, deps=[dq_part]), exchange, q_rows, (entry >> 1) * TILE_Q, GROUP)

@@ -5,6 +5,8 @@
 
 from typing import Any, NamedTuple
 
+import triton
+
 from flexattn.triton_private import gl, gluon, mbarrier, tma_load, warpgroup_mma
 
 #: A consumer warp group's rows: the height of one wgmma.
@@ -22,6 +24,9 @@ TRIO_REGISTERS = gl.constexpr(160)
 
 #: The widest values beside whose result the forward has registers for the queries.
 NARROW_VALUES = gl.constexpr(128)
+
+#: Whether LLVM's scheduler moves the wgmma descriptors of a loop's later products up to its first one.
+HOISTS_DESCRIPTORS = gl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9))
 
 #: No sequence is longer.
 FAR = gl.constexpr(1 << 30)
@@ -129,6 +134,12 @@ def unforeseen_zero(position):
     """The compiler cannot tell that it is 0. A tile found by it has its wgmma descriptors made anew in each turn of a
     loop, where they would otherwise be kept in registers, and spill."""
     return position >> 30
+
+
+@gluon.jit
+def opaque(index):
+    """The same number, unknown to LLVM before this point. A tile found by it gets its descriptors no earlier."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [index], gl.int32, False, 1)
 
 
 @gluon.jit
