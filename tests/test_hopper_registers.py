@@ -16,7 +16,7 @@ CASES |= {name: case for name, case in make_further_cases("cpu").items() if case
 
 #: Loads and stores of local memory in the backward's inner loops, by Triton's version, where there are any
 KNOWN_SPILLS = {
-    "3.9": {"window-16k": 3, "docs-32k": 20, "alibi-8k": 3, "softcap-8k": 112},
+    "3.9": {"docs-32k": 4, "softcap-8k": 4},
 }
 
 #: The same in the loops that only heads with extreme scores take
