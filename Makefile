@@ -6,7 +6,7 @@ WORKERS ?= auto
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-compilation test-adoption lint benchmark
+.PHONY: demo test test-smoke test-compilation test-adoption test-versions lint benchmark
 
 demo: $(VENV)/ready
 	$(BIN)/python -m flexattn
@@ -16,6 +16,10 @@ test: $(VENV)/ready
 	$(PYTEST) -m "not offline"
 	TRITON_INTERPRET=1 $(PYTEST)
 
+# Each kernel at least once. It needs a GPU.
+test-smoke: $(VENV)/ready
+	$(PYTEST) tests/test_smoke.py -m gpu
+
 # Every template, compiled for the cards that it serves. It needs none of them.
 test-compilation: $(VENV)/ready
 	$(PYTEST) -m offline
@@ -23,6 +27,12 @@ test-compilation: $(VENV)/ready
 # Real models, several processes, notebooks and installs. It downloads distilbert/distilgpt2 once.
 test-adoption: $(VENV)/ready
 	$(PYTEST) tests/adoption
+
+# What leans on PyTorch's compiler, dispatcher or private names, or on Triton's compiler.
+BY_VERSION := block_mask compile first_call hopper_registers mask_agreement mods offline_compilation opcheck operators \
+	package plans ragged_compile stored_formats tracing_hazards
+test-versions: $(VENV)/ready
+	$(PYTEST) $(BY_VERSION:%=tests/test_%.py) tests/adoption/test_deployment.py tests/adoption/test_distributed.py
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -35,7 +35,7 @@ def test_inner_loops_gain_no_spills(case_name):
     known = KNOWN_SPILLS.get(".".join(triton.__version__.split(".")[:2]), {}).get(case_name, 0)
     for kernel in kernels:
         spills = sass.spills_in_inner_loops(sass.disassemble(kernel))
-        assert len(spills) >= 2, "there is a loop for each compute group, or for masked and unmasked tiles"
+        assert len(spills) >= 2, "there is a loop for each consumer group, or for masked and unmasked tiles"
         if kernel.name.endswith(("backward", "dkdv")):  # of each group's three loops, the second is for extreme scores
             assert len(spills) % 3 == 0 and sum(spills[1::3]) <= EXTREME_SPILLS, kernel.name
             del spills[1::3]

@@ -15,6 +15,7 @@ from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitiv
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.graph import GraphLowering
 from triton.runtime import Autotuner, JITFunction
+from triton.runtime.jit import ConstexprFunction
 
 from flexattn import (
     BlockMask,
@@ -371,7 +372,7 @@ def assert_one_meaning_for_each_name(kernel, meanings):
     """Inductor pastes a kernel's helpers and constants into one module, where the first of each name wins."""
     for name in kernel.fn.__code__.co_names:
         meaning = kernel.fn.__globals__.get(name)
-        if isinstance(meaning, JITFunction | tl.constexpr):
+        if isinstance(meaning, JITFunction | ConstexprFunction | tl.constexpr):
             assert meanings.setdefault(name, meaning) is meaning, name
         if isinstance(meaning, JITFunction):
             assert_one_meaning_for_each_name(meaning, meanings)

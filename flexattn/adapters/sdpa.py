@@ -89,10 +89,10 @@ def _four_dimensional(query: Tensor, key: Tensor, value: Tensor, leading: Sequen
         raise ValueError(f"key has {key_heads} heads and value has {value_heads}; they must agree, or one have 1")
     shared = math.prod(key.shape[:-3]) == 1 and math.prod(value.shape[:-3]) == 1
     of_keys = ([1] * len(batch) if shared else batch, value_heads if key_heads == 1 else key_heads)
-    return [_spread(query, batch, heads), _spread(key, *of_keys), _spread(value, *of_keys)]
+    return [_broadcast(query, batch, heads), _broadcast(key, *of_keys), _broadcast(value, *of_keys)]
 
 
-def _spread(tensor: Tensor, batch: Sequence[int], heads: int) -> Tensor:
+def _broadcast(tensor: Tensor, batch: Sequence[int], heads: int) -> Tensor:
     shape = (math.prod(batch), heads, *tensor.shape[-2:])
     if len(batch) == 1 and tensor.shape == shape:
         return tensor

@@ -20,9 +20,9 @@ def merge_attention(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] |
     """
     outputs, lses = list(outputs), list(lses)
     _check(outputs, lses)
-    peak = functools.reduce(torch.maximum, [lse.detach() for lse in lses])
-    empty = peak == -torch.inf
-    base = peak.masked_fill(empty, 0)
+    maximum = functools.reduce(torch.maximum, [lse.detach() for lse in lses])
+    empty = maximum == -torch.inf
+    base = maximum.masked_fill(empty, 0)
     shares = [(lse - base).exp() for lse in lses]
     total = functools.reduce(torch.add, shares).masked_fill(empty, 1)
 

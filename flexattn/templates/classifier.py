@@ -71,11 +71,11 @@ def _classify(
         programs = batch * heads * count_blocks(rows, _GROUP) * count_blocks(columns, _GROUP)
         _CLASSIFY_SMALL.launch(steps, programs, source, {"num_warps": 4}, states=states, sizes=sizes, **shared)
         return
-    shared["table"], head_size = (), rows * columns
+    shared["placement"], head_size = (), rows * columns
     if blocks.built_for:
         offsets = Offsets(*blocks.built_for)
         sides = packing.sides_of(offsets, lengths)
-        shared["table"] = packing.lay_out(steps, sides, offsets.sequences, blocks, size, False)
+        shared["placement"] = packing.lay_out(steps, sides, offsets.sequences, blocks, size, False)
         rows, columns = (packing.most_tiles(offsets, *side) for side in zip(lengths, size, strict=True))
 
     def launch(template: Template, lanes: Any, **own: Any) -> None:

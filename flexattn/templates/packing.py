@@ -16,7 +16,7 @@ _LAY_OUT = Template(sequences.lay_out, aligned=(), asserts=True)
 _LIST_ITEMS = Template(sequences.list_items, aligned=())
 
 #: As `common.sequences` describes it. It is empty for a dense batch.
-Table = tuple[Any, ...]
+Placement = tuple[Any, ...]
 
 #: The queries and the keys, as `common.sequences.lay_out` takes them
 Sides = tuple[tuple[Any, ...], tuple[Any, ...]]
@@ -24,22 +24,22 @@ Sides = tuple[tuple[Any, ...], tuple[Any, ...]]
 
 def lay_out(
     steps: Steps, sides: Sides, count: int, blocks: Blocks | None, tiles: tuple[int, int], key_rows: bool
-) -> Table:
+) -> Placement:
     """`tiles` are the rows and the columns."""
-    given = table_arguments(steps, sides, count, blocks)
+    given = placement_arguments(steps, sides, count, blocks)
     _LAY_OUT.launch(steps, 1, None, {"num_warps": 16}, **given, TILES=tiles, KEY_ROWS=key_rows)
-    return given["table"]
+    return given["placement"]
 
 
-def table_arguments(steps: Steps, sides: Sides, count: int, blocks: Blocks | None) -> dict[str, Any]:
-    """A new table for `count` sequences, and what else any kernel that fills one takes."""
+def placement_arguments(steps: Steps, sides: Sides, count: int, blocks: Blocks | None) -> dict[str, Any]:
+    """A new placement for `count` sequences, and what else any kernel that fills one takes."""
     built: tuple[Any, ...] = ()
     if blocks is not None:
         built = (*(tensor.contiguous() for tensor in blocks.built_for), blocks.states.shape[3])
         built += tuple(map(Literal, blocks.size))
-    table = (steps.new((sequences.TABLE_FIELDS, count + 1), torch.int64), count)
+    placement = (steps.new((sequences.PLACEMENT_FIELDS, count + 1), torch.int64), count)
     chunk = 32 if interpreting() else 512  # the interpreter scans one element at a time
-    return {"table": table, "queries": sides[0], "keys": sides[1], "built": built, "CHUNK": chunk}
+    return {"placement": placement, "queries": sides[0], "keys": sides[1], "built": built, "CHUNK": chunk}
 
 
 def sides_of_problem(problem: Problem) -> Sides:
@@ -66,8 +66,8 @@ def most_tiles(offsets: Offsets, total: int, tile: int) -> int:
 
 def list_items(
     steps: Steps,
-    table: Table,
-    plan: tuple[Any, ...],
+    placement: Placement,
+    work_list: tuple[Any, ...],
     row_tiles: int,
     sizes: tuple[int, ...],
     tiles: tuple[int, int],
@@ -82,8 +82,8 @@ def list_items(
         None,
         {"num_warps": 1},
         records=records,
-        table=table,
-        plan=plan,
+        placement=placement,
+        work_list=work_list,
         sizes=sizes,
         TILES=tiles,
         KEY_ROWS=key_rows,

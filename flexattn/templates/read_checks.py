@@ -20,7 +20,7 @@ from flexattn.runtime.steps import Steps
 from flexattn.runtime.symbols import smaller
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.states import count_blocks
-from flexattn.templates import packing, planning
+from flexattn.templates import packing, scheduling
 from flexattn.templates.common import check_reads as kernels
 from flexattn.templates.common.scores import FAULTY_SCORE
 from flexattn.templates.problem import Blocks, Problem, Results
@@ -45,12 +45,12 @@ def before_forward(problem: Problem, mods: CallMods, results: Results, decodes: 
         bounds.refuse_if_certain(bounds.faults(lowered.mask, of_mask, of_score), problem.mods, extent)
     in_kernel = tuple(access for access in of_score if decodes or access.needs_score)
     if (ahead := tuple(access for access in of_score if access not in in_kernel)) or of_mask:
-        table: packing.Table = ()
+        placement: packing.Placement = ()
         if extent.packed:
             sides = packing.sides_of_problem(problem)
-            table = packing.lay_out(problem.steps, sides, extent.batch, blocks, (_TILE, _TILE), False)
+            placement = packing.lay_out(problem.steps, sides, extent.batch, blocks, (_TILE, _TILE), False)
         faults = bounds.faults(lowered.mask, of_mask, ahead)
-        _launch(problem.steps, faults, problem.mods, extent, blocks, table, results.out)
+        _launch(problem.steps, faults, problem.mods, extent, blocks, placement, results.out)
     return dataclasses.replace(mods, score_fault=bounds.faults(None, (), in_kernel).of_score)
 
 
@@ -69,11 +69,11 @@ def after_building(steps: Steps, mask: Node, mods: Mods, extent: Extent, blocks:
         return
     faults = bounds.faults(mask, unproved, ())
     bounds.refuse_if_certain(faults, mods, extent)
-    table: packing.Table = ()
+    placement: packing.Placement = ()
     if blocks.built_for:
         sides = packing.sides_of(Offsets(*blocks.built_for), extent[2:4])
-        table = packing.lay_out(steps, sides, extent.batch, None, (_TILE, _TILE), False)
-    _launch(steps, faults, mods, extent, None, table, blocks.states)
+        placement = packing.lay_out(steps, sides, extent.batch, None, (_TILE, _TILE), False)
+    _launch(steps, faults, mods, extent, None, placement, blocks.states)
 
 
 def _launch(
@@ -82,7 +82,7 @@ def _launch(
     mods: Mods,
     extent: Extent,
     blocks: Blocks | None,
-    table: packing.Table,
+    placement: packing.Placement,
     result: torch.Tensor,
 ) -> None:
     roots, target = (faults.mask, faults.of_mask, faults.of_score), target_of(steps.device)
@@ -92,7 +92,7 @@ def _launch(
         for name, size, count in zip("bh", extent, stored, strict=False)
     )
     rows = count_blocks(extent.q_len, _TILE)
-    if table:  # which counts the rows of all sequences
+    if placement:  # which counts the rows of all sequences
         batch, rows = 1, rows * extent.batch if extent.paged else rows + extent.batch
     wanted = count_blocks(_PROGRAMS * target.processors, batch * heads * rows)
     lanes = smaller(count_blocks(extent.kv_len, _TILE), wanted) if target.processors > 1 else 2
@@ -103,7 +103,7 @@ def _launch(
         source,
         {"num_warps": 4},
         result=result,
-        table=table,
+        placement=placement,
         sizes=(heads, extent.q_len, extent.kv_len, int(extent.bottom_right), rows, lanes),
-        context=(Float32(Literal(0)), operands, planning.lookup_of(blocks), planning.key_counts_of(blocks)),
+        context=(Float32(Literal(0)), operands, scheduling.lookup_of(blocks), scheduling.key_counts_of(blocks)),
     )

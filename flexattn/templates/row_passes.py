@@ -10,10 +10,10 @@ from flexattn.compiler.binding import CallMods
 from flexattn.runtime.launcher import Literal, Template
 from flexattn.runtime.steps import Steps
 from flexattn.sparsity.states import count_blocks
-from flexattn.templates import packing, planning
+from flexattn.templates import packing, scheduling
 from flexattn.templates.common import rows
 from flexattn.templates.common.sequences import ROW_PADDING
-from flexattn.templates.packing import Table
+from flexattn.templates.packing import Placement
 from flexattn.templates.problem import SATURATED, Gradients, Problem, Results
 
 _PREPARE = Template(rows.prepare_backward, aligned=("out", "grad_out", "row_terms"))
@@ -47,7 +47,7 @@ def stats_of(problem: Problem, results: Results) -> tuple[torch.Tensor, ...]:
     return results.lse, results.max_scores, results.log_sums, *(() if sink is None else (sink.contiguous(),))
 
 
-def prepare(problem: Problem, gradients: Gradients, mods: CallMods, table: Table) -> dict[str, Any]:
+def prepare(problem: Problem, gradients: Gradients, mods: CallMods, placement: Placement) -> dict[str, Any]:
     """`row_terms`, which are each padded row's base and delta, and `extremes`: see `common.scores`."""
     count, steps = _padded_rows(problem, problem.is_packed), problem.steps
     bases, deltas, maxima = (steps.new((count,), torch.float32) for _ in range(3))
@@ -63,8 +63,8 @@ def prepare(problem: Problem, gradients: Gradients, mods: CallMods, table: Table
         stats=(gradients.maxima, gradients.log_sums, *(() if gradients.grad_lse is None else (gradients.grad_lse,))),
         **written,
         overlap=() if gradients.overlap is None else (gradients.overlap, Literal(True)),
-        table=table,
-        sizes=planning.sizes_of(problem),
+        placement=placement,
+        sizes=scheduling.sizes_of(problem),
         ROWS=_ROWS,
         BASE_2=mods.simplified.base_2,
         EXTREME=problem.extreme_score,
@@ -82,21 +82,21 @@ def finish_dq(problem: Problem, dq_sum: torch.Tensor, dq: torch.Tensor) -> None:
         {"num_warps": 4},
         dq_sum=strided(dq_sum),
         dq=strided(dq),
-        scale=planning.scale_of(problem),
-        sizes=planning.sizes_of(problem),
+        scale=scheduling.scale_of(problem),
+        sizes=scheduling.sizes_of(problem),
         ROWS=_ROWS,
     )
 
 
 def clear_padding(
     steps: Steps,
-    table: Table,
+    placement: Placement,
     tensors: Sequence[torch.Tensor],
     keys: bool = False,
     stats: tuple[torch.Tensor, ...] = (),
 ) -> None:
     """Fill the rows that no sequence owns. A dense batch has none."""
-    if table:
+    if placement:
         _, heads, total, _ = tensors[0].shape
         _CLEAR.launch(
             steps,
@@ -105,7 +105,7 @@ def clear_padding(
             {"num_warps": 4},
             tensors=tuple(strided(tensor, packed=True) for tensor in tensors),
             stats=stats,
-            table=table,
+            placement=placement,
             sizes=(heads, total),
             ROWS=_ROWS,
             KEYS=keys,

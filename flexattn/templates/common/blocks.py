@@ -77,7 +77,7 @@ def row_of(item, sequences, sizes, strides, BLOCKS, TILES, KEY_ROWS: tl.constexp
 
 
 @triton.jit
-def list_tiles(states, strides, key_counts, table, counts, entries, sizes, BLOCKS, TILES, KEY_ROWS: tl.constexpr):
+def list_tiles(states, strides, key_counts, placement, counts, entries, sizes, BLOCKS, TILES, KEY_ROWS: tl.constexpr):
     """One row tile a program: write its entries, masked ones first, as `schedule` describes them.
 
     `strides` are the states' four, rows before columns, and then that of a head's entries.
@@ -85,7 +85,7 @@ def list_tiles(states, strides, key_counts, table, counts, entries, sizes, BLOCK
     CHUNK: tl.constexpr = 256
     item = tl.program_id(0)
     row_tile, row_length, column_length, first_state, first_entry, row_stride, column_stride = row_of(
-        item, Sequences(*table), sizes, strides, BLOCKS, TILES, KEY_ROWS
+        item, Sequences(*placement), sizes, strides, BLOCKS, TILES, KEY_ROWS
     )
     columns = tl.cdiv(column_length, TILES[WIDTH])
     entries += first_entry

@@ -25,9 +25,9 @@ SCORE_FAULT = tl.constexpr(3)
 
 
 @triton.jit
-def check_reads(result, table, sizes, context, MODS):
+def check_reads(result, placement, sizes, context, MODS):
     """It writes to `result` only on failing. That is what keeps Inductor from dropping the launch."""
-    sequences, grid = Sequences(*table), Grid(*sizes)
+    sequences, grid = Sequences(*placement), Grid(*sizes)
     own = locate_row(sequences, grid, (CHECKED_TILE, CHECKED_TILE))
     site, top, lanes = own.site, own.number * CHECKED_TILE, grid.lanes
     columns = tl.where(top < site.q_len, tl.cdiv(site.kv_len, CHECKED_TILE), 0)

@@ -97,10 +97,10 @@ def block_ends(block, length, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def summarise_blocks(summaries, table, sizes, operands, BLOCKS, SPANS, MODS):
+def summarise_blocks(summaries, placement, sizes, operands, BLOCKS, SPANS, MODS):
     """A sequence's programs share its columns. `SPANS` are the sizes as powers of two."""
     summaries, grid = Summaries(*summaries), Grid(*sizes)
-    own = locate_row(Sequences(*table), grid, BLOCKS)
+    own = locate_row(Sequences(*placement), grid, BLOCKS)
     b, h, q_len, kv_len, shift, _ = own.site
     row = own.number
     lane, rows = tl.program_id(0) % grid.lanes, tl.cdiv(q_len, BLOCKS[HEIGHT])
@@ -119,11 +119,11 @@ def summarise_blocks(summaries, table, sizes, operands, BLOCKS, SPANS, MODS):
 
 
 @triton.jit
-def classify_blocks(states, summaries, table, sizes, operands, BLOCKS, STRIP, ANALYSE: tl.constexpr, MODS):
+def classify_blocks(states, summaries, placement, sizes, operands, BLOCKS, STRIP, ANALYSE: tl.constexpr, MODS):
     """`states` is (pointer, the size of one head's). Undecided blocks are evaluated in strips of shape `STRIP`."""
     pointer, head_size = states
     summaries, grid = Summaries(*summaries), Grid(*sizes)
-    own = locate_row(Sequences(*table), grid, BLOCKS)
+    own = locate_row(Sequences(*placement), grid, BLOCKS)
     row, site, lanes = own.number, own.site, grid.lanes
     is_idle = (own.first_state < 0) | (row * BLOCKS[HEIGHT] >= site.q_len)
     columns = tl.where(is_idle, 0, tl.cdiv(site.kv_len, BLOCKS[WIDTH]))

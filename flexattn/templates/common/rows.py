@@ -112,7 +112,7 @@ def flag_extremes(flags, maxima, sizes, EXTREME: tl.constexpr):
 
 @triton.jit
 def prepare_backward(
-    out, grad_out, stats, row_terms, extremes, overlap, table, sizes,
+    out, grad_out, stats, row_terms, extremes, overlap, placement, sizes,
     ROWS: tl.constexpr, BASE_2: tl.constexpr, EXTREME: tl.constexpr, SATURATED: tl.constexpr,
 ):  # fmt: skip
     """Write `row_terms` and `extremes`, as `scores` describes them.
@@ -121,7 +121,7 @@ def prepare_backward(
     all its weights come out as 0.
     """
     stats, row_terms, extremes = SavedStatistics(*stats), RowTerms(*row_terms), Extremes(*extremes)
-    sequences, sizes = Sequences(*table), Sizes(*sizes)
+    sequences, sizes = Sequences(*placement), Sizes(*sizes)
     rows, first = padded_tile(sizes, sequences, ROWS)
     q = first + tl.arange(0, ROWS)
     output = load_rows(out, rows, first, ROWS, True).to(tl.float32)
@@ -152,10 +152,10 @@ def finish_dq(dq_sum, dq, scale, sizes, ROWS: tl.constexpr):
 
 
 @triton.jit
-def clear_padding(tensors, stats, table, sizes, ROWS: tl.constexpr, KEYS: tl.constexpr):
+def clear_padding(tensors, stats, placement, sizes, ROWS: tl.constexpr, KEYS: tl.constexpr):
     """In the rows of a packed batch that belong to no sequence, write 0 to `tensors` and -inf to `stats`."""
     START: tl.constexpr = KV_START if KEYS else Q_START
-    sequences = Sequences(*table)
+    sequences = Sequences(*placement)
     heads, total = sizes
     first = tl.program_id(0) * ROWS
     tokens = first + tl.arange(0, ROWS)

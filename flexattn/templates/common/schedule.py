@@ -30,7 +30,7 @@ from flexattn.templates.common.sequences import (
     SEQUENCE,
     SHIFT,
     VISITS,
-    PackedPlan,
+    PackedWorkList,
     field_pointer,
 )
 
@@ -63,8 +63,8 @@ class Walk(NamedTuple):
 
 
 @record
-class DensePlan(NamedTuple):
-    """See `planning.Plan`. Absent without a mask."""
+class DenseWorkList(NamedTuple):
+    """See `scheduling.WorkList`. Absent without a mask."""
 
     counts: Any
     entries: Any = None
@@ -84,7 +84,7 @@ class Items(NamedTuple):
 @record
 class Schedule(NamedTuple):
     walk: Any
-    plan: Any  # the fields of a `DensePlan` or of a `sequences.PackedPlan`
+    work_list: Any  # the fields of a `DenseWorkList` or of a `sequences.PackedWorkList`
     items: Any
 
 
@@ -137,7 +137,7 @@ def locate(schedule, sizes, number, KEY_ROWS: tl.constexpr):
         pointer = schedule.items.records + number.to(tl.int64) * ITEM_FIELDS
         return Item(recorded(pointer, SEQUENCE), recorded(pointer, HEAD), recorded(pointer, ROW_TILE), pointer)
     else:
-        walk, plan = schedule.walk, DensePlan(*schedule.plan)
+        walk, work_list = schedule.walk, DenseWorkList(*schedule.work_list)
         is_last = number >= walk.last_group * walk.row_tiles
         first = tl.where(is_last, walk.last_group, number // (walk.together * walk.row_tiles) * walk.together)
         rest = number - first * walk.row_tiles
@@ -150,9 +150,11 @@ def locate(schedule, sizes, number, KEY_ROWS: tl.constexpr):
         else:
             b = which // walk.heads
             h = which - b * walk.heads
-        if is_given(plan.counts):
+        if is_given(work_list.counts):
             mask_head = h * sizes.group if KEY_ROWS else h
-            row_tile = tl.load(plan.order + (b * plan.batch_stride + mask_head * plan.head_stride + row_tile))
+            row_tile = tl.load(
+                work_list.order + (b * work_list.batch_stride + mask_head * work_list.head_stride + row_tile)
+            )
             row_tile = row_tile.to(tl.int32)
         return Item(b, h, row_tile)
 
@@ -161,19 +163,19 @@ def locate(schedule, sizes, number, KEY_ROWS: tl.constexpr):
 def visits_of(schedule, item, b, h):
     """The `Visits`, the number of masked entries, and the number of all."""
     walk = schedule.walk
-    if is_given(item.record) and is_given(schedule.plan):
-        plan = PackedPlan(*schedule.plan)
-        counts = plan.counts + (h * plan.counts_stride + 2 * recorded(item.record, VISITS))
-        entries = plan.entries + (h.to(tl.int64) * plan.entries_stride + tl.load(item.record + VISITS + 1))
+    if is_given(item.record) and is_given(schedule.work_list):
+        work_list = PackedWorkList(*schedule.work_list)
+        counts = work_list.counts + (h * work_list.counts_stride + 2 * recorded(item.record, VISITS))
+        entries = work_list.entries + (h.to(tl.int64) * work_list.entries_stride + tl.load(item.record + VISITS + 1))
         return Visits(entries, 0), tl.load(counts), tl.load(counts + 1)
     elif is_given(item.record):
         count = recorded(item.record, VISITS + 1)
         return Visits(0, count - 1), recorded(item.record, VISITS), count
-    elif is_given(schedule.plan):
-        plan = DensePlan(*schedule.plan)
-        row = tl.cast(b * plan.batch_stride + h * plan.head_stride + item.row_tile, tl.int64)
-        visits = Visits(plan.entries + row * (walk.column_tiles + 1), 0)
-        return visits, tl.load(plan.counts + 2 * row), tl.load(plan.counts + 2 * row + 1)
+    elif is_given(schedule.work_list):
+        work_list = DenseWorkList(*schedule.work_list)
+        row = tl.cast(b * work_list.batch_stride + h * work_list.head_stride + item.row_tile, tl.int64)
+        visits = Visits(work_list.entries + row * (walk.column_tiles + 1), 0)
+        return visits, tl.load(work_list.counts + 2 * row), tl.load(work_list.counts + 2 * row + 1)
     else:
         visits = Visits(0, walk.column_tiles - 1)
         masked_count = tl.where(item.row_tile >= walk.first_bounded_row, walk.column_tiles, walk.overhanging_columns)

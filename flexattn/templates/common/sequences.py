@@ -16,7 +16,7 @@ FIRST_STATE = tl.constexpr(4)  # in the mask's states; negative if those were bu
 FIRST_PADDED = tl.constexpr(5)  # in the backward's per-row buffers
 FIRST_TILE = tl.constexpr(6)  # among all row tiles
 FIRST_ENTRY = tl.constexpr(7)  # in the work list
-TABLE_FIELDS = 8
+PLACEMENT_FIELDS = 8
 
 # An item's record starts with its sequence's first six fields, and goes on with these.
 VISITS = tl.constexpr(6)  # two: its places in the counts and the entries, or with no mask the two counts themselves
@@ -47,7 +47,7 @@ class BuiltFor(NamedTuple):
 
 
 @record
-class PackedPlan(NamedTuple):
+class PackedWorkList(NamedTuple):
     """The work list of a packed batch, as `blocks.list_tiles` writes it. Absent without a mask."""
 
     counts: Any
@@ -153,9 +153,9 @@ def running_sum(amounts, carried):
 
 
 @triton.jit
-def lay_out(table, queries, keys, built, TILES, KEY_ROWS: tl.constexpr, CHUNK: tl.constexpr):
+def lay_out(placement, queries, keys, built, TILES, KEY_ROWS: tl.constexpr, CHUNK: tl.constexpr):
     """One program fills in the sequences. `queries` and `keys` are each a side, as `span_of` takes it."""
-    sequences, built = Sequences(*table), BuiltFor(*built)
+    sequences, built = Sequences(*placement), BuiltFor(*built)
     count = sequences.batch
     zero = tl.full([], 0, tl.int64)
     q_floor, kv_floor, states, tiles, entries = zero, zero, zero, zero, zero
@@ -196,13 +196,13 @@ def rank_by_weight(counts, row_tile, rows):
 
 
 @triton.jit
-def list_items(records, table, plan, sizes, TILES, KEY_ROWS: tl.constexpr):
+def list_items(records, placement, work_list, sizes, TILES, KEY_ROWS: tl.constexpr):
     """One row tile a program: write its record for each head. The tiles left over belong to the empty sequence.
 
     Sequences keep their order, and each one's items are ordered as those of a dense batch entry.
     """
     CHUNK: tl.constexpr = 32
-    sequences, plan = Sequences(*table), PackedPlan(*plan)
+    sequences, work_list = Sequences(*placement), PackedWorkList(*work_list)
     heads, columns_in_cache, sharing, bottom_right = sizes
     tile = tl.program_id(0)
     b = sequence_at(sequences, FIRST_TILE, tile)
@@ -212,8 +212,8 @@ def list_items(records, table, plan, sizes, TILES, KEY_ROWS: tl.constexpr):
     q_len, kv_len = lengths_of(sequences, b)
     row_length, column_length = (kv_len, q_len) if KEY_ROWS else (q_len, kv_len)
     rows, columns = tl.cdiv(row_length, TILES[HEIGHT]), tl.cdiv(column_length, TILES[WIDTH])
-    if is_given(plan.counts):
-        rank = rank_by_weight(plan.counts + 2 * first_tile, row_tile, rows)
+    if is_given(work_list.counts):
+        rank = rank_by_weight(work_list.counts + 2 * first_tile, row_tile, rows)
         visits = (tile, field(sequences, FIRST_ENTRY, b) + row_tile.to(tl.int64) * (columns + 1))
     else:
         rank = row_tile

@@ -111,11 +111,11 @@ class Cache(NamedTuple):
 
 @triton.jit
 def attention_decode(
-    query, key, value, out, stats, parts, pages, scales, sizes, walk, table, context,
+    query, key, value, out, stats, parts, pages, scales, sizes, walk, placement, context,
     ROWS: tl.constexpr, TILE: tl.constexpr, PACKED: tl.constexpr, PRECISION: tl.constexpr, MODS,
 ):  # fmt: skip
     stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
-    sequences = Sequences(*table)
+    sequences = Sequences(*placement)
     share, site = locate_share(tl.program_id(0), sizes, walk, sequences, FIRST_PROGRAM, ROWS)
     if site.q_len == 0:
         return

@@ -10,10 +10,10 @@ from flexattn.runtime.launcher import Literal, Template
 from flexattn.runtime.options import MOST_SPLITS
 from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
-from flexattn.templates import packing, planning, read_checks, row_passes, tabulation
+from flexattn.templates import packing, read_checks, row_passes, scheduling, tabulation
 from flexattn.templates.decoding.attend import attention_decode
 from flexattn.templates.decoding.splits import PAGES_AT_ONCE, merge_parts, share_out
-from flexattn.templates.packing import Table
+from flexattn.templates.packing import Placement
 from flexattn.templates.problem import Problem, Results
 from flexattn.templates.row_passes import padded_width, strided
 from flexattn.templates.triton import tiles
@@ -38,7 +38,7 @@ class _Sharing(NamedTuple):
     programs: int
     parts: int
     splits: int  # of a dense batch; the fewest that a tile with parts has
-    table: Table
+    placement: Placement
 
 
 def forward(problem: Problem, results: Results) -> None:
@@ -57,9 +57,9 @@ def forward(problem: Problem, results: Results) -> None:
         "out": strided(results.out, packed),
         "stats": row_passes.stats_of(problem, results),
         "parts": tuple(steps.new((part_rows, width), torch.float32) for width in widths),
-        "sizes": planning.sizes_of(problem),
+        "sizes": scheduling.sizes_of(problem),
         "walk": (kv_heads, int(problem.bottom_right), sharing.splits, lanes),
-        "table": sharing.table,
+        "placement": sharing.placement,
         "ROWS": tiling.rows,
         "PACKED": packed,
     }
@@ -70,7 +70,7 @@ def forward(problem: Problem, results: Results) -> None:
         {"num_warps": tiling.warps, "num_stages": tiling.stages},
         query=strided(problem.query, packed),
         **cache,
-        context=planning.context_of(problem, bound.operands, looks_up_states=True),
+        context=scheduling.context_of(problem, bound.operands, looks_up_states=True),
         TILE=tiling.columns,
         PRECISION=precision_of(problem),
         **shared,
@@ -78,7 +78,7 @@ def forward(problem: Problem, results: Results) -> None:
     if sharing.parts:
         _MERGE.launch(steps, sharing.parts * kv_heads * lanes, None, {"num_warps": 4}, **shared)
     if packed:
-        row_passes.clear_padding(steps, sharing.table, [results.out], stats=shared["stats"])
+        row_passes.clear_padding(steps, sharing.placement, [results.out], stats=shared["stats"])
 
 
 def _share(problem: Problem, rows: int, tiling: tiles.Tiling, pages: tuple[Any, ...]) -> _Sharing:
@@ -93,24 +93,24 @@ def _share(problem: Problem, rows: int, tiling: tiles.Tiling, pages: tuple[Any, 
         most = smaller(count_blocks(room, tiling.columns) // fewest, MOST_SPLITS)
         splits = larger(1, smaller(budget // row_tiles, most))
         return _Sharing(row_tiles * splits, row_tiles * splits * (splits > 1), splits, ())
-    given = packing.table_arguments(problem.steps, packing.sides_of_problem(problem), sequences, problem.blocks)
+    given = packing.placement_arguments(problem.steps, packing.sides_of_problem(problem), sequences, problem.blocks)
     given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
     runs = count_blocks(room // problem.key.shape[2], PAGES_AT_ONCE.value) if pages else 0
     _SHARE_OUT.launch(problem.steps, 1 + sequences * runs, None, {"num_warps": 4}, **given)
-    return _Sharing(row_tiles + budget, budget * (budget > 1), 2, given["table"])
+    return _Sharing(row_tiles + budget, budget * (budget > 1), 2, given["placement"])
 
 
 def _cache_arguments(problem: Problem, target: Target) -> dict[str, Any]:
     extras, (pages, _, page_size, _) = problem.extras, problem.key.shape
-    table = extras.page_table
-    if table is not None and table.stride(1) != 1:
-        table = table.contiguous()
+    page_table = extras.page_table
+    if page_table is not None and page_table.stride(1) != 1:
+        page_table = page_table.contiguous()
     arguments = {
-        "pages": () if table is None else (table, table.stride(0), pages, Literal(page_size)),
+        "pages": () if page_table is None else (page_table, page_table.stride(0), pages, Literal(page_size)),
         "scales": tuple(() if x is None else (x, x.stride(0)) for x in (extras.k_scale, extras.v_scale)),
     }
     has_float8 = target.nvidia and target.capability >= (8, 9)
     for name, cache in (("key", problem.key), ("value", problem.value)):
         readable = cache.view(torch.uint8) if cache.element_size() == 1 and not has_float8 else cache
-        arguments[name] = strided(readable, problem.is_packed and table is None)
+        arguments[name] = strided(readable, problem.is_packed and page_table is None)
     return arguments

@@ -112,7 +112,7 @@ def check_pages(number, pages, keys):
 
 
 @triton.jit
-def share_out(table, queries, keys, built, pages, sizes, TILES, CHUNK: tl.constexpr):
+def share_out(placement, queries, keys, built, pages, sizes, TILES, CHUNK: tl.constexpr):
     """The first program fills in the sequences, and meanwhile any others check the `pages`.
 
     Sequences get the `budget` of parts in proportion to their work.
@@ -122,9 +122,9 @@ def share_out(table, queries, keys, built, pages, sizes, TILES, CHUNK: tl.conste
             check_pages(tl.program_id(0) - 1, pages, keys)
             return
     group, budget, fewest_tiles = sizes
-    lay_out(table, queries, keys, built, TILES, False, CHUNK)
+    lay_out(placement, queries, keys, built, TILES, False, CHUNK)
     tl.debug_barrier()
-    sequences = Sequences(*table)
+    sequences = Sequences(*placement)
     work = tl.full([], 0, tl.int64)
     parts, programs = work, work
     for first in range(0, sequences.batch + 1, CHUNK):
@@ -202,10 +202,10 @@ def finish_heads(out, stats, result, maximum, row_sum, rows, slab, site, sizes, 
 
 
 @triton.jit
-def merge_parts(out, stats, parts, sizes, walk, table, ROWS: tl.constexpr, PACKED: tl.constexpr):
+def merge_parts(out, stats, parts, sizes, walk, placement, ROWS: tl.constexpr, PACKED: tl.constexpr):
     CHUNK: tl.constexpr = min(64, 8192 // out[PADDED_DIM])
     stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
-    share, site = locate_share(tl.program_id(0) // walk.lanes, sizes, walk, Sequences(*table), FIRST_PART, ROWS)
+    share, site = locate_share(tl.program_id(0) // walk.lanes, sizes, walk, Sequences(*placement), FIRST_PART, ROWS)
     offset = tl.program_id(0) % walk.lanes * share.splits + share.split
     if (offset < ROWS) & (share.row_tile.to(tl.int64) * ROWS + offset < site.q_len.to(tl.int64) * sizes.group):
         maximum, row_sum = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)

@@ -8,7 +8,7 @@ import torch
 from flexattn.compiler.binding import CallMods
 from flexattn.runtime.launcher import Template
 from flexattn.runtime.symbols import smaller
-from flexattn.templates import fixed_point, planning, read_checks, row_passes, tabulation
+from flexattn.templates import fixed_point, read_checks, row_passes, scheduling, tabulation
 from flexattn.templates.hopper import tiles as tiling
 from flexattn.templates.hopper.backward import hopper_backward
 from flexattn.templates.hopper.descriptors import describe, describe_row_terms, product_depth, tile_width
@@ -16,7 +16,7 @@ from flexattn.templates.hopper.dkdv import hopper_dkdv
 from flexattn.templates.hopper.dq import hopper_dq
 from flexattn.templates.hopper.forward import hopper_forward
 from flexattn.templates.hopper.tiles import NARROW, WIDE, Tiles
-from flexattn.templates.packing import Table
+from flexattn.templates.packing import Placement
 from flexattn.templates.problem import Gradients, Problem, Results
 
 _FORWARD = Template(hopper_forward, aligned=("query", "key", "value", "out"), gluon=True)
@@ -31,8 +31,8 @@ def forward(problem: Problem, results: Results) -> None:
     mods = read_checks.before_forward(problem, tabulation.prepare(problem), results)
     tiles, stats = tiling.for_forward(problem, mods.simplified), row_passes.stats_of(problem, results)
     out = describe(results.out, NARROW, problem.is_packed)
-    table = _launch_resident(_FORWARD, problem, mods, tiles, out=out, stats=stats, GROUPS=tiles.groups)
-    row_passes.clear_padding(problem.steps, table, [results.out], stats=stats)
+    placement = _launch_resident(_FORWARD, problem, mods, tiles, out=out, stats=stats, GROUPS=tiles.groups)
+    row_passes.clear_padding(problem.steps, placement, [results.out], stats=stats)
     read_checks.after_forward(problem.steps, mods, results)
 
 
@@ -61,14 +61,14 @@ def _add_up_copies(total: torch.Tensor, parts: torch.Tensor, copies: int) -> Non
 def _backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
     tiles, packed = tiling.for_backward(problem, mods.simplified), problem.is_packed
-    work = planning.schedule(problem, mods, tiles.q, tiles.kv, tiles.kernel)
+    work = scheduling.schedule(problem, mods, tiles.q, tiles.kv, tiles.kernel)
     dq_sum = problem.steps.zeros(problem.query.shape, torch.float32) if tiles.kv == WIDE else None
-    of_rows = row_passes.prepare(problem, gradients, mods, work.table)
+    of_rows = row_passes.prepare(problem, gradients, mods, work.placement)
     grad_out = describe(gradients.grad_out, tiles.q, packed)  # for both passes, since it may take a copy
     if dq_sum is None:
         given = {"grad_out": grad_out, **of_rows, "dq": describe(gradients.dq, NARROW, packed)}
-        table = _launch_resident(_DQ, problem, mods, tiling.for_dq(problem), **given)
-        row_passes.clear_padding(problem.steps, table, [gradients.dq])
+        placement = _launch_resident(_DQ, problem, mods, tiling.for_dq(problem), **given)
+        row_passes.clear_padding(problem.steps, placement, [gradients.dq])
         fixed_point.choose_units(problem.steps, mods, gradients.log_sums.numel())
     particular: dict[str, Any]
     if tiles.has_wide_heads:
@@ -95,14 +95,14 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
         **work.arguments,
     )
     tabulation.finish(problem.steps, mods, gradients.captures)
-    row_passes.clear_padding(problem.steps, work.table, [gradients.dk, gradients.dv], keys=True)
+    row_passes.clear_padding(problem.steps, work.placement, [gradients.dk, gradients.dv], keys=True)
     if dq_sum is not None:
         row_passes.finish_dq(problem, dq_sum, gradients.dq)
 
 
-def _launch_resident(template: Template, problem: Problem, mods: CallMods, tiles: Tiles, **arguments: Any) -> Table:
+def _launch_resident(template: Template, problem: Problem, mods: CallMods, tiles: Tiles, **arguments: Any) -> Placement:
     """A kernel whose blocks draw tiles of queries until none is left."""
-    work = planning.schedule(problem, mods, tiles.q, tiles.kv, tiles.kernel)
+    work = scheduling.schedule(problem, mods, tiles.q, tiles.kv, tiles.kernel)
     blocks = smaller(work.items, problem.target.processors * tiles.blocks_a_processor)
     new_counter = problem.steps.zeros if blocks < work.items else problem.steps.new
     template.launch(
@@ -118,4 +118,4 @@ def _launch_resident(template: Template, problem: Problem, mods: CallMods, tiles
         **work.arguments,
         DEPTH=product_depth(problem.key),
     )
-    return work.table
+    return work.placement

@@ -119,11 +119,11 @@ class OwnKeys(NamedTuple):
 
 @gluon.jit
 def hopper_backward(
-    query, key, value, grad_out, row_terms, extremes, dq_sum, dk, dv, sizes, walk, plan, items, context, MODS
+    query, key, value, grad_out, row_terms, extremes, dq_sum, dk, dv, sizes, walk, work_list, items, context, MODS
 ):
     row_terms, extremes = RowTerms(*row_terms), Extremes(*extremes)
     # `Sizes` is built where it is passed, so that a single reader stays a constant and needs no loop.
-    schedule = Schedule(Walk(*walk), plan, Items(*items))
+    schedule = Schedule(Walk(*walk), work_list, Items(*items))
     if is_given(schedule.items.records):
         if not has_rows(schedule, gl.program_id(0), True):
             return

@@ -79,12 +79,12 @@ TILE = GROUP_ROWS
 
 @gluon.jit
 def hopper_dkdv(
-    query, key, value, grad_out, row_terms, extremes, dk, dv, sizes, walk, plan, items, context,
+    query, key, value, grad_out, row_terms, extremes, dk, dv, sizes, walk, work_list, items, context,
     DEPTH: gl.constexpr, MODS,
 ):  # fmt: skip
     row_terms, extremes = RowTerms(*row_terms), Extremes(*extremes)
     # `Sizes` is built where it is passed, as in `hopper_backward`.
-    schedule = Schedule(Walk(*walk), plan, Items(*items))
+    schedule = Schedule(Walk(*walk), work_list, Items(*items))
     if is_given(schedule.items.records):
         if not has_rows(schedule, gl.program_id(0), True):
             return

@@ -70,11 +70,11 @@ class HeldRows(NamedTuple):
 
 @gluon.jit
 def hopper_dq(
-    query, key, value, grad_out, row_terms, extremes, dq, drawn, sizes, walk, plan, items, context,
+    query, key, value, grad_out, row_terms, extremes, dq, drawn, sizes, walk, work_list, items, context,
     DEPTH: gl.constexpr, MODS,
 ):  # fmt: skip
     own, row_terms, extremes = OwnInputs(query, grad_out), RowTerms(*row_terms), Extremes(*extremes)
-    sizes, schedule = Sizes(*sizes), Schedule(Walk(*walk), plan, Items(*items))
+    sizes, schedule = Sizes(*sizes), Schedule(Walk(*walk), work_list, Items(*items))
     shared = new_shared(own, key, value, dq, 1)
     gl.warp_specialize(
         [

@@ -88,14 +88,14 @@ class Pipeline(NamedTuple):
 
 @gluon.jit
 def hopper_forward(
-    query, key, value, out, stats, drawn, sizes, walk, plan, items, context,
+    query, key, value, out, stats, drawn, sizes, walk, work_list, items, context,
     GROUPS: gl.constexpr, DEPTH: gl.constexpr, MODS,
 ):  # fmt: skip
     # A mod, a look-up of states or dropout wants the registers that a wide tile of scores leaves.
     HAS_MOD: gl.constexpr = MODS[SCORE] is not None or MODS[FETCH] is not None
     FEW_REGISTERS: gl.constexpr = HAS_MOD or has_states(context) or has_dropout(context)
     own, stats = OwnInputs(query), Statistics(*stats)
-    sizes, schedule = Sizes(*sizes), Schedule(Walk(*walk), plan, Items(*items))
+    sizes, schedule = Sizes(*sizes), Schedule(Walk(*walk), work_list, Items(*items))
     shared = new_shared(own, key, value, out, GROUPS, query_stages(GROUPS, key.block_shape, FEW_REGISTERS))
     if GROUPS == 1:
         gl.warp_specialize(
@@ -274,7 +274,7 @@ def consumer(shared, out, stats, sizes, schedule, context, MODS, DEPTH: gl.const
 
         state = first_visit(product, step + start, entry_at(visits, start), shared, own, site, context, MODS)
         start += 1
-        if is_given(schedule.plan):
+        if is_given(schedule.work_list):
             state = visit(state, start, masked_count, visits, queries, shared, own, site, context, MODS, GROUP, True)
         if HELD_LATER:
             queries = hold(queries, shared, turn)

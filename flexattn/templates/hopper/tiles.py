@@ -12,7 +12,7 @@ from flexattn.templates.hopper.descriptors import tile_width
 from flexattn.templates.hopper.ring import GROUP_ROWS, LAUNCH_REGISTERS, TRIO_LAUNCH_REGISTERS
 from flexattn.templates.problem import Problem
 
-#: Tiles for one compute group, of which two blocks share a processor, and for two and three groups.
+#: Tiles for one consumer group, of which two blocks share a processor, and for two and three groups.
 NARROW: int = GROUP_ROWS.value
 WIDE, TALL = 2 * NARROW, 3 * NARROW
 

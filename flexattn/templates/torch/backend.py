@@ -104,27 +104,27 @@ def _dense_forward(problem: Problem, results: Results) -> None:
     tiles = _Tiles(problem, lowering.lower(mods.program, binding.runtime_ints(mods.ints)), dtype)
     for band in bands(problem):
         queries = tiles.rows(problem.query, band)
-        peak = queries.new_full((*queries.shape[:3], 1), -torch.inf)
-        total, result = torch.zeros_like(peak), queries.new_zeros((*queries.shape[:3], problem.value.shape[3]))
+        maximum = queries.new_full((*queries.shape[:3], 1), -torch.inf)
+        total, result = torch.zeros_like(maximum), queries.new_zeros((*queries.shape[:3], problem.value.shape[3]))
         for keys, masked in band.runs:
             product = _times(queries, tiles.keys(tiles.key, band, keys).to(dtype).mT)
             scores, _ = tiles.scores(product, band, keys, masked)
-            new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
-            base = _finite_or_zero(new_peak)
-            weights, decay, peak = (scores - base).exp_(), (peak - base).exp_(), new_peak
+            new_maximum = torch.maximum(maximum, scores.amax(-1, keepdim=True))
+            base = _finite_or_zero(new_maximum)
+            weights, decay, maximum = (scores - base).exp_(), (maximum - base).exp_(), new_maximum
             total = total * decay + weights.sum(-1, keepdim=True)
             kept = tiles.dropper(band, keys)(weights)
             result = result * decay + _times(kept, tiles.keys(tiles.value, band, keys).to(dtype))
         place = (band.batch, band.heads, band.rows)
-        results.max_scores[place] = peak.squeeze(-1)
+        results.max_scores[place] = maximum.squeeze(-1)
         if problem.extras.sink is not None:
             sink = problem.extras.sink[band.heads, None, None]
-            base = _finite_or_zero(torch.maximum(peak, sink))
-            decay, peak = (peak - base).exp(), base
+            base = _finite_or_zero(torch.maximum(maximum, sink))
+            decay, maximum = (maximum - base).exp(), base
             result, total = result * decay, total * decay + (sink - base).exp()
         results.out[place] = torch.where(total == 0, 0, result / total)
         results.log_sums[place] = total.log().squeeze(-1)
-        results.lse[place] = peak.squeeze(-1) + results.log_sums[place]
+        results.lse[place] = maximum.squeeze(-1) + results.log_sums[place]
 
 
 def _dense_backward(problem: Problem, gradients: Gradients) -> None:

@@ -6,10 +6,10 @@ from flexattn.compiler import codegen
 from flexattn.compiler.binding import CallMods
 from flexattn.compiler.ir import BOTH, COMPUTED
 from flexattn.runtime.launcher import Template
-from flexattn.templates import fixed_point, planning, read_checks, row_passes, tabulation
-from flexattn.templates.planning import Work
+from flexattn.templates import fixed_point, read_checks, row_passes, scheduling, tabulation
 from flexattn.templates.problem import Gradients, Problem, Results
 from flexattn.templates.row_passes import padded_width, strided
+from flexattn.templates.scheduling import Work
 from flexattn.templates.triton import tiles
 from flexattn.templates.triton.backward import attention_backward_dkdv, attention_backward_dq
 from flexattn.templates.triton.forward import attention_forward
@@ -24,30 +24,30 @@ _TEMPLATES = {
 
 def forward(problem: Problem, results: Results) -> None:
     mods = read_checks.before_forward(problem, tabulation.prepare(problem), results)
-    tiling, work = _plan(tiles.FORWARD, problem, mods)
+    tiling, work = _tiled_work(tiles.FORWARD, problem, mods)
     stats = row_passes.stats_of(problem, results)
     _launch(tiles.FORWARD, problem, tiling, work, out=results.out, stats=stats)
-    row_passes.clear_padding(problem.steps, work.table, [results.out], stats=stats)
+    row_passes.clear_padding(problem.steps, work.placement, [results.out], stats=stats)
     read_checks.after_forward(problem.steps, mods, results)
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
-    tiling, work = _plan(tiles.DQ, problem, mods)
-    given = {"grad_out": gradients.grad_out, **row_passes.prepare(problem, gradients, mods, work.table)}
+    tiling, work = _tiled_work(tiles.DQ, problem, mods)
+    given = {"grad_out": gradients.grad_out, **row_passes.prepare(problem, gradients, mods, work.placement)}
     _launch(tiles.DQ, problem, tiling, work, **given, dq=gradients.dq)
-    row_passes.clear_padding(problem.steps, work.table, [gradients.dq])
+    row_passes.clear_padding(problem.steps, work.placement, [gradients.dq])
     fixed_point.choose_units(problem.steps, mods, gradients.log_sums.numel())
-    tiling, work = _plan(tiles.DKDV, problem, mods)
+    tiling, work = _tiled_work(tiles.DKDV, problem, mods)
     _launch(tiles.DKDV, problem, tiling, work, **given, dk=gradients.dk, dv=gradients.dv)
     tabulation.finish(problem.steps, mods, gradients.captures)
-    row_passes.clear_padding(problem.steps, work.table, [gradients.dk, gradients.dv], keys=True)
+    row_passes.clear_padding(problem.steps, work.placement, [gradients.dk, gradients.dv], keys=True)
 
 
-def _plan(kernel: str, problem: Problem, mods: CallMods) -> tuple[tiles.Tiling, Work]:
+def _tiled_work(kernel: str, problem: Problem, mods: CallMods) -> tuple[tiles.Tiling, Work]:
     role = codegen.Kernel(key_rows=kernel == tiles.DKDV)
     tiling = tiles.choose(kernel, problem.target, demand_of(problem, mods, role), problem.tuning)
-    return tiling, planning.schedule(problem, mods, tiling.q, tiling.kv, role)
+    return tiling, scheduling.schedule(problem, mods, tiling.q, tiling.kv, role)
 
 
 def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel) -> tiles.Demand:

@@ -73,11 +73,11 @@ def add_diagonals(origin, values, place):
 
 @triton.jit
 def attention_backward_dq(
-    query, key, value, grad_out, row_terms, extremes, dq, sizes, walk, plan, items, context,
+    query, key, value, grad_out, row_terms, extremes, dq, sizes, walk, work_list, items, context,
     TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
 ):  # fmt: skip
     row_terms, extremes, sizes = RowTerms(*row_terms), Extremes(*extremes), Sizes(*sizes)
-    schedule = Schedule(Walk(*walk), plan, Items(*items))
+    schedule = Schedule(Walk(*walk), work_list, Items(*items))
     item = locate(schedule, sizes, tl.program_id(0), False)
     b, h, row_tile = item.b, item.h, item.row_tile
     visits, masked_count, count = visits_of(schedule, item, b, h)
@@ -129,12 +129,12 @@ def attention_backward_dq(
 
 @triton.jit
 def attention_backward_dkdv(
-    query, key, value, grad_out, row_terms, extremes, dk, dv, sizes, walk, plan, items, context,
+    query, key, value, grad_out, row_terms, extremes, dk, dv, sizes, walk, work_list, items, context,
     TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
 ):  # fmt: skip
     """Tiles are transposed here, keys down the rows, so that the weights are the left operand of each product."""
     row_terms, extremes, sizes = RowTerms(*row_terms), Extremes(*extremes), Sizes(*sizes)
-    schedule = Schedule(Walk(*walk), plan, Items(*items))
+    schedule = Schedule(Walk(*walk), work_list, Items(*items))
     item = locate(schedule, sizes, tl.program_id(0), True)
     kv_rows, first_key = key_rows(sizes, item, item.h), item.row_tile * TILE_KV
     kv = down(first_key, tl.arange(0, TILE_KV))

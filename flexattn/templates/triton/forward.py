@@ -41,11 +41,11 @@ from flexattn.templates.common.scores import (
 
 @triton.jit
 def attention_forward(
-    query, key, value, out, stats, sizes, walk, plan, items, context,
+    query, key, value, out, stats, sizes, walk, work_list, items, context,
     TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
 ):  # fmt: skip
     stats, sizes = Statistics(*stats), Sizes(*sizes)
-    schedule = Schedule(Walk(*walk), plan, Items(*items))
+    schedule = Schedule(Walk(*walk), work_list, Items(*items))
     item = locate(schedule, sizes, tl.program_id(0), False)
     b, h, row_tile = item.b, item.h, item.row_tile
     visits, masked_count, count = visits_of(schedule, item, b, h)

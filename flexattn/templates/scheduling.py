@@ -16,7 +16,7 @@ from flexattn.sparsity.offsets import most_blocks
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing
 from flexattn.templates.common import blocks as kernels
-from flexattn.templates.packing import Table
+from flexattn.templates.packing import Placement
 from flexattn.templates.problem import Blocks, Problem
 
 _LIST_TILES = Template(kernels.list_tiles, aligned=())
@@ -44,7 +44,7 @@ class Work(NamedTuple):
     items: int
     source: ModSource
     arguments: dict[str, Any]  # those that `common.schedule` and `common.scores` describe
-    table: Table
+    placement: Placement
     key: torch.Tensor  # the problem's, or copies without their padding
     value: torch.Tensor
 
@@ -74,13 +74,13 @@ def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel
     key_rows, bound = kernel.key_rows, mods.for_kernel(kernel)
     blocks, lengths = problem.blocks, (problem.query.shape[2], problem.key.shape[2])
     tiling = _Tiling(lengths[::-1], (tile_kv, tile_q), True) if key_rows else _Tiling(lengths, (tile_q, tile_kv), False)
-    table: Table = ()
+    placement: Placement = ()
     if problem.offsets is not None:
         sides = packing.sides_of_problem(problem)
-        table = packing.lay_out(problem.steps, sides, problem.offsets.sequences, blocks, *tiling[1:])
+        placement = packing.lay_out(problem.steps, sides, problem.offsets.sequences, blocks, *tiling[1:])
     loads = codegen.loads_in_loop(mods.simplified, kernel)
-    if table:
-        arguments = _packed_work(problem, tiling, table)
+    if placement:
+        arguments = _packed_work(problem, tiling, placement)
     elif any(reads_a_tile(load) and "b" not in load.inputs for load in loads):
         arguments = _dense_work(problem, tiling, _L2_BUDGET)
         arguments["walk"] += ((problem.key if key_rows else problem.query).shape[0],)  # they share those tiles in L2
@@ -90,11 +90,11 @@ def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel
     arguments |= {"sizes": sizes_of(problem), "context": context_of(problem, bound.operands, lookup)}
     # A tile's loads can stop at one bound, and not at one for each block.
     key, value = problem.real_keys_and_values() if lookup else (problem.key, problem.value)
-    return Work(arguments["walk"][0] * arguments["walk"][2], bound.source, arguments, table, key, value)
+    return Work(arguments["walk"][0] * arguments["walk"][2], bound.source, arguments, placement, key, value)
 
 
 def context_of(problem: Problem, operands: tuple[Any, ...], looks_up_states: bool) -> tuple[Any, ...]:
-    """As `common.scores` describes it."""
+    """As `common.context` describes it."""
     blocks, extras = problem.blocks, problem.extras
     draws: tuple[Any, ...] = ()
     if extras.seeds is not None:
@@ -137,27 +137,27 @@ def _dense_work(problem: Problem, tiling: _Tiling, budget: int) -> dict[str, Any
         row_length // tiles[0] if key_rows else row_tiles,
         larger(0, batch * heads - larger(together, count_blocks(last_items, row_tiles))),
     )
-    plan: tuple[Any, ...] = ()
+    work_list: tuple[Any, ...] = ()
     if problem.blocks is not None:
         lists = _work_list(problem.steps, problem.blocks, tiling)
-        plan = (*lists, *_broadcast_strides(lists.order)[:2])
-    return {"walk": walk, "plan": plan, "items": ()}
+        work_list = (*lists, *_broadcast_strides(lists.order)[:2])
+    return {"walk": walk, "work_list": work_list, "items": ()}
 
 
-def _packed_work(problem: Problem, tiling: _Tiling, table: Table) -> dict[str, Any]:
+def _packed_work(problem: Problem, tiling: _Tiling, placement: Placement) -> dict[str, Any]:
     """Never kept, since the offsets may change in place."""
     assert problem.offsets is not None
     lengths, tiles, key_rows = tiling
     heads = (problem.key if key_rows else problem.query).shape[1]
     row_tiles = packing.most_tiles(problem.offsets, lengths[0], tiles[0])
-    plan: tuple[Any, ...] = ()
+    work_list: tuple[Any, ...] = ()
     if problem.blocks is not None:
         room = most_blocks(problem.offsets.sequences, lengths, tiles) + row_tiles
-        counts, entries = _list_tiles(problem.steps, problem.blocks, tiling, table, row_tiles, room)
-        plan = (counts, entries, _broadcast_strides(counts)[1], _broadcast_strides(entries)[1])
+        counts, entries = _list_tiles(problem.steps, problem.blocks, tiling, placement, row_tiles, room)
+        work_list = (counts, entries, _broadcast_strides(counts)[1], _broadcast_strides(entries)[1])
     sizes = (heads, *_cache_room(problem, key_rows, _L2_BUDGET), int(problem.bottom_right))
-    items = packing.list_items(problem.steps, table, plan, row_tiles, sizes, tiles, key_rows)
-    return {"walk": (row_tiles, 0, heads), "plan": plan, "items": items}
+    items = packing.list_items(problem.steps, placement, work_list, row_tiles, sizes, tiles, key_rows)
+    return {"walk": (row_tiles, 0, heads), "work_list": work_list, "items": items}
 
 
 def _broadcast_strides(tensor: torch.Tensor) -> list[int]:
@@ -180,7 +180,7 @@ def _heaviest_first(counts: torch.Tensor) -> torch.Tensor:
 
 
 def _list_tiles(
-    steps: Steps, blocks: Blocks, tiling: _Tiling, table: Table, row_tiles: int, room: int
+    steps: Steps, blocks: Blocks, tiling: _Tiling, placement: Placement, row_tiles: int, room: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The counts, and the entries, with `room` for them in each head."""
     states, (lengths, tiles, key_rows) = blocks.states, tiling
@@ -198,7 +198,7 @@ def _list_tiles(
         states=states,
         strides=(*strides, room),
         key_counts=key_counts_of(blocks),
-        table=table,
+        placement=placement,
         counts=counts,
         entries=entries,
         sizes=(states.shape[1], *lengths, row_tiles),

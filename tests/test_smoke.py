@@ -1,0 +1,87 @@
+"""A few calls that launch every kernel between them, for a quick check on a GPU: `make test-smoke`."""
+
+import gc
+import importlib
+import pkgutil
+from unittest import mock
+
+import pytest
+import torch
+
+import flexattn.templates
+from flexattn import BlockMask, masks, mods
+from flexattn.compiler.target import has_triton
+from flexattn.runtime import launches
+from flexattn.runtime.launcher import Template
+from tests.judge import Backend, causal, check
+from tests.packed import check_packed, make_batch
+from tests.paged import check_paged, make_cache, queries
+
+
+def documents_with_a_learned_bias(backend):
+    table, mask = backend.learnable(2, 9), backend.mask(masks.documents(backend.tensor(torch.arange(150) // 70)), 150)
+    for _ in range(2):
+        check(backend.qkv(1, 2, 150), mods.relative_bias(table), mask, learnable=[table])
+
+
+def wide_heads_under_lists(backend):
+    lists = backend.tensor([[[1]]], torch.int32), backend.tensor([[[[0]]]], torch.int32)
+    check(
+        backend.qkv(1, 1, 70, dim=136),
+        block_mask=BlockMask.from_kv_blocks(*lists, mask_mod=causal, seq_lengths=(70, 70)),
+    )
+
+
+def small_blocks_and_a_checked_read(backend):
+    bias, places = backend.tensor(torch.randn(3)), backend.tensor(torch.arange(40) % 3)
+    check(backend.qkv(1, 1, 40), lambda s, b, h, q, kv: s + bias[places[kv]], backend.mask(causal, 40, BLOCK_SIZE=8))
+
+
+def packed(backend):
+    check_packed(make_batch(backend, [70, 0, 30], tail=3), mask_mod=causal)
+
+
+def paged(backend):
+    check_paged(queries(backend, 2, 4, 1, 16), make_cache(backend, [200, 37]), mask_mod=causal)
+
+
+CALLS = [documents_with_a_learned_bias, wide_heads_under_lists, small_blocks_and_a_checked_read, packed, paged]
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_call(backend, call):
+    call(backend)
+
+
+@pytest.mark.skipif(not has_triton(), reason="finds the Triton kernels")
+def test_the_calls_launch_every_kernel():
+    """No kernel runs here, so no result is judged."""
+    from tests import offline
+
+    for module in pkgutil.walk_packages(flexattn.templates.__path__, "flexattn.templates."):
+        importlib.import_module(module.name)
+    kernels = {thing.function.fn.__name__ for thing in gc.get_objects() if type(thing) is Template}
+    launched = {"sum_chunks"}  # only a tensor on a GPU has a checksum: the documents' ids
+
+    def attend(inputs, *args, attention=flexattn.flex_attention, learnable=(), **keywords):
+        attention(*inputs, *args, **keywords).sum().backward()
+
+    judges = {
+        "check": attend,
+        "check_packed": lambda batch, **given: attend(
+            batch.qkv, attention=flexattn.flex_attention_varlen, **batch.offsets, **given
+        ),
+        "check_paged": lambda query, cache, **given: flexattn.flex_attention_paged(
+            query, *cache, enable_gqa=True, **given
+        ),
+    }
+    note = lambda kernel, *_: launched.add(kernel.__name__.removeprefix("flexattn_"))
+    for name in ("HOPPER", "TRITON"):
+        with (
+            offline.pretending("sm90", name),
+            mock.patch.object(launches, "run", note),
+            mock.patch.dict(globals(), judges),
+        ):
+            for call in CALLS:
+                call(Backend(name, "cpu", torch.float16))
+    assert launched == kernels
