@@ -124,6 +124,14 @@ def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def version_counter(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor whose `version` stays this one's, without keeping its memory alive."""
+    with unwatched(), torch.inference_mode(tensor.is_inference()):
+        counter = tensor.detach()
+        counter.data = tensor.new_empty(0)
+    return counter
+
+
 def traced_value(tensor: Any) -> torch.Tensor:
     """What a tensor that `is_being_traced` now stands for. It is another object after each write."""
     return tensor.from_functional()

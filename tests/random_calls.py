@@ -1,5 +1,6 @@
 """Seeded calls of every form, with random sizes and layouts, on CPU tensors whose values nothing is to read."""
 
+import math
 import random
 
 import torch
@@ -25,8 +26,9 @@ class Draw:
         return self.random.choice(self.choices.get(name, usual))
 
     def new(self, *shape, dtype=torch.float32, learns=False):
-        self.tensors.append(torch.empty(shape, dtype=dtype, requires_grad=learns))
-        return self.tensors[-1]
+        skipped = self.pick("skipped", 0, 0, 0, 1)  # which spoils the alignment
+        self.tensors.append(torch.empty(math.prod(shape) + skipped, dtype=dtype)[skipped:].view(shape))
+        return self.tensors[-1].requires_grad_(learns)
 
     def strided(self, *shape, learns=True):
         """In one of the layouts that a model or a slice gives."""

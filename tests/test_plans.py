@@ -1,8 +1,10 @@
 """A plan that is used again does what a new one would, and costs little. No kernel runs here."""
 
 import contextlib
+import gc
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -11,11 +13,12 @@ import torch
 
 import flexattn
 from flexattn import masks
-from flexattn.runtime import launches, plans
+from flexattn.api import preparation
+from flexattn.runtime import execution, launches, plans
 from flexattn.runtime.environment import environment_of
 from flexattn.runtime.script import Script
 from flexattn.runtime.symbols import larger
-from flexattn.sparsity import classification
+from flexattn.sparsity import classification, work_lists
 from flexattn.triton_private import TensorDescriptor
 from tests import offline, random_calls
 from tests.random_calls import Draw
@@ -57,7 +60,7 @@ def names(seen):
 def test_a_plan_that_is_used_again_launches_what_a_new_one_would(form, backend_name):
     lengths = [1, 16, 17, 100, 128, 700, 800, 2048, 2100] + [6144, 33000] * (form != "pair_bias")
     alike = {"dim": [64], "batch": [2], "kv_heads": [2], "group": [4], "width": [100], "spare": [0, 5]}
-    draws = [(seed, alike | {"layout": ["plain"]} if seed % 3 else alike) for seed in range(24)]
+    draws = [(seed, alike | {"layout": ["plain"], "skipped": [0]} if seed % 3 else alike) for seed in range(24)]
 
     def launches_of_each(forgets):
         for seed, choices in draws:
@@ -78,7 +81,9 @@ def test_a_plan_that_is_used_again_launches_what_a_new_one_would(form, backend_n
 @pytest.mark.parametrize("q_len", [1, 512])
 def test_a_new_length_needs_no_new_plan(form, q_len):
     def call(kv_len):
-        random_calls.run(form, Draw(0, kv_len=[kv_len], q_len=[q_len], layout=["plain"], batch=[2], width=[100]))
+        random_calls.run(
+            form, Draw(0, kv_len=[kv_len], q_len=[q_len], layout=["plain"], skipped=[0], batch=[2], width=[100])
+        )
 
     with recording("HOPPER"):
         call(2200)
@@ -125,11 +130,11 @@ def test_what_a_repeated_call_costs():
         mask = flexattn.create_block_mask(masks.causal, None, None, 256, 256, "cpu")
         with torch.no_grad():
             calls, *rest = cost(lambda: flexattn.flex_attention(q, k, v, block_mask=mask))
-        assert rest == [["hopper_forward"], 5] and calls <= 65, calls
+        assert rest == [["hopper_forward"], 5] and calls <= 66, calls
         calls, *rest = cost(
             lambda: torch.autograd.grad(flexattn.flex_attention(q, k, v, block_mask=mask), (q, k, v), grad)
         )
-        assert rest == [["hopper_forward", "prepare_backward", "hopper_backward", "finish_dq"], 13] and calls <= 90, (
+        assert rest == [["hopper_forward", "prepare_backward", "hopper_backward", "finish_dq"], 13] and calls <= 94, (
             calls
         )
 
@@ -203,6 +208,30 @@ def test_kernel_options_choose_the_hopper_tiles(length, options, forward, backwa
     assert (height("hopper_backward", "query_0"), height("hopper_backward", "key_0")) == backward
 
 
+def test_a_write_to_the_states_is_seen_through_a_view_that_inductor_made():
+    q = torch.empty(1, 2, 256, 64, dtype=torch.bfloat16)
+    with recording("HOPPER") as seen:
+        mask = flexattn.create_block_mask(masks.causal, None, None, 256, 256, "cpu")
+        spec, operands = preparation.prepare(q, q, q, preparation.Keywords(block_mask=mask))[0].call(q, q, q)
+        for writes in (False, False, True):
+            states = mask._states.zero_() if writes else mask._states
+            view = torch._C._dynamo.guards._reinterpret_tensor(states, tuple(states.shape), states.stride(), 0)
+            execution.forward(spec, operands._replace(mask=[view]))
+    assert names(seen).count("list_tiles") == 2
+
+
+def test_work_lists_go_with_their_mask():
+    q = torch.empty(1, 2, 256, 64, dtype=torch.bfloat16)
+    with recording("HOPPER") as seen:
+        mask = flexattn.create_block_mask(masks.causal, None, None, 256, 256, "cpu")
+        flexattn.flex_attention(q, q, q, block_mask=mask)
+        (lists,) = work_lists._kept[mask._states.untyped_storage()].lists.values()
+    order = weakref.ref(lists[2])
+    del mask, lists, seen
+    gc.collect()
+    assert order() is None
+
+
 def test_a_planners_number_cannot_outlive_it():
     def planner(steps, settings, environment, length):
         steps.do(lambda: [0] * length)
@@ -220,7 +249,7 @@ def test_a_tensor_on_another_device_never_reaches_a_kernel():
     program = flexattn.tracing.stages.traced_mods(q, None, None, 1.0)[0].program
     call = (q, q, q, [elsewhere], [], [], [], program, 1.0, [128, 128], False, "")
     with recording("TRITON") as seen, pytest.raises(ValueError, match="a tensor on meta"):
-        flexattn.runtime.execution.forward(*flexattn.runtime.spec.nested_call(call))
+        execution.forward(*flexattn.runtime.spec.nested_call(call))
     assert not seen
 
 

@@ -19,8 +19,8 @@ NO_BLOCKS, STATES, MAP, LISTS = "none", "states", "map", "lists"
 #: For each of a program's ints: its value if that is compiled in, or else None
 Constants = tuple[int | None, ...]
 
-#: By program: the value that each int has always had, or None once it has had two
-_steady_ints: dict[str, Constants] = {}
+#: By program and number of ints: the value that each int has always had, or None once it has had two
+_steady_ints: dict[tuple[str, int], Constants] = {}
 
 
 class Extras(NamedTuple):
@@ -103,10 +103,10 @@ def constants_of(program: str, ints: Sequence[Any]) -> Constants:
     if not ints:
         return ()
     values = tuple([value if isinstance(value, int) else None for value in ints])
-    steady = _steady_ints.setdefault(program, values)
+    steady = _steady_ints.setdefault((program, len(ints)), values)
     if steady != values:
         steady = tuple([old if old == new else None for old, new in zip(steady, values, strict=True)])
-        _steady_ints[program] = steady
+        _steady_ints[program, len(ints)] = steady
     return steady
 
 

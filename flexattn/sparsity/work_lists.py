@@ -27,8 +27,12 @@ _MOST = 16
 
 @dataclasses.dataclass
 class _Kept:
-    version: int | None = None  # of the states that the lists were made from
+    counter: Tensor  # it has the offered states' version, which a view that Inductor makes of them has not
+    versions: Any = None  # when the lists were made
     lists: dict[Key, tuple[Tensor, ...]] = dataclasses.field(default_factory=dict)
+
+    def versions_of(self, states: Tensor) -> Any:
+        return torch_private.version(self.counter), torch_private.version(states)
 
 
 #: By storage. None stands for states whose changes would go unseen.
@@ -41,8 +45,8 @@ def _is_plain(states: Any) -> bool:
 
 def offer(states: Any) -> None:
     """For states that change only through PyTorch's operators, if at all."""
-    if _is_plain(states):
-        _kept.setdefault(states.untyped_storage(), _Kept())
+    if _is_plain(states) and states.untyped_storage() not in _kept:
+        _kept[states.untyped_storage()] = _Kept(torch_private.version_counter(states))
 
 
 def hand_over(states: Any) -> None:
@@ -57,18 +61,19 @@ def is_offered(states: Tensor) -> bool:
 
 def find(states: Tensor, key: Key) -> tuple[Tensor, ...] | None:
     kept = _kept.get(states.untyped_storage())
-    if kept is None or kept.version != torch_private.version(states) or _is_capturing(states):
+    if kept is None or kept.versions != kept.versions_of(states) or _is_capturing(states):
         return None
     return kept.lists.get(key)
 
 
 def keep(states: Tensor, key: Key, lists: tuple[Tensor, ...]) -> None:
-    kept, version = _kept.get(states.untyped_storage()), torch_private.version(states)
+    kept = _kept.get(states.untyped_storage())
     if kept is None or _is_capturing(states) or torch_private.may_allocate_for_a_graph(key[0]):
         return
     if all(tensor.nbytes <= _LARGEST for tensor in lists):
-        others = list(kept.lists.items())[1 - _MOST :] if kept.version == version else []
-        kept.lists, kept.version = dict([*others, (key, lists)]), version
+        versions = kept.versions_of(states)
+        others = list(kept.lists.items())[1 - _MOST :] if kept.versions == versions else []
+        kept.lists, kept.versions = dict([*others, (key, lists)]), versions
 
 
 def _is_capturing(states: Tensor) -> bool:

@@ -1,4 +1,10 @@
-"""The Hopper forward. Each block stays resident: its producer warp draws work items and feeds the consumer groups."""
+"""The Hopper forward. Each block stays resident: its producer warp draws work items and feeds the consumer groups.
+
+Two groups take no strict turns, and rescale in line: neither turns, nor named barriers for freed tiles, nor rescaling
+behind a branch or during the next product gains steadily. To skip the hidden half of a diagonal tile's softmax gains at
+most 1%. To wait for the values' product later among the exponentials loses 2 to 3% under a mask. A cluster's multicast,
+which would halve the loads from L2, could gain up to 4%.
+"""
 
 from typing import Any, NamedTuple
 

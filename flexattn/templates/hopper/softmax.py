@@ -24,6 +24,7 @@ def scale_rows(tile, factor):
 @gluon.jit
 def thread_maxima(scores):
     """(rows, 4), in two chains of comparisons for each row, which do not wait for each other."""
+    # Three-way integer maxima are up to 4% faster, but wrong for a row whose scores are all negative.
     return gl.max(gl.max(by_thread(scores), 1), 2)
 
 
@@ -79,7 +80,8 @@ def weights_in_base_2(scores, own, earlier, running, rescale, gain):
     """As `running_weights`, but with one factor for all rows, with which the FMAs are faster.
 
     A huge maximum is subtracted in a branch, on which the threads vote while they exchange their `own` maxima. That
-    branch also does for `rescale` what `found_by_now` does.
+    branch also does for `rescale` what `found_by_now` does. A factor for each row, or a vote after the exchange, is
+    up to a tenth slower.
     """
     COUNT: gl.constexpr = scores.shape[1] // 2
     own = gl.broadcast(own[:, :, None][:, None, :, :], by_thread(scores))[0].reshape(scores.shape)
