@@ -82,17 +82,20 @@ def write_in_turn(kernel: Any) -> None:
 
 
 def spell_direct_launch(compiled: Any, programs: Any, arguments: list[Any], spell: Callable[[Any], str]) -> str:
-    """A plan's line that starts a compiled kernel on `stream`. No kernel here needs scratch memory from Triton."""
+    """A plan's line that starts a compiled kernel on `stream`."""
     run, knobs = compiled.run, triton.knobs.runtime
     spell(compiled)  # the plan holds it, or Triton would unload the kernel with its cache
-    hooks = (compiled.launch_metadata(None, None), knobs.launch_enter_hook, knobs.launch_exit_hook)
-    fixed, spell_descriptor = [compiled.function, compiled.packed_metadata, *hooks], _spell_whole_descriptor
+    fixed = [*map(spell, (compiled.function, compiled.packed_metadata, compiled.launch_metadata(None, None)))]
+    for hook in (knobs.launch_enter_hook, knobs.launch_exit_hook):  # a profiler may add to these chains at any time
+        fixed.append(f"{spell(hook)} if {spell(hook)}.calls else None" if hasattr(hook, "calls") else spell(hook))
+    spell_descriptor = _spell_whole_descriptor
     if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
         # That version spends longer on unpacking descriptors in Python than on the launch.
-        fixed[1:1], spell_descriptor = (run.launch_cooperative_grid, run.launch_pdl, None, None), _spell_encoded
+        fixed[1:1] = map(spell, (run.launch_cooperative_grid, run.launch_pdl, None, None))
         run = inspect.getclosurevars(run.launch).nonlocals["launcher"] if inspect.isfunction(run.launch) else run.launch
+        spell_descriptor = _spell_encoded
     layouts = iter(compiled.metadata.tensordesc_meta or ())
-    words = [spell(programs), "1", "1", "stream", *map(spell, fixed)]
+    words = [spell(programs), "1", "1", "stream", *fixed]
     for argument in arguments:
         if isinstance(argument, Descriptor):
             words.append(spell_descriptor(argument, next(layouts), spell))

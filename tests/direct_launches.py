@@ -60,7 +60,10 @@ def main(backend, count, *forms):
     driver, calls, compiled_ahead = Driver(), [(form, seed) for form in forms for seed in range(int(count))], []
     is_ahead = lambda: threading.current_thread().name == "flexattn"
     triton.knobs.compilation.listener = lambda src, **_: compiled_ahead.append(is_ahead())
+    told = []
+    triton.knobs.runtime.launch_enter_hook.add(lambda launch: told.append(launch.get()["name"]))
     direct = list(given_to(driver, backend, True, calls))
+    assert told == [launch[0] for seen in direct for launch in seen], "a profiler hears of each launch"
     assert compiled_ahead and all(compiled_ahead), "every kernel is compiled in a thread"
     for call, ours, tritons in zip(calls, direct, list(given_to(driver, backend, False, calls)), strict=True):
         assert ours and ours == tritons, (

@@ -266,4 +266,4 @@ def test_a_mask_is_saved_as_it_now_is():
     ids.zero_()
     torch.save(mask, file, _use_new_zipfile_serialization=False)
     file.seek(0)
-    means(CPU, torch.load(file), None)
+    means(CPU, torch.load(file, weights_only=False), None)  # torch 2.16 reads that format in no other way
