@@ -135,21 +135,26 @@ def example_descriptor(descriptor: Descriptor) -> Any:
 @contextlib.contextmanager
 def interpreting_as_a_gpu(asserts: bool) -> Iterator[None]:
     """The interpreter takes no notice of a launch's `debug`. And unlike a GPU, numpy rounds k·q otherwise than q·k,
-    while the backward has to find an extreme score again to the last bit."""
+    while the backward has to find an extreme score again to the last bit. It also takes a comparison's result to have
+    the operands' dtype, and Triton 3.9's then refuses a scalar one as a mask."""
     from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
     def product(left: Any, right: Any, total: Any, *_: Any) -> Any:
         exact = left.data.astype("float64") @ right.data.astype("float64") + total.data
         return TensorHandle(exact.astype(total.data.dtype), total.dtype.scalar)
 
+    def typed(*arguments: Any) -> Any:
+        result = type(interpreter_builder).binary_op(interpreter_builder, *arguments)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
     before = interpreter_builder.options
     interpreter_builder.options = dataclasses.replace(before, debug=asserts, sanitize_overflow=False)
-    interpreter_builder.create_dot = product
+    interpreter_builder.create_dot, interpreter_builder.binary_op = product, typed
     try:
         yield
     finally:
         interpreter_builder.options = before
-        del interpreter_builder.create_dot
+        del interpreter_builder.create_dot, interpreter_builder.binary_op
 
 
 class _InterpretedLibdevice:
