@@ -28,11 +28,14 @@ test-compilation: $(VENV)/ready
 test-adoption: $(VENV)/ready
 	$(PYTEST) tests/adoption
 
-# What leans on PyTorch's compiler, dispatcher or private names, or on Triton's compiler.
+# What leans on PyTorch's compiler, dispatcher or private names, or on Triton's compiler. For another version of
+# those, less the slowest repeats.
 BY_VERSION := block_mask compile first_call hopper_registers mask_agreement mods offline_compilation opcheck operators \
 	package plans ragged_compile stored_formats tracing_hazards
+SLOW_REPEATS := test_portable_templates or cache_keys or for_wide_heads or gfx942 or 32k_tokens or see_the_whole
 test-versions: $(VENV)/ready
-	$(PYTEST) $(BY_VERSION:%=tests/test_%.py) tests/adoption/test_deployment.py tests/adoption/test_distributed.py
+	$(PYTEST) -k "not ($(SLOW_REPEATS))" $(BY_VERSION:%=tests/test_%.py) \
+		tests/adoption/test_deployment.py tests/adoption/test_distributed.py
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -157,9 +157,9 @@ def _refuse_lengths(mask: BlockMask | VarlenBlockMask, lengths: tuple[int, int])
 
 def _check_dense_mask(mask: BlockMask, lengths: tuple[int, int], own_shape: Sequence[int]) -> None:
     """`own_shape` is that of the states, or of the first counts."""
-    if mask._mask_mod is unassigned_mask_mod:
+    if mask.mask_mod is unassigned_mask_mod:
         unassigned_mask_mod()
-    if mask._seq_lengths[0] != lengths[0] or mask._seq_lengths[1] != lengths[1]:
+    if mask.seq_lengths[0] != lengths[0] or mask.seq_lengths[1] != lengths[1]:
         _refuse_lengths(mask, lengths)
     if mask._states is None:
         states.check_shapes(mask._lists)
