@@ -110,6 +110,28 @@ def test_slicing_inside(target):
     assert_near(counted(decode, target)[0](q, k, v), want, TOLERANCE[q.dtype], 0, "out")
 
 
+ASSIGNMENTS = {
+    "mask_mod": lambda target: lambda b, h, q, kv: q - kv < 3,
+    "seq_lengths": lambda target: (20, 20),
+    "kv_num_blocks": lambda target: target.tensor([[[1, 0, 0, 1]]], torch.int32),
+    "full_kv_num_blocks": lambda target: target.tensor([[[0, 0, 1, 0]]], torch.int32),
+}
+
+
+@pytest.mark.parametrize("field", ASSIGNMENTS)
+def test_assigning_to_a_mask_inside(target, field):
+    value, qkv = ASSIGNMENTS[field](target), target.qkv(1, 1, 20 if field == "seq_lengths" else 64)
+
+    def assign_and_attend(mask, attention=flex_attention):
+        setattr(mask, field, value)
+        return attention(*qkv, block_mask=mask)
+
+    ours, theirs = (target.mask(causal, 64, BLOCK_SIZE=16) for _ in range(2))
+    want = assign_and_attend(theirs, reference.flex_attention)
+    assert_near(counted(assign_and_attend, target)[0](ours), want, TOLERANCE[qkv[0].dtype], 0, "out")
+    assert_near(flex_attention(*qkv, block_mask=ours), want, TOLERANCE[qkv[0].dtype], 0, "out afterwards")
+
+
 @pytest.mark.parametrize("inside", [False, True])
 def test_dynamic_shapes_compile_once(target, inside):
     table = target.learnable(4, 1000)

@@ -175,7 +175,7 @@ def _prepare(
         mask._settle()
         checks.check_mask(mask, query, key, align, offsets)
         mask = mask._as_settled(query)
-        mask_mod = mask.mask_mod  # torch 2.11's Dynamo keeps an assigned one here, and runs no setter
+        mask_mod = mask.mask_mod
     if scale is None:
         scale = (operator.index(shape[3]) or 1) ** -0.5
     elif isinstance(scale, (str, Tensor)):

@@ -37,8 +37,22 @@ def as_pair(block_size: int | tuple[int, int]) -> tuple[int, int]:
     return operator.index(sizes[0]), operator.index(sizes[1])
 
 
+class _Assignable(property):
+    """Under torch 2.11, Dynamo would skip an ordinary property's setter. It does run a `__set__` in Python."""
+
+    def __init__(self, read: Callable[..., Any], assign: Callable[..., None]) -> None:
+        super().__init__(read, assign)
+        self.assign = assign
+
+    def __set__(self, mask: Any, value: Any) -> None:
+        self.assign(mask, value)
+
+
+_assignable: Callable[..., Any] = _Assignable  # so that a field can have its value's type
+
+
 def _list(side: str, position: int) -> Any:
-    return property(
+    return _Assignable(
         lambda mask: mask._lists_of(side)[position], lambda mask, tensor: mask._assign_list(side, position, tensor)
     )
 
@@ -171,22 +185,12 @@ class BlockMask(storage.StorableMask):
         mod = noop_mask if mask_mod is None else mask_mod
         return cls._assemble(block_map, (), seq_lengths, size, mod, kv_block_sizes=kv_block_sizes)
 
-    @property
-    def mask_mod(self) -> MaskMod:
-        return self._mask_mod
-
-    @mask_mod.setter
-    def mask_mod(self, mask_mod: MaskMod) -> None:
+    def _assign_mask_mod(self, mask_mod: MaskMod) -> None:
         if self._origin[0] != GIVEN[0] or any(self._open):
             self._set_states(self._up_to_date()._states, GIVEN)
         self._mask_mod, self._open = mask_mod, (False, False)
 
-    @property
-    def seq_lengths(self) -> tuple[int, int]:
-        return self._seq_lengths
-
-    @seq_lengths.setter
-    def seq_lengths(self, lengths: tuple[int, int]) -> None:
+    def _assign_seq_lengths(self, lengths: tuple[int, int]) -> None:
         self._settle()
         lengths, shift = (lengths[0], lengths[1]), self._shift()
         if lengths == self._seq_lengths:
@@ -204,6 +208,9 @@ class BlockMask(storage.StorableMask):
         blocks = None if self._states is None else self._resized(lengths)
         self._set_states(blocks, UNSETTLED if self._may_change() else self._origin)
         self._seq_lengths, self._handed_out = lengths, {}
+
+    mask_mod: MaskMod = _assignable(lambda mask: mask._mask_mod, _assign_mask_mod)
+    seq_lengths: tuple[int, int] = _assignable(lambda mask: mask._seq_lengths, _assign_seq_lengths)
 
     @property
     def shape(self) -> tuple[int, ...]:
