@@ -11,7 +11,7 @@ from unittest import mock
 import triton
 
 from flexattn import torch_private
-from flexattn.runtime import plans
+from flexattn.runtime import plans, spec
 from flexattn.runtime.script import Script
 from flexattn.sparsity import classification
 from tests import random_calls
@@ -49,6 +49,8 @@ def given_to(driver, backend, directly, calls):
     with driver.launching(backend, directly), never_freeing():
         for form, seed in calls:
             classification._slot.cache_clear()
+            if (form, seed) == calls[0]:
+                spec._steady_ints.clear()  # so that both runs compile the same ints in
             if not directly:
                 plans.plans_for.cache_clear()
             with driver.recording() as seen:
