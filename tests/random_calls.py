@@ -15,7 +15,8 @@ class Draw:
     """One call's inputs. `choices` narrows what is drawn, by name."""
 
     def __init__(self, seed, **choices):
-        self.random, self.choices, self.tensors = random.Random(seed), choices, []
+        self.random, self.choices = random.Random(seed), choices
+        self.tensors = []  # held, so that no later buffer takes an input's address
         self.batch, self.kv_heads = self.pick("batch", 1, 2, 3), self.pick("kv_heads", 1, 2)
         self.heads, self.dim = self.kv_heads * self.pick("group", 1, 2, 8), self.pick("dim", 64, 64, 128, 192)
         self.kv_len = self.pick("kv_len", *LENGTHS)

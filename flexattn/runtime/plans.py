@@ -66,8 +66,7 @@ def _write(
     results = planner(script, settings, environment, *script.describe(operands))
     if script.launches and launches.compiles_ahead(environment.device):
         foreseen = _launches_of(*sequel(settings, operands), environment, operands) if sequel else []
-        with torch.no_grad():
-            launches.compile_all(script.launches, foreseen, environment.device)
+        launches.compile_all(script.launches, foreseen, environment.device)
     return script.finish(results)
 
 

@@ -26,7 +26,7 @@ class Steps(abc.ABC):
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         buffer = self.new(shape, dtype)
-        self.do(_clear, buffer)
+        self.do(Tensor.zero_, buffer)
         return buffer
 
     @abc.abstractmethod
@@ -46,10 +46,6 @@ class Steps(abc.ABC):
     @abc.abstractmethod
     def shared(self, states: Tensor, key: tuple[Any, ...], make: Callable[[], Lists]) -> Lists:
         """Buffers that follow from a mask's states and the key. Another call may have made them: see `work_lists`."""
-
-
-def _clear(buffer: Tensor) -> None:
-    buffer.zero_()
 
 
 class Immediate(Steps):

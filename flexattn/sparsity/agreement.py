@@ -29,13 +29,17 @@ class Masking(NamedTuple):
     origin: Origin
     key_counts: Tensor | None
 
+    @property
+    def is_built(self) -> bool:
+        """Whether the mod is the truth, and not the user's blocks."""
+        return self.origin[0] != GIVEN[0] or not self.blocks
+
 
 def blocks_for_call(
     mods: Mods, masking: Masking, query: Tensor, key: Tensor, offsets: Offsets | None, builds: Builds | None
 ) -> tuple[Sequence[Tensor], str]:
     """The blocks, and the words for the call's options that say how they came about."""
-    mask = masking.blocks
-    is_built = masking.origin[0] != GIVEN[0] or not mask
+    mask, is_built = masking.blocks, masking.is_built
     slices, fits = _slices_needed(mods, masking, query, is_built, offsets)
     if fits and (not is_built or still_holds(masking.origin, mods)):
         return mask, BUILT if is_built else ""
@@ -52,8 +56,7 @@ def blocks_for_call(
 
 def users_blocks(mods: Mods, masking: Masking, query: Tensor, offsets: Offsets | None) -> Sequence[Tensor]:
     """Only those that say something which the mod does not."""
-    is_built = masking.origin[0] != GIVEN[0] or not masking.blocks
-    return masking.blocks if not is_built and _slices_needed(mods, masking, query, is_built, offsets)[1] else []
+    return masking.blocks if not masking.is_built and _slices_needed(mods, masking, query, False, offsets)[1] else []
 
 
 def _slices_needed(
