@@ -28,6 +28,15 @@ CALLS_IN_A_ROW = 100
 CACHES = ("FLEXATTN_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
+def contenders(device: str) -> dict[str, Attention]:
+    attentions = {name: make_attention(name, SMALL, device) for name in ("flexattn", "PyTorch")}
+    # With its own choice of backend: entering `sdpa_kernel` at each call would count as SDPA's time.
+    attentions["SDPA"] = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
+    attentions["flexattn, compiled"] = torch.compile(attentions["flexattn"], fullgraph=True)
+    attentions["SDPA, compiled"] = torch.compile(lambda *qkv: attentions["SDPA"](*qkv), fullgraph=True)
+    return attentions
+
+
 def small_calls(attentions: dict[str, Attention], device: str) -> dict[str, tuple[float, float]]:
     """Microseconds for a forward without gradients, and for a forward and backward."""
     inputs = inputs_of(SMALL, device)
@@ -61,13 +70,8 @@ def first_calls(contender: str, device: str) -> list[float]:
 def main() -> None:
     configure()
     print(f"{describe_machine()}: causal attention of shape {SMALL.shape}\n")
-    attentions = {name: make_attention(name, SMALL, "cuda") for name in ("flexattn", "PyTorch")}
-    # With its own choice of backend: entering `sdpa_kernel` at each call would count as SDPA's time.
-    attentions["SDPA"] = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
-    attentions["flexattn, compiled"] = torch.compile(attentions["flexattn"], fullgraph=True)
-    attentions["SDPA, compiled"] = torch.compile(lambda *qkv: attentions["SDPA"](*qkv), fullgraph=True)
     print("| Contender | Forward without gradients, µs | Forward and backward, µs |\n|---|---|---|")
-    for contender, (forward, both) in small_calls(attentions, "cuda").items():
+    for contender, (forward, both) in small_calls(contenders("cuda"), "cuda").items():
         print(f"| {contender} | {forward:.0f} | {both:.0f} |", flush=True)
     print("\n| Contender | First forward and backward, s | In a second process, s |\n|---|---|---|")
     for contender in ("flexattn", "PyTorch"):

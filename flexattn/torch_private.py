@@ -19,6 +19,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 __all__ = ["FunctionalTensorMode", "HigherOrderOperator", "OpOverload", "TorchDispatchMode", "pytree"]
 
+_dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+any_autocast = torch._C._is_any_autocast_enabled  # it overlooks MPS
+any_requires_grad = torch._C._any_requires_grad
+
 _DEVICE_KEYS = (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
 
 
@@ -38,10 +43,10 @@ def teach_dynamo(name: str, context: Callable[[], AbstractContextManager[Any]]) 
 
 def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """As `torch.compiler.disable`, which costs several microseconds even where no compiled function is running."""
-    disabled, current_callback = torch.compiler.disable(function), torch._C._dynamo.eval_frame.get_eval_frame_callback
+    disabled = torch.compiler.disable(function)
 
     def call(*arguments: Any) -> Any:
-        if is_dynamo_compiling() or current_callback() is not None:
+        if is_dynamo_compiling() or _dynamo_callback() is not None:
             return disabled(*arguments)
         return function(*arguments)
 
@@ -162,13 +167,20 @@ def transforms_autograd() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
 
 
-def may_autocast() -> bool:
-    """On any device."""
-    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+def runs_directly() -> bool:
+    """Whether nothing compiles, traces, watches or transforms the operators that run now."""
+    return not (
+        is_dynamo_compiling()
+        or _dynamo_callback() is not None
+        or _dispatch_modes()
+        or transforms_autograd()
+        or torch.compiler.is_compiling()
+    )
 
 
-def needs_autograd(tensors: Iterable[torch.Tensor | None]) -> bool:
-    return (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)) or transforms_autograd()
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """An `autograd.Function`'s `apply`, without the Python that readies it for `torch.func`."""
+    return super(torch.autograd.Function, function).apply
 
 
 def reaches_the_device_next(keys: Any) -> bool:
@@ -213,6 +225,24 @@ def current_device() -> int:
 def is_being_traced(argument: Any) -> bool:
     """Whether this is a tensor of the graph that AOTAutograd is building."""
     return isinstance(argument, FunctionalTensor)
+
+
+def have_inductor_call(function: Callable[..., Any], op: OpOverload) -> None:
+    """In its generated Python, in place of `op`. The function takes no keywords, and its name stands in Inductor's cache."""
+    from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
+    from torch._inductor.codegen.wrapper import ExternKernelAllocLine
+    from torch._inductor.virtualized import V
+
+    def write(node: Any, writeline: Any) -> None:
+        wrapper, name = V.graph.wrapper_code, f"flexattn_{function.__name__}"
+        arguments, keywords = node.codegen_args(), node.codegen_kwargs()
+        if V.graph.fx_wrapper or any(word.partition("=")[2] not in ("None", "0.0") for word in keywords):
+            writeline(ExternKernelAllocLine(wrapper, node))
+        else:  # the keywords are the defaults that Inductor has filled in
+            wrapper.add_import_once(f"from {function.__module__} import {function.__name__} as {name}")
+            writeline(f"{node.get_name()} = {name}({', '.join(arguments)})")
+
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=write)
 
 
 def exporting_opaque_ops() -> bool:

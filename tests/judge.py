@@ -16,6 +16,11 @@ def causal(b, h, q, kv):
     return q >= kv
 
 
+def listed_causal(b, h, q, kv):
+    """Not taken for a window, so its calls have block states and work lists."""
+    return (q >= kv) | (kv == 0)
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend:
     name: str

@@ -7,6 +7,7 @@ import torch
 
 import flexattn
 from flexattn import BlockMask, masks, mods
+from tests.judge import listed_causal
 
 LENGTHS = (1, 2, 15, 16, 17, 64, 127, 128, 129, 300, 768, 769, 2048, 2049, 4096, 6144, 9000, 33000)
 
@@ -58,7 +59,9 @@ def plain(draw):
 
 
 def causal(draw):
-    mask = draw.built(masks.causal, None, None, BLOCK_SIZE=draw.pick("block", 128, 128, 64, 48))
+    mask = draw.built(
+        draw.pick("causal", masks.causal, listed_causal), None, None, BLOCK_SIZE=draw.pick("block", 128, 128, 64, 48)
+    )
     return flexattn.flex_attention(*draw.dense(), block_mask=mask, **draw.keywords)
 
 
@@ -109,7 +112,8 @@ def mapped(draw):
 
 def packed(draw):
     sizes = [(draw.q_len, draw.heads), *[(draw.kv_len, draw.kv_heads)] * 2]
-    qkv, mask_mod = [draw.strided(*size, draw.dim) for size in sizes], draw.pick("mask_mod", None, masks.causal)
+    qkv = [draw.strided(*size, draw.dim) for size in sizes]
+    mask_mod = draw.pick("mask_mod", None, masks.causal, listed_causal)
     return flexattn.flex_attention_varlen(*qkv, draw.offsets(), draw.offsets(), mask_mod=mask_mod, **draw.keywords)
 
 

@@ -70,7 +70,7 @@ def test_packed(backend, bias, align):
 @pytest.mark.parametrize("block_size", [128, 64, 48])
 def test_diagonals_in_each_tiling(backend, dim, block_size):
     table = backend.learnable(1, 201)
-    mask = backend.mask(flexattn.masks.sliding_window(270, 20), 300, BLOCK_SIZE=block_size)
+    mask = backend.mask(lambda b, h, q, kv: (q - kv < 270) & (kv - q <= 20) & (kv != 7), 300, BLOCK_SIZE=block_size)
     check(half(backend, 1, 1, 300, dim=dim), flexattn.mods.relative_bias(table), mask, learnable=[table])
 
 

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from flexattn import explain, flex_attention, flex_attention_varlen, mods
 from flexattn.runtime import dropout
-from tests.judge import TOLERANCE, assert_near, captured, causal, check, counted, on, seeded
+from tests.judge import TOLERANCE, assert_near, captured, causal, check, counted, listed_causal, on, seeded
 from tests.packed import check_packed, make_batch
 from tests.test_simplifier import half
 
@@ -62,7 +62,7 @@ def test_every_backend_draws_the_same(backend):
 def test_gradients_match_the_reference_with_the_same_draw(backend, dim, block_size, deterministic):
     kept = drawn(backend, (2, 2, 150, 203), 0.3, seeded(flex_attention), **BY_TORCH)
     table, sink = backend.learnable(2, 65), backend.learnable(2)
-    mask = backend.mask(causal, 150, 203, BLOCK_SIZE=block_size, align="bottom_right")
+    mask = backend.mask(listed_causal, 150, 203, BLOCK_SIZE=block_size, align="bottom_right")
     keywords = {"dropout_p": 0.3, "sink": sink, "enable_gqa": True, "deterministic": deterministic}
     keywords |= {"attention": seeded(flex_attention), "truth": {"kept": kept}, "learnable": [table, sink]}
     check(half(backend, 2, 2, 150, 203, dim, kv_heads=1), mods.relative_bias(table), mask, **keywords)

@@ -108,6 +108,17 @@ def test_the_backward_finds_the_maximum_of_another_kernels_forward(backend, opti
     assert_near(dv.double().sum(2), torch.full_like(v[:, :, 0], 8), TOLERANCE[v.dtype], 0, "weights")
 
 
+@pytest.mark.parametrize(("cap", "height"), [(512.0, None), (2.0**30, None), (30.0, 2.0**30)])
+def test_a_soft_cap_that_leaves_room_for_extreme_rows(backend, cap, height):
+    """Every score is at the cap or at its negative."""
+    q, k, v = half(backend, 1, 1, 200, dim=64)
+    with torch.no_grad():
+        q.sign_()[..., 0], k.sign_()[..., 0] = 0.5, 1  # so no product is 0
+    sink = None if height is None else backend.tensor([height]).requires_grad_()
+    score_mod = lambda s, *_: cap * torch.tanh(s * 1e9)
+    check((q, k, v), score_mod, sink=sink)
+
+
 @pytest.mark.parametrize("slope", [-1e6, -(2.0**12), 1e6])
 def test_a_steep_slope(backend, slope):
     check(half(backend, 1, 1, 400), mods.alibi(backend.tensor([slope])), mask_mod=causal)

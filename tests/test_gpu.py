@@ -22,7 +22,7 @@ from flexattn import (
     mods,
     reference,
 )
-from tests.judge import TOLERANCE, assert_near, captured, causal, check, on
+from tests.judge import TOLERANCE, assert_near, captured, causal, check, listed_causal, on
 from tests.packed import check_packed, make_batch
 
 pytestmark = pytest.mark.gpu
@@ -65,6 +65,23 @@ def test_many_items_for_each_block(name):
 
 
 @pytest.mark.hopper
+def test_streams_and_graphs_that_run_at_once_each_draw_all_their_items():
+    qkv = [tensor.detach() for tensor in GPU.qkv(9, 8, 700, dim=64)]
+    attend = lambda: flex_attention(*qkv, mask_mod=causal)
+    want, streams, outs = attend(), [torch.cuda.Stream() for _ in range(4)], []
+    assert_near(want, reference.flex_attention(*qkv, mask_mod=causal), TOLERANCE[GPU.dtype], 0, "out")
+    graphs = [captured(attend) for _ in streams]
+    for _ in range(10):
+        for stream, (graph, out) in zip(streams, graphs, strict=True):
+            with torch.cuda.stream(stream):
+                out.zero_()
+                graph.replay()
+                outs += [out.clone(), attend()]
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, want) for out in outs)
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize("dims", [(256, 256), (192, 128), (136, 200), (64, 256)], ids=str)
 def test_wide_heads_with_many_items_for_each_block(dims):
     qkv = GPU.qkv(9, 8, 700, dim=dims[0], value_dim=dims[1], kv_heads=2)
@@ -95,9 +112,11 @@ def test_long_sequences_with_narrow_heads(name, masking, q_len):
     """HOPPER's tiles are then 192 queries high, and straddle the blocks. Of 6145, the last tile holds one."""
     lengths, mask = (q_len, 600), None
     if masking == "tall blocks":
-        mask = GPU.mask(causal, *lengths, BLOCK_SIZE=(384, 128))
+        mask = GPU.mask(listed_causal, *lengths, BLOCK_SIZE=(384, 128))
     elif masking == "prefix":
         mask = GPU.mask(masks.prefix_lm(GPU.tensor([0, 700], torch.int32)), *lengths, batch=2)
+    elif masking == "by hand":
+        mask = GPU.mask(listed_causal, *lengths)
     elif masking != "none":
         mask = GPU.mask(causal, *lengths, align="bottom_right" if masking == "aligned" else None)
     if masking == "by hand":  # the blocks show and hide what the mod would not
@@ -123,8 +142,9 @@ def test_few_key_heads_for_many_queries(name):
 
 def test_more_sequences_heads_and_tiles_than_the_planning_takes_at_once(name):
     many = make_batch(GPU, torch.randint(0, 9, (1100,)).tolist(), heads=(40, 40))
-    check_packed(many, mask_mod=causal)
-    check_packed(make_batch(GPU, [90, 34000, 0], [700, 2000, 5], tail=3000), mask_mod=causal)
+    for mask_mod in (causal, listed_causal):
+        check_packed(many, mask_mod=mask_mod)
+        check_packed(make_batch(GPU, [90, 34000, 0], [700, 2000, 5], tail=3000), mask_mod=mask_mod)
     check_packed(make_batch(GPU, [700, 300], [90, 34000], heads=(6, 2), dims=(128, 128)), enable_gqa=True)
 
 
@@ -142,7 +162,7 @@ def test_new_offsets_and_maps_compile_nothing_and_never_wait(name, monkeypatch):
         block_map, sizes = GPU.tensor(torch.rand(1, 2, blocks, blocks) < 0.5), GPU.tensor([40] * blocks)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            flex_attention_varlen(*batch.qkv, **batch.offsets, block_mask=batch.mask(causal)).sum().backward()
+            flex_attention_varlen(*batch.qkv, **batch.offsets, block_mask=batch.mask(listed_causal)).sum().backward()
             mask = BlockMask.from_block_map(block_map, 64, kv_block_sizes=sizes)
             flex_attention(*qkv, block_mask=mask).sum().backward()
         finally:

@@ -21,6 +21,7 @@ from flexattn.runtime.symbols import larger
 from flexattn.sparsity import classification, work_lists
 from flexattn.triton_private import TensorDescriptor
 from tests import offline, random_calls
+from tests.judge import listed_causal
 from tests.random_calls import Draw
 
 
@@ -143,7 +144,7 @@ def test_what_a_repeated_call_costs():
 def test_compiled_layers_and_steps_share_a_masks_work_lists(inference):
     layer = torch.compile(flexattn.flex_attention, backend="aot_eager", fullgraph=True)
     with recording("HOPPER") as seen, torch.inference_mode(inference):
-        mask = flexattn.create_block_mask(masks.causal, 2, None, 256, 256, "cpu")
+        mask = flexattn.create_block_mask(listed_causal, 2, None, 256, 256, "cpu")
         q = torch.empty(2, 2, 256, 64, dtype=torch.bfloat16, requires_grad=not inference)
         for _ in range(2):
             out = layer(layer(q, q, q, block_mask=mask).detach().requires_grad_(not inference), q, q, block_mask=mask)
@@ -156,7 +157,7 @@ def test_compiled_layers_and_steps_share_a_masks_work_lists(inference):
 @pytest.mark.parametrize("source", ["mask_mod", "built inside"])
 def test_compiled_layers_and_steps_share_a_mask_of_numbers(source):
     def layers(q):
-        window, length = masks.sliding_window(100), q.shape[2]
+        window, length = flexattn.or_masks(masks.sliding_window(100), listed_causal), q.shape[2]
         given = {"mask_mod": window}
         if source == "built inside":
             given = {"block_mask": flexattn.create_block_mask(window, None, None, length, length, "cpu")}
@@ -175,9 +176,9 @@ def test_compiled_layers_and_steps_share_a_mask_of_numbers(source):
 def test_no_work_list_outlives_a_write_to_the_states(inference):
     q = torch.empty(1, 2, 256, 64, dtype=torch.bfloat16)
     with recording("HOPPER") as seen, torch.inference_mode(inference):
-        mask = flexattn.create_block_mask(masks.causal, None, None, 256, 256, "cpu")
+        mask = flexattn.create_block_mask(listed_causal, None, None, 256, 256, "cpu")
         part = mask[:, :, :]
-        part.mask_mod = masks.causal
+        part.mask_mod = listed_causal
         attend = lambda: [flexattn.flex_attention(q, q, q, block_mask=which) for which in (mask, part)]
         attend()
         assert names(seen).count("list_tiles") == 1
@@ -211,7 +212,7 @@ def test_kernel_options_choose_the_hopper_tiles(length, options, forward, backwa
 def test_a_write_to_the_states_is_seen_through_a_view_that_inductor_made():
     q = torch.empty(1, 2, 256, 64, dtype=torch.bfloat16)
     with recording("HOPPER") as seen:
-        mask = flexattn.create_block_mask(masks.causal, None, None, 256, 256, "cpu")
+        mask = flexattn.create_block_mask(listed_causal, None, None, 256, 256, "cpu")
         spec, operands = preparation.prepare(q, q, q, preparation.Keywords(block_mask=mask))[0].call(q, q, q)
         for writes in (False, False, True):
             states = mask._states.zero_() if writes else mask._states
@@ -223,7 +224,7 @@ def test_a_write_to_the_states_is_seen_through_a_view_that_inductor_made():
 def test_work_lists_go_with_their_mask():
     q = torch.empty(1, 2, 256, 64, dtype=torch.bfloat16)
     with recording("HOPPER") as seen:
-        mask = flexattn.create_block_mask(masks.causal, None, None, 256, 256, "cpu")
+        mask = flexattn.create_block_mask(listed_causal, None, None, 256, 256, "cpu")
         flexattn.flex_attention(q, q, q, block_mask=mask)
         (lists,) = work_lists._kept[mask._states.untyped_storage()].lists.values()
     order = weakref.ref(lists[2])

@@ -13,7 +13,7 @@ from flexattn import BlockMask, masks, mods
 from flexattn.compiler.target import has_triton
 from flexattn.runtime import launches
 from flexattn.runtime.launcher import Template
-from tests.judge import Backend, causal, check
+from tests.judge import Backend, causal, check, listed_causal
 from tests.packed import check_packed, make_batch
 from tests.paged import check_paged, make_cache, queries
 
@@ -34,7 +34,8 @@ def wide_heads_under_lists(backend):
 
 def small_blocks_and_a_checked_read(backend):
     bias, places = backend.tensor(torch.randn(3)), backend.tensor(torch.arange(40) % 3)
-    check(backend.qkv(1, 1, 40), lambda s, b, h, q, kv: s + bias[places[kv]], backend.mask(causal, 40, BLOCK_SIZE=8))
+    mask = backend.mask(listed_causal, 40, BLOCK_SIZE=8)
+    check(backend.qkv(1, 1, 40), lambda s, b, h, q, kv: s + bias[places[kv]], mask)
 
 
 def packed(backend):

@@ -12,7 +12,6 @@ from flexattn.runtime.options import FlexKernelOptions
 from flexattn.sparsity.base_mask import MaskMod
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.varlen_mask import VarlenBlockMask
-from flexattn.tracing.higher_order_op import run_mods
 
 Tensor = torch.Tensor
 
@@ -72,19 +71,18 @@ def flex_attention(
     Returns:
         The output, (B, H, Lq, Dv). A row that sees no key is 0, and its lse is -inf, or the sink.
     """
-    _check_requests(return_lse, return_aux)
     keywords = Keywords(
         score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, deterministic
     )
     body, tensors = prepare(query, key, value, keywords)
     if type(query) is Tensor:
-        return _requested(run_mods(body, *tensors), return_lse, return_aux)
+        return _requested(body.attend(tensors), return_lse, return_aux)
     if is_dtensor(query):
         from flexattn.distributed.sharded import attend_sharded  # some builds of PyTorch cannot import it
 
         wanted = return_aux or AuxRequest(lse=return_lse)
         return _requested(attend_sharded(body, tensors, (True, wanted.lse, wanted.max_scores)), return_lse, return_aux)
-    results = run_mods(body, *tensors)
+    results = body.attend(tensors)
     if query.is_nested:
         results = [jagged.like_query(result, query) for result in results]
     return _requested(results, return_lse, return_aux)
@@ -133,13 +131,12 @@ def flex_attention_varlen(
     Returns:
         The output, (total_q, H, Dv); lse is (H, total_q). A row that is padding or sees no key is 0, and its lse -inf.
     """
-    _check_requests(return_lse, return_aux)
     offsets = Offsets(cu_seqlens_q, cu_seqlens_k, cu_seqlens_q_padded, cu_seqlens_k_padded)
     keywords = Keywords(
         score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, deterministic
     )
     body, tensors = prepare_varlen(query, key, value, offsets, keywords)
-    return _requested(run_mods(body, *tensors), return_lse, return_aux, packed=True)
+    return _requested(body.attend(tensors), return_lse, return_aux, packed=True)
 
 
 def flex_attention_paged(
@@ -182,15 +179,12 @@ def flex_attention_paged(
     caches, scales = (key_cache, value_cache), (k_scale, v_scale)
     keywords = Keywords(score_mod, None, scale, enable_gqa, kernel_options, mask_mod, align, sink)
     body, tensors = prepare_paged(query, caches, page_table, kv_lens, cu_seqlens_q, scales, keywords)
-    return _requested(run_mods(body, *tensors), return_lse, None, packed=cu_seqlens_q is not None)
-
-
-def _check_requests(return_lse: bool, return_aux: AuxRequest | None) -> None:
-    if return_lse and return_aux is not None:
-        raise ValueError("return_lse and return_aux were both given; use return_aux=AuxRequest(lse=True) alone")
+    return _requested(body.attend(tensors), return_lse, None, packed=cu_seqlens_q is not None)
 
 
 def _requested(results: Sequence[Tensor], return_lse: bool, return_aux: AuxRequest | None, packed: bool = False) -> Any:
+    if return_lse and return_aux is not None:
+        raise ValueError("return_lse and return_aux were both given; use return_aux=AuxRequest(lse=True) alone")
     out, lse, max_scores = results
     if packed:
         out = out.transpose(1, 2).squeeze(0)

@@ -17,14 +17,18 @@ FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.f
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-def are_usual(query: Any, key: Any, value: Any, ndim: int) -> bool:
+def are_usual(query: Any, key: Any, value: Any, ndim: int, query_ndim: int) -> bool:
     """Whether they are plain tensors that need no cast. What else there is to check can then wait for the planner."""
-    if not type(query) is type(key) is type(value) is torch.Tensor or query.is_meta:
+    if not type(query) is type(key) is type(value) is torch.Tensor or query.dtype not in _DTYPES:
         return False
-    if query.is_nested or key.is_nested or value.is_nested or not query.ndim == key.ndim == value.ndim == ndim:
+    if not (
+        query.is_cuda is key.is_cuda is value.is_cuda is True or query.is_cpu is key.is_cpu is value.is_cpu is True
+    ):
+        return False
+    if query.is_nested or key.is_nested or value.is_nested or query.is_neg() or key.is_neg() or value.is_neg():
         return False
     same = query.layout is key.layout is value.layout is torch.strided and query.dtype is key.dtype is value.dtype
-    return same and query.dtype in _DTYPES and query.device == key.device == value.device
+    return same and key.ndim == value.ndim == ndim and query.ndim == query_ndim
 
 
 def check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dimensions: tuple[str, ...]) -> None:
@@ -108,11 +112,6 @@ def check_dtypes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) ->
             raise ValueError(f"query is {query.dtype} and {name} is {tensor.dtype}; cast them to one dtype")
 
 
-def check_grouping(heads: int, kv_heads: int, enable_gqa: bool) -> None:
-    if not enable_gqa and kv_heads != heads:
-        raise ValueError(f"query has {heads} heads and key has {kv_heads}; for grouped queries pass enable_gqa=True")
-
-
 def check_align(align: str | None) -> None:
     if align not in (None, "top_left", "bottom_right"):
         raise ValueError(f"align is {align!r}, but must be 'top_left' or 'bottom_right'")
@@ -126,7 +125,7 @@ def check_mask(
     offsets: Offsets | None,
 ) -> None:
     """It must have been settled."""
-    shape, blocks = query.shape, mask._tensors()[0]
+    shape, blocks = query.shape, mask._tensors()[0] if mask._states is None else mask._states
     lengths, own_shape = (shape[2], key.shape[2]), blocks.shape
     if isinstance(mask, VarlenBlockMask):
         _check_varlen_mask(mask, lengths, offsets)
@@ -157,9 +156,9 @@ def _refuse_lengths(mask: BlockMask | VarlenBlockMask, lengths: tuple[int, int])
 
 def _check_dense_mask(mask: BlockMask, lengths: tuple[int, int], own_shape: Sequence[int]) -> None:
     """`own_shape` is that of the states, or of the first counts."""
-    if mask.mask_mod is unassigned_mask_mod:
+    if mask._mask_mod is unassigned_mask_mod:
         unassigned_mask_mod()
-    if mask.seq_lengths[0] != lengths[0] or mask.seq_lengths[1] != lengths[1]:
+    if mask._seq_lengths[0] != lengths[0] or mask._seq_lengths[1] != lengths[1]:
         _refuse_lengths(mask, lengths)
     if mask._states is None:
         states.check_shapes(mask._lists)

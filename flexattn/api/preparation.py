@@ -1,7 +1,7 @@
 """From a public call's arguments to the higher-order op's body and tensors."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from flexattn.sparsity.builds import GIVEN
 from flexattn.sparsity.offsets import Offsets
 from flexattn.sparsity.varlen_mask import VarlenBlockMask
 from flexattn.tracing import stages
-from flexattn.tracing.higher_order_op import Body
+from flexattn.tracing.higher_order_op import Body, run_mods
 from flexattn.tracing.markers import Stage
 from flexattn.tracing.user_mods import Parameters
 
@@ -47,8 +47,18 @@ class Keywords(NamedTuple):
 
 
 class AttentionBody(Body):
-    def __init__(self, score_mod: ScoreMod | None, mask_mod: MaskMod | None, scale: float, request: Request) -> None:
+    def __init__(
+        self, score_mod: ScoreMod | None, mask_mod: MaskMod | None, scale: float, request: Request, is_direct: bool
+    ) -> None:
         self.score_mod, self.mask_mod, self.scale, self.request = score_mod, mask_mod, scale, request
+        self.is_direct = is_direct  # see `_is_direct`
+
+    def attend(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The output, lse and maximum scores."""
+        if not self.is_direct:
+            return run_mods(self, *tensors)
+        mods, scale = stages.traced_mods(tensors[0], self.score_mod, self.mask_mod, self.scale, is_direct=True)
+        return calls.attend(*calls.make_call(self.request, mods, scale, tensors, self.builds), is_direct=True)
 
     def score_and_visible(self, stage: Stage, parameter: Parameters) -> tuple[Tensor, Tensor | None]:
         return stages.score_and_visible(stage.scaled_score(self.scale), parameter, self.score_mod, self.mask_mod)
@@ -80,31 +90,34 @@ _NO_EXTRAS = Extras()
 
 def prepare(query: Tensor, key: Tensor, value: Tensor, keywords: Keywords) -> Prepared:
     """For `flex_attention`."""
-    if _needs_a_closer_look(query, key, value, 4):
+    if not (is_direct := _is_direct(query, key, value, 4, 4)):
         if any(isinstance(tensor, Tensor) and tensor.is_nested for tensor in (query, key, value)):
             return prepare_varlen(*jagged.unpack(query, key, value), keywords)
         checks.check_tensors(query, key, value, ("batch", "heads", "length", "head dim"))
         checks.check_sharded_alike(query, key, value)
         query, key, value = _cast_and_checked(query, key, value)
-    return _prepare(query, key, value, None, _NO_EXTRAS, keywords)
+    return _prepare(query, key, value, None, _NO_EXTRAS, keywords, is_direct)
 
 
 def prepare_varlen(query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, keywords: Keywords) -> Prepared:
     """The tensors become one batch entry that holds all the tokens."""
-    is_unusual = _needs_a_closer_look(query, key, value, 3)
-    if is_unusual or key.shape[:2] != value.shape[:2]:
+    is_direct = _is_direct(query, key, value, 3, 3)
+    if not is_direct or key.shape[:2] != value.shape[:2]:
         checks.check_tensors(query, key, value, ("tokens", "heads", "head dim"))
         checks.refuse_dtensors("a packed batch", query, key, value)
     packed.check_shapes(offsets, query.device)
     query, key, value = [tensor.unsqueeze(0).transpose(1, 2) for tensor in (query, key, value)]
-    if is_unusual:
+    if not is_direct:
         query, key, value = _cast_and_checked(query, key, value)
-    return _prepare(query, key, value, offsets, _NO_EXTRAS, keywords)
+    return _prepare(query, key, value, offsets, _NO_EXTRAS, keywords, is_direct)
 
 
-def _needs_a_closer_look(query: Tensor, key: Tensor, value: Tensor, ndim: int) -> bool:
-    return (
-        torch.compiler.is_compiling() or torch_private.may_autocast() or not checks.are_usual(query, key, value, ndim)
+def _is_direct(query: Tensor, key: Tensor, value: Tensor, ndim: int, query_ndim: int) -> bool:
+    """Whether these are ordinary tensors in an ordinary eager call. It is asked once, and spares many questions."""
+    if not (torch_private.runs_directly() and checks.are_usual(query, key, value, ndim, query_ndim)):
+        return False
+    return not torch_private.any_autocast() or query.dtype is torch.get_autocast_dtype(
+        "cuda" if query.is_cuda else "cpu"
     )
 
 
@@ -128,31 +141,29 @@ def prepare_paged(
     keywords: Keywords,
 ) -> Prepared:
     """Each page becomes a batch entry of the keys and values."""
-    checks.check_paged_tensors(query, *caches, packed=cu_seqlens_q is not None)
-    checks.refuse_dtensors("a paged call", query, *caches)
-    query, offsets = autocast(query), None
+    is_direct, offsets = _is_direct(query, *caches, 4, 4 if cu_seqlens_q is None else 3), None
+    if not is_direct or caches[0].shape[:3] != caches[1].shape[:3]:
+        checks.check_paged_tensors(query, *caches, packed=cu_seqlens_q is not None)
+        checks.refuse_dtensors("a paged call", query, *caches)
+        query = autocast(query)
     if cu_seqlens_q is not None:
         offsets = Offsets(cu_seqlens_q, cu_seqlens_q)
         packed.check_shapes(offsets, query.device)
         query = query.unsqueeze(0).transpose(1, 2)
     pages.check_shapes(caches[0], page_table, kv_lens, query.shape[0] if offsets is None else offsets.sequences)
     key, value = caches[0].transpose(1, 2), caches[1].transpose(1, 2)
-    if torch.compiler.is_compiling() or torch_private.may_autocast():
+    if not is_direct:
         # A cache is never copied: the kernel converts what it reads.
         checks.check_dtypes(query, autocast(key[:0]), autocast(value[:0]))
         tangents.refuse_in_dynamo()
-    else:
-        checks.check_dtypes(query, key, value)
-    operand_checks.check_shapes(query, key, value, paged=True)
-    k_scale = _for_each_head("k_scale", scales[0], query, key.shape[1])
-    v_scale = _for_each_head("v_scale", scales[1], query, key.shape[1])
+        operand_checks.check_shapes(query, key, value, paged=True)
+    k_scale = None if scales[0] is None else _for_each_head("k_scale", scales[0], query, key.shape[1])
+    v_scale = None if scales[1] is None else _for_each_head("v_scale", scales[1], query, key.shape[1])
     extras = Extras(None, None, page_table, kv_lens, k_scale, v_scale)
-    return _prepare(query, key, value, offsets, extras, keywords)
+    return _prepare(query, key, value, offsets, extras, keywords, is_direct)
 
 
-def _for_each_head(name: str, scale: Tensor | float | None, query: Tensor, heads: int) -> Tensor | None:
-    if scale is None:
-        return None
+def _for_each_head(name: str, scale: Tensor | float, query: Tensor, heads: int) -> Tensor:
     checks.check_cache_scale(name, scale, query, heads)
     dtype = accumulation_dtype(query.dtype)
     if not isinstance(scale, Tensor):
@@ -161,21 +172,31 @@ def _for_each_head(name: str, scale: Tensor | float | None, query: Tensor, heads
 
 
 def _prepare(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Offsets | None, paging: Extras, keywords: Keywords
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Offsets | None,
+    paging: Extras,
+    keywords: Keywords,
+    is_direct: bool,
 ) -> Prepared:
     score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, repeatable = keywords
     shape = query.shape
-    checks.check_grouping(shape[1], key.shape[1], enable_gqa)
-    checks.check_align(align)
+    if not enable_gqa and key.shape[1] != shape[1]:
+        raise ValueError(
+            f"query has {shape[1]} heads and key has {key.shape[1]}; for grouped queries pass enable_gqa=True"
+        )
+    if align is not None:
+        checks.check_align(align)
     if block_mask is not None and mask_mod is not None:
         raise ValueError("block_mask and mask_mod were both given; pass one, or combine the mods with and_masks")
     mask: BlockMask | VarlenBlockMask | None = None
     if block_mask is not None:
-        mask = block_mask if isinstance(block_mask, VarlenBlockMask) else adopt(block_mask)
+        mask = block_mask if isinstance(block_mask, (BlockMask, VarlenBlockMask)) else adopt(block_mask)
         mask._settle()
         checks.check_mask(mask, query, key, align, offsets)
         mask = mask._as_settled(query)
-        mask_mod = mask.mask_mod
+        mask_mod = mask._mask_mod
     if scale is None:
         scale = (operator.index(shape[3]) or 1) ** -0.5
     elif isinstance(scale, (str, Tensor)):
@@ -186,8 +207,8 @@ def _prepare(
     is_bare = sink is None and type(dropout_p) is float and dropout_p == 0
     extras = paging if is_bare else _extras(query, offsets, paging, sink, dropout_p)
     request = Request(_masking(mask, align), mask_mod is not None, encoded_options, offsets, extras)
-    body = AttentionBody(score_mod, mask_mod, scale, request)
-    if mask is not None and not torch.compiler.is_compiling():
+    body = AttentionBody(score_mod, mask_mod, scale, request, is_direct)
+    if mask is not None and (is_direct or not torch.compiler.is_compiling()):
         body.builds = mask._kept_builds()
     return body, (query, key, value)
 

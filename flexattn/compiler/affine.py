@@ -119,6 +119,12 @@ class Algebra:
         joins = zip((Node.greater, Node.lesser, Node.__and__), parts.values(), strict=True)
         return Interval(*(functools.reduce(join, nodes) if nodes else None for join, nodes in joins))
 
+    def inequalities(self, mask: Node) -> list[Form] | None:
+        """Forms that are all at least 0 just where the mask holds, if there are such."""
+        conditions = [node for node in _conjuncts(mask) if not (node.op == "constant" and node.detail)]
+        parts = [self._never_negative(condition) for condition in conditions]
+        return [self.form(expression) for part in parts for expression in part] if all(parts) else None
+
     def _never_negative(self, condition: Node) -> list[sympy.Expr]:
         """Expressions that are all at least 0 just where the condition holds."""
         negated = condition.op == "xor" and condition.args[1].op == "constant" and condition.args[1].detail

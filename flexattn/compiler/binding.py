@@ -22,6 +22,9 @@ from flexattn.tracing.program import Mods
 
 Root = TypeVar("Root")
 
+#: Well under `Problem.extreme_score` in half precision
+_LARGEST_CAP = 512
+
 
 class BoundMods(NamedTuple):
     source: ModSource
@@ -104,9 +107,16 @@ def for_call(
     premises = simplify.Premises(dtype.itemsize == 2, extent.bottom_right, extent.packed, short, positive, extent.paged)
     simplified = simplify.simplify(lowered, premises)
     dialect = _dialect(mods, (lowered.score, lowered.mask), target, premises.fast_math)
-    if any(buffer.dtype == torch.int64 for buffer in (gradients or {}).values()):
-        dialect = dataclasses.replace(dialect, fixed_point=True)
+    fixed_point = any(buffer.dtype == torch.int64 for buffer in (gradients or {}).values())
+    dialect = dataclasses.replace(dialect, fixed_point=fixed_point, bounded=_is_bounded(simplified, mods.floats))
     return CallMods(mods, lowered, simplified, dialect, extent, {"gradient": gradients or {}})
+
+
+def _is_bounded(mods: Simplified, floats: Sequence[float]) -> bool:
+    gain = mods.gain
+    if not mods.base_2 or mods.score is None or mods.score.op != "tanh" or gain.op not in ("constant", "float"):
+        return False
+    return bool((floats[gain.detail] if gain.op == "float" else gain.detail) <= _LARGEST_CAP)
 
 
 def _dialect(mods: Mods, roots: tuple[Node | None, ...], target: Target, fast_math: bool) -> Dialect:

@@ -144,9 +144,8 @@ def for_attention(
         "score_fault": stages.fault(score_fault),
     }
     carried = len(stages.measured or stages.carried)
-    return _source(
-        stages.scope, functions, carried, mods.linear, mods.base_2, kernel.gluon, _keeps_zeros(mods.score_gradient)
-    )
+    constants = (carried, mods.linear, mods.base_2, kernel.gluon, _keeps_zeros(mods.score_gradient), dialect.bounded)
+    return _source(stages.scope, functions, *constants)
 
 
 def _keeps_zeros(gradient: Node | None) -> bool:

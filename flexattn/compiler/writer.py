@@ -43,6 +43,7 @@ class Dialect:
     wide_captures: tuple[bool, ...]  # which captures need 64-bit offsets
     row_units: tuple[int, ...]  # for each capture: a number of elements that divides its last size and other strides
     fixed_point: bool = False  # captured gradients are summed so, as `templates.fixed_point` describes
+    bounded: bool = False  # no score can be extreme, as under a soft-cap
 
 
 class Operand(NamedTuple):

@@ -3,6 +3,7 @@
 That suits the portable templates. Any other call stays an operator, which runs its plan as an eager call does.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,12 +27,16 @@ Planning = tuple[Callable[..., Any], Any, Environment, tuple[Any, ...]]
 Inline = Callable[..., Planning | None]
 
 
-def register(op: Any, inline: Inline, library: torch.library.Library) -> None:
+def register(op: Any, inline: Inline, direct: Callable[..., Any] | None, library: torch.library.Library) -> None:
+    """Where the operator stays, Inductor's Python calls any `direct` function in its place."""
+
     def trace_through(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         stays_whole = torch_private.exporting_opaque_ops() or interpreting() or debugging()
         if stays_whole or (planning := inline(*args)) is None:
             if torch_private.compiling_a_package():
                 _report_operator_in_package(op.name(), args)
+            elif direct is not None:
+                torch_private.have_inductor_call(direct, op)
             return mode.__torch_dispatch__(func, types, _without_numeric_blocks(op, args), kwargs)
         planner, settings, environment, operands = planning
         with mode, on_device(environment.device):
@@ -70,7 +75,9 @@ def classification(anchor: torch.Tensor, *flat: Any) -> Planning | None:
 
 
 def _environment(anchor: torch.Tensor) -> Environment:
-    return environment_of(anchor.device, anchor.dtype)._replace(packaged=torch_private.compiling_a_package())
+    return dataclasses.replace(
+        environment_of(anchor.device, anchor.dtype), packaged=torch_private.compiling_a_package()
+    )
 
 
 def _report_operator_in_package(name: str, args: Sequence[Any]) -> None:

@@ -32,8 +32,10 @@ def differentiated(
     forward: Forward, spec: Spec, operands: Operands, inputs: Sequence[Tensor | None]
 ) -> Sequence[Tensor]:
     """`inputs` are the operands' `differentiable` ones."""
-    if torch_private.needs_autograd(inputs):
+    if torch_private.transforms_autograd():
         return _Attention.apply((forward, spec, operands), *inputs)
+    if torch.is_grad_enabled() and torch_private.any_requires_grad(*inputs):
+        return _apply((forward, spec, operands), *inputs)
     return forward(spec, operands, False)
 
 
@@ -65,6 +67,9 @@ class _Attention(torch.autograd.Function):
         others = iter(gradients[3:])
         of_captures = [next(others) if wanted else None for wanted in learnable]
         return None, next(others, None), *gradients[:3], *of_captures
+
+
+_apply = torch_private.direct_apply(_Attention)
 
 
 class WithoutDerivative(torch.autograd.Function):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from flexattn import torch_private
 from flexattn.runtime import ops, tangents
 from flexattn.runtime.options import PRESCALED
 from flexattn.runtime.spec import PAGED, Extras, Operands, Spec, spec_of
@@ -37,12 +38,13 @@ def make_call(
 ) -> tuple[Spec, Operands]:
     """The blocks are built here if there are none, or if they may not hold."""
     (masking, has_mask_mod, options, offsets, extras), (query, key, value) = request, tensors
-    tangents.refuse(tensors, mods.captures, extras)
+    if torch_private.in_forward_mode():
+        tangents.refuse(tensors, mods.captures, extras)
     mask, scale = masking.blocks, None if PRESCALED in options else scale
     if has_mask_mod and extras.page_table is None:
         if needs_blocks:
             mask, words = agreement.blocks_for_call(mods, masking, query, key, offsets, builds)
-            options = f"{options} {words}".strip()
+            options = f"{options} {words}" if options and words else options or words
         else:
             mask = agreement.users_blocks(mods, masking, query, offsets)
     of_mods = (mods.captures, mods.ints, mods.floats)
@@ -50,11 +52,13 @@ def make_call(
     return spec_of(operands, mods.program, masking.block_size, masking.bottom_right, options), operands
 
 
-def attend(spec: Spec, operands: Operands) -> Sequence[Tensor]:
+def attend(spec: Spec, operands: Operands, is_direct: bool = False) -> Sequence[Tensor]:
     """The output, lse and maximum scores."""
+    extras = operands.extras
     if spec.layout == PAGED and torch.is_grad_enabled():
-        _refuse_gradients(operands)
-    return ops.attention(spec, operands)
+        if torch_private.any_requires_grad(*operands.differentiable(), extras.k_scale, extras.v_scale):
+            _refuse_gradients(operands)
+    return ops.attention(spec, operands, is_direct)
 
 
 def _refuse_gradients(operands: Operands) -> None:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import torch
 
-from flexattn.compiler import lowering
+from flexattn.compiler import lowering, windows
 from flexattn.compiler.target import on_device
 from flexattn.runtime import operand_checks, options, plans, selection, value_checks
 from flexattn.runtime.environment import Environment, environment_of
-from flexattn.runtime.spec import LISTS, MAP, NO_BLOCKS, PAGED, Operands, Spec
+from flexattn.runtime.spec import LISTS, MAP, NO_BLOCKS, PAGED, STATES, Operands, Spec
 from flexattn.runtime.steps import Immediate, Steps
-from flexattn.sparsity import states
+from flexattn.sparsity import classification, states
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates.problem import Blocks, Gradients, Problem, Results
 from flexattn.templates.torch import backend as tiled
@@ -91,6 +91,7 @@ def plan_forward(steps: Steps, spec: Spec, environment: Environment, operands: O
     if is_empty:
         steps.do(Results.clear, results, operands.extras.sink, operands.offsets)
         return tuple(results)
+    spec, operands = _with_needed_blocks(steps, spec, environment, operands)
     if environment.debugging and choice.name != "TORCH":
         steps.do(_forward_in_torch, spec, environment, operands, results)  # for its checks of the mods' indices
     _attend(steps, choice, spec, environment, operands, results)
@@ -113,6 +114,8 @@ def plan_backward(
     (spec, learnable), (out, maxima, log_sums, grad_out, grad_lse) = settings, given
     choice, is_empty = selection.for_call(spec, environment, operands, backward=True), _is_empty(operands)
     dq, dk, dv = empty_input_gradients(steps, operands)
+    if not is_empty:
+        spec, operands = _with_needed_blocks(steps, spec, environment, operands)
     captures, sink, dtype, overlap = operands.captures, operands.extras.sink, log_sums.dtype, None
     # An extreme maximum must be this backend's, to the last bit.
     if selection.changes_arithmetic(spec, environment, operands) and not is_empty:
@@ -194,8 +197,33 @@ def problem_of(
     mods, chosen = spec.mods(operands), options.decode(spec.options, backward)
     repeatable = environment.deterministic if chosen.deterministic is None else chosen.deterministic
     query, key, value, *_, scale, _, offsets, extras = operands
-    given = (query, key, value, mods, scale, _blocks(steps, spec, operands, in_kernels), spec.bottom_right)
+    blocks, window = _blocks(steps, spec, operands, in_kernels), _window(spec, operands)
+    size = None if blocks is None and window is None else spec.block_size
+    given = (query, key, value, mods, scale, blocks, window, size, spec.bottom_right)
     return Problem(steps, *given, chosen.tuning, repeatable, environment.tf32, offsets, extras)
+
+
+def _window(spec: Spec, operands: Operands) -> windows.Window | None:
+    follows_mod = spec.sparsity == NO_BLOCKS or options.BUILT in spec.options.split()
+    if spec.layout == PAGED or not follows_mod or operands.key_counts is not None:
+        return None
+    return windows.window_of(spec.program, spec.mods(operands).ints, (operands.query.shape[2], operands.key.shape[2]))
+
+
+def _with_needed_blocks(
+    steps: Steps, spec: Spec, environment: Environment, operands: Operands
+) -> tuple[Spec, Operands]:
+    """For a call that came without blocks, and whose numbers turn out too large for a window's arithmetic."""
+    if spec.sparsity != NO_BLOCKS or spec.layout == PAGED or lowering.outline(spec.program).mask is None:
+        return spec, operands
+    if _window(spec, operands) is not None:
+        return spec, operands
+    grid = classification.grid_of_call(spec, operands)
+    settings = classification.MaskSpec(spec.program, spec.constants, spec.block_size, spec.bottom_right)
+    of_mods = (operands.captures, operands.ints, operands.floats)
+    blocks = classification.plan_states(steps, settings, environment, of_mods, grid.shape, grid.offsets)
+    spec = spec._replace(sparsity=STATES, options=f"{spec.options} {options.BUILT}")
+    return spec, operands._replace(mask=(blocks, *grid.offsets))
 
 
 def _blocks(steps: Steps, spec: Spec, operands: Operands, in_kernels: bool) -> Blocks | None:

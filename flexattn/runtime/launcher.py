@@ -47,8 +47,8 @@ class Float32(NamedTuple):
 class Template:
     """A kernel's body.
 
-    Its parameters in capitals are compile-time constants, `MODS` is the generated functions, and `sizes` and `walk` are
-    tuples of int32. Triton has no empty tuple to test for, so one arrives as `(0,)`.
+    Its parameters in capitals are compile-time constants, `MODS` is the generated functions, and `sizes`, `walk` and
+    `window` are tuples of int32. Triton has no empty tuple to test for, so one arrives as `(0,)`.
     """
 
     function: Any
@@ -124,7 +124,7 @@ def _namer(name: str, leaves: list[str]) -> Callable[[bool], str]:
     def next_name(aligned: bool) -> str:
         leaves.append(f"{name}_{'aligned' * aligned}{len(leaves)}")
         # Inductor passes a symbolic size as int64, and the kernels count positions in int32.
-        return f"tl.cast({leaves[-1]}, tl.int32)" if name in ("sizes", "walk") else leaves[-1]
+        return f"tl.cast({leaves[-1]}, tl.int32)" if name in ("sizes", "walk", "window") else leaves[-1]
 
     return next_name
 

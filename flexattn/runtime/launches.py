@@ -104,11 +104,11 @@ def spell(launch: Launch, script: "Script") -> str:
 
 def _assume_same_widths(script: "Script", ints: list[Number]) -> None:
     """Triton compiles for an int's width."""
-    small = {number.name: number for number in ints if 0 <= number.example < 2**31}
+    small = {script.spell(number): number for number in ints if 0 <= number.example < 2**31}
     if small:
         script.assume(False, f"({' | '.join(small)}) >> 31")
     for number in ints:
-        if number.name not in small and not script.assume(
+        if script.spell(number) not in small and not script.assume(
             number.example >> 31 in (0, -1), "{} >> 31 in (0, -1)", number
         ):
             script.assume(number.example < 2**63, "{} < 1 << 63", number)

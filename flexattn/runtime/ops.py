@@ -34,6 +34,7 @@ def _define(
     differentiate: Callable[..., Any],
     inline: inlining.Inline,
     tags: Sequence[torch.Tag] = (),
+    in_inductor: Callable[..., Any] | None = None,
 ) -> Any:
     """`differentiate` takes the dispatch keys first."""
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
@@ -42,7 +43,7 @@ def _define(
     _library.impl(name, torch_private.outside_dynamo(run), "CompositeExplicitAutograd")
     _library.impl(name, torch_private.outside_dynamo(differentiate), "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_library)
-    inlining.register(op, inline, _library)
+    inlining.register(op, inline, in_inductor, _library)
     return op
 
 
@@ -55,6 +56,18 @@ def _differentiate_attention(keys: Any, *flat: Any) -> Sequence[Tensor]:
     else:
         forward = lambda *_: torch_private.below_autograd(_attention, keys, flat)
     return autograd.differentiated(forward, spec, operands, operands.differentiable())
+
+
+def run_attention(*flat: Any) -> Sequence[Tensor]:
+    """For Inductor's code, to which the dispatcher would add more than the plan takes. Its name stays."""
+    if torch_private.dispatch_is_watched():
+        return _attention(*flat)
+    return execution.forward(*with_numeric_blocks(*nested_call(flat)))
+
+
+def run_attention_backward(*flat: Any) -> list[Tensor]:
+    """Likewise."""
+    return _attention_backward(*flat) if torch_private.dispatch_is_watched() else _run_backward(*flat)
 
 
 def _run_backward(*flat: Any) -> list[Tensor]:
@@ -94,6 +107,7 @@ _attention = _define(
     fake=_fake_attention,
     differentiate=_differentiate_attention,
     inline=inlining.forward,
+    in_inductor=run_attention,
 )
 _attention_backward = _define(
     "attention_backward",
@@ -103,6 +117,7 @@ _attention_backward = _define(
     fake=_fake_backward,
     differentiate=_differentiate_backward,
     inline=inlining.backward,
+    in_inductor=run_attention_backward,
 )
 _classify_blocks: Any = _define(
     "classify_blocks",
@@ -124,10 +139,11 @@ _attention_weights = _define(
 )
 
 
-def attention(spec: Spec, operands: Operands) -> Sequence[Tensor]:
-    """The output, lse and maximum scores."""
+def attention(spec: Spec, operands: Operands, is_direct: bool) -> Sequence[Tensor]:
+    """The output, lse and maximum scores. In a direct call, query, key and value are known to be plain."""
     inputs, extras = operands.differentiable(), operands.extras
-    if autograd.are_plain(inputs if extras.page_table is None else (*inputs, extras.k_scale, extras.v_scale)):
+    is_bare = not operands.captures and extras.sink is None and extras.k_scale is None and extras.v_scale is None
+    if (is_direct and is_bare) or autograd.are_plain((*inputs, extras.k_scale, extras.v_scale)):
         return autograd.differentiated(execution.forward, spec, operands, inputs)[:3]
     return _attention(*flat_call(spec, operands))[:3]
 

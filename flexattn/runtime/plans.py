@@ -41,7 +41,7 @@ def run(
     operands: tuple[Any, ...],
     sequel: Sequel | None = None,
 ) -> Any:
-    index = environment.device.index if environment.kind == "cuda" else None
+    index = environment.gpu
     if (index is not None and index != torch_private.current_device()) or torch.is_autocast_enabled(environment.kind):
         with on_device(environment.device):
             return run(planner, settings, environment, operands, sequel)

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import torch
 
 from flexattn import torch_private
-from flexattn.runtime import launches
+from flexattn.runtime import counters, launches
 from flexattn.runtime.buffers import Buffer
 from flexattn.runtime.launches import Launch
 from flexattn.runtime.steps import Lists, Steps
 from flexattn.runtime.symbols import Number
 from flexattn.sparsity import work_lists
 
-_NAME = re.compile(r"\b[nt]\d+\b")
+_NAME = re.compile(r"\b(?:[nt]\d+|operands)\b")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +51,7 @@ class Script(Steps):
         self._body: list[_Line | Launch | _Shared] = []
         self._constants: dict[str, Any] = {"find": work_lists.find, "keep": work_lists.keep}
         self._numbers: dict[str, Number] = {}  # by their Python
+        self._spellings: dict[str, str] = {}  # of the numbers that have been found equal to another
         self._conditions: set[str] = set()
         self._operands: dict[int, tuple[Any, str]] = {}  # by id: each described record, and its name
         self._serials = itertools.count()
@@ -90,16 +91,26 @@ class Script(Steps):
         return names
 
     def number(self, example: Any, template: str, *operands: Any) -> Number:
-        if (text := self.spell_all(template, *operands)) not in self._numbers:
+        text = self.spell_all(template, *operands)
+        if type(example) is int and not _NAME.search(text):
+            return Number(self, repr(example), example)
+        if text not in self._numbers:
             self._numbers[text] = number = Number(self, self._fresh("n"), example)
             self._head.append(_Line(f"{number.name} = {text}", (number.name,)))
         return self._numbers[text]
 
     def assume(self, outcome: bool, template: str, *operands: Any) -> bool:
-        if (text := self.spell_all(template, *operands)) not in self._conditions:
+        if (text := self.spell_all(template, *operands)) not in self._conditions and _NAME.search(text):
             self._conditions.add(text)
             self._head.append(_Line(f"if not ({text}): return" if outcome else f"if {text}: return"))
         return outcome
+
+    def equate(self, number: Number, other: Any) -> None:
+        """From here on two equal ints are spelled alike, so that the plan asks nothing twice."""
+        kept, dropped = sorted((self.spell(number), self.spell(other)), key=lambda name: bool(_NAME.match(name)))
+        if kept != dropped:
+            self._spellings = {name: kept if now == dropped else now for name, now in self._spellings.items()}
+            self._spellings[dropped] = kept
 
     def assign(self, template: str, *operands: Any) -> str:
         name = self._fresh("t")
@@ -111,6 +122,10 @@ class Script(Steps):
         name = self.assign("{}({}, {}, {})", torch_private.allocator(self.device), shape, strides, dtype)
         in_order = order is None or list(order) == sorted(order)
         return Buffer(self, name, f"{name}.data_ptr()", dtype, self.device, shape, strides, 0, in_order)
+
+    def counters(self, are_read: bool) -> Any:
+        name = self.assign("{}({}, stream, {})", counters.of_stream, self.device, are_read)
+        return Buffer(self, name, f"{name}.data_ptr()", torch.int32, self.device, (2,), (1,))
 
     def do(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._body.append(_Line(self.spell(function) + self.spell(arguments)))
@@ -137,7 +152,7 @@ class Script(Steps):
         if self._is_finished:
             raise RuntimeError("a planner's stand-in for a number was used after planning; pass it as an argument")
         if isinstance(thing, (Number, Buffer)):
-            return thing.name
+            return self._spellings.get(thing.name, thing.name)
         if thing is None or type(thing) in (int, bool):
             return repr(thing)
         if id(thing) in self._operands:

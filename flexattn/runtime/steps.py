@@ -29,6 +29,10 @@ class Steps(abc.ABC):
         self.do(Tensor.zero_, buffer)
         return buffer
 
+    def counters(self, are_read: bool) -> Tensor:
+        """Two int32 zeros, which a launch must leave as zeros."""
+        return self.zeros((2,), torch.int32)
+
     @abc.abstractmethod
     def do(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Call a function on the tensors themselves. It must get each tensor and size as an argument."""

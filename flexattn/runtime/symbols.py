@@ -18,6 +18,8 @@ class Notes(Protocol):
 
     def assume(self, outcome: bool, template: str, *operands: Any) -> bool: ...
 
+    def equate(self, number: "Number", other: Any) -> None: ...
+
 
 def _arithmetic(symbol: str, function: Callable[[Any, Any], Any], neutral: int | None = None) -> tuple[Any, Any]:
     def on_the_left(number: "Number", other: Any) -> Any:
@@ -38,7 +40,10 @@ def _comparison(symbol: str, function: Callable[[Any, Any], bool]) -> Any:
         if not isinstance(other, (int, float, Number)):
             return NotImplemented
         outcome = bool(function(number.example, example_of(other)))
-        return number.notes.assume(outcome, f"{{}} {symbol} {{}}", number, other)
+        number.notes.assume(outcome, f"{{}} {symbol} {{}}", number, other)
+        if symbol == ("==" if outcome else "!=") and type(number.example) is type(example_of(other)) is int:
+            number.notes.equate(number, other)
+        return outcome
 
     return compare
 
@@ -72,13 +77,13 @@ class Number:
         return -1 - self
 
     def bit_length(self) -> "Number":
-        return self.notes.number(self.example.bit_length(), "{}.bit_length()", self)
+        return self.notes.number(self.example.bit_length(), "({}).bit_length()", self)
 
     def __bool__(self) -> bool:
         return self.notes.assume(bool(self.example), "{}", self)
 
     def __index__(self) -> int:
-        self.notes.assume(True, "{} == {}", self, self.example)
+        self.__eq__(self.example)
         return operator.index(self.example)
 
     def __repr__(self) -> str:

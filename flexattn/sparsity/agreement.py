@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from flexattn import torch_private
-from flexattn.compiler import lowering
+from flexattn.compiler import lowering, windows
 from flexattn.runtime import autograd, ops
 from flexattn.runtime.options import BUILT, NUMERIC
 from flexattn.runtime.steps import Immediate
@@ -38,8 +38,13 @@ class Masking(NamedTuple):
 def blocks_for_call(
     mods: Mods, masking: Masking, query: Tensor, key: Tensor, offsets: Offsets | None, builds: Builds | None
 ) -> tuple[Sequence[Tensor], str]:
-    """The blocks, and the words for the call's options that say how they came about."""
+    """The blocks, and the words for the call's options that say how they came about.
+
+    A window needs none. A packed mask's still go along, so that the call can check what they were built for.
+    """
     mask, is_built = masking.blocks, masking.is_built
+    if is_built and masking.key_counts is None and (offsets is None or not mask) and windows.is_window(mods.program):
+        return (), ""
     slices, fits = _slices_needed(mods, masking, query, is_built, offsets)
     if fits and (not is_built or still_holds(masking.origin, mods)):
         return mask, BUILT if is_built else ""

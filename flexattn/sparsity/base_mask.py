@@ -201,7 +201,9 @@ class BaseMask:
 
 
 def _version_of(states: Any) -> int | None:
-    return torch_private.version(states) if isinstance(states, torch.Tensor) and states.dtype != torch.bool else None
+    return (
+        torch_private.version(states) if isinstance(states, torch.Tensor) and states.dtype is not torch.bool else None
+    )
 
 
 def _serves(capture: torch.Tensor, device: torch.device) -> bool:

@@ -409,6 +409,8 @@ class BlockMask(storage.StorableMask):
 
     def _settle(self) -> None:
         super()._settle()
+        if not self._handed_out:
+            return
         if "kv" in self._handed_out and self._handed_out["kv"].is_edited():
             self._take_lists(self._handed_out["kv"].lists)
         if "q" in self._handed_out and self._handed_out["q"].is_edited():

@@ -140,14 +140,20 @@ def classify_or_reuse(mods: Mods, grid: Grid, device: torch.device) -> Tensor:
     return slot[0]
 
 
+def grid_of_call(spec: Spec, operands: Operands) -> Grid:
+    (batch, heads, q_len, _), (reads_b, reads_h) = operands.query.shape, lowering.indices_read(spec.program)
+    shape = (batch if reads_b else 1, heads if reads_h else 1, q_len, operands.key.shape[2])
+    offsets = operands.offsets
+    built_for = () if offsets is None else (offsets.cu_seqlens_q, offsets.cu_seqlens_k)
+    return Grid(shape, spec.block_size, spec.bottom_right, built_for)
+
+
 def with_numeric_blocks(spec: Spec, operands: Operands) -> tuple[Spec, Operands]:
     """For an operator's call that may have come without its blocks: see `options.NUMERIC`."""
     if operands.mask or NUMERIC not in spec.options:
         return spec, operands
-    (batch, heads, q_len, _), (reads_b, reads_h) = operands.query.shape, lowering.indices_read(spec.program)
-    shape = (batch if reads_b else 1, heads if reads_h else 1, q_len, operands.key.shape[2])
     mods = Mods(spec.program, operands.captures, operands.ints, operands.floats)
-    states = classify_or_reuse(mods, Grid(shape, spec.block_size, spec.bottom_right, ()), operands.query.device)
+    states = classify_or_reuse(mods, grid_of_call(spec, operands), operands.query.device)
     return spec._replace(sparsity=STATES), operands._replace(mask=(states,))
 
 

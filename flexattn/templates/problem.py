@@ -8,6 +8,7 @@ import torch
 
 from flexattn.compiler.extent import Extent
 from flexattn.compiler.target import Target, target_of
+from flexattn.compiler.windows import Window
 from flexattn.runtime.spec import Extras
 from flexattn.runtime.steps import Steps
 from flexattn.sparsity.offsets import Offsets, real_queries
@@ -45,6 +46,8 @@ class Problem:
     mods: Mods
     scale: float | None  # positive; None when the query is scaled already
     blocks: Blocks | None
+    window: Window | None  # if there is one, it says all that any `blocks` do
+    block_size: tuple[int, int] | None  # of the blocks or the window; tiles follow it
     bottom_right: bool
     tuning: Mapping[str, Any]  # the user's tile sizes and compiler options
     repeatable: bool  # the gradients must be, bit for bit

@@ -14,6 +14,7 @@ from flexattn.compiler.bounds import Faults
 from flexattn.compiler.extent import Extent
 from flexattn.compiler.ir import Node
 from flexattn.compiler.target import target_of
+from flexattn.compiler.windows import Window
 from flexattn.errors import require
 from flexattn.runtime.launcher import Float32, Literal, Template
 from flexattn.runtime.steps import Steps
@@ -50,7 +51,7 @@ def before_forward(problem: Problem, mods: CallMods, results: Results, decodes: 
             sides = packing.sides_of_problem(problem)
             placement = packing.lay_out(problem.steps, sides, extent.batch, blocks, (_TILE, _TILE), False)
         faults = bounds.faults(lowered.mask, of_mask, ahead)
-        _launch(problem.steps, faults, problem.mods, extent, blocks, placement, results.out)
+        _launch(problem.steps, faults, problem.mods, extent, blocks, placement, results.out, problem.window)
     return dataclasses.replace(mods, score_fault=bounds.faults(None, (), in_kernel).of_score)
 
 
@@ -84,6 +85,7 @@ def _launch(
     blocks: Blocks | None,
     placement: packing.Placement,
     result: torch.Tensor,
+    window: Window | None = None,
 ) -> None:
     roots, target = (faults.mask, faults.of_mask, faults.of_score), target_of(steps.device)
     stored = (1, 1) if blocks is None else blocks.states.shape[:2]
@@ -105,5 +107,6 @@ def _launch(
         result=result,
         placement=placement,
         sizes=(heads, extent.q_len, extent.kv_len, int(extent.bottom_right), rows, lanes),
+        window=() if window is None else window.limits,
         context=(Float32(Literal(0)), operands, scheduling.lookup_of(blocks), scheduling.key_counts_of(blocks)),
     )

@@ -16,7 +16,7 @@ from flexattn.templates.common.sequences import ROW_PADDING
 from flexattn.templates.packing import Placement
 from flexattn.templates.problem import SATURATED, Gradients, Problem, Results
 
-_PREPARE = Template(rows.prepare_backward, aligned=("out", "grad_out", "row_terms"))
+_PREPARE = Template(rows.prepare_backward, aligned=("out", "grad_out", "row_terms", "dq_sum"))
 _FINISH = Template(rows.finish_dq, aligned=("dq_sum", "dq"))
 _CLEAR = Template(rows.clear_padding, aligned=("tensors",))
 _ROWS = 32
@@ -47,12 +47,18 @@ def stats_of(problem: Problem, results: Results) -> tuple[torch.Tensor, ...]:
     return results.lse, results.max_scores, results.log_sums, *(() if sink is None else (sink.contiguous(),))
 
 
-def prepare(problem: Problem, gradients: Gradients, mods: CallMods, placement: Placement) -> dict[str, Any]:
-    """`row_terms`, which are each padded row's base and delta, and `extremes`: see `common.scores`."""
+def prepare(
+    problem: Problem, gradients: Gradients, mods: CallMods, placement: Placement, dq_sum: torch.Tensor | None = None
+) -> dict[str, Any]:
+    """`row_terms`, which are each padded row's base and delta, and `extremes`: see `common.scores`.
+
+    It also zeroes `dq_sum`, which is contiguous.
+    """
     count, steps = _padded_rows(problem, problem.is_packed), problem.steps
     bases, deltas, maxima = (steps.new((count,), torch.float32) for _ in range(3))
-    flags = steps.new(problem.query.shape[:2], torch.int32)
-    written = {"row_terms": (bases, deltas), "extremes": (maxima, flags)}
+    may_be_extreme = not mods.dialect.bounded or problem.extras.sink is not None
+    flags = (steps.new(problem.query.shape[:2], torch.int32),) if may_be_extreme else ()
+    written = {"row_terms": (bases, deltas), "extremes": (maxima, *flags)}
     _PREPARE.launch(
         steps,
         count // _ROWS,
@@ -63,6 +69,7 @@ def prepare(problem: Problem, gradients: Gradients, mods: CallMods, placement: P
         stats=(gradients.maxima, gradients.log_sums, *(() if gradients.grad_lse is None else (gradients.grad_lse,))),
         **written,
         overlap=() if gradients.overlap is None else (gradients.overlap, Literal(True)),
+        dq_sum=() if dq_sum is None else (dq_sum, Literal(dq_sum.shape[3]), Literal(padded_width(dq_sum))),
         placement=placement,
         sizes=scheduling.sizes_of(problem),
         ROWS=_ROWS,

@@ -7,6 +7,7 @@ import torch
 from flexattn.compiler import codegen
 from flexattn.compiler.binding import CallMods
 from flexattn.compiler.codegen import Kernel, ModSource
+from flexattn.compiler.windows import Window
 from flexattn.compiler.writer import reads_a_tile
 from flexattn.runtime import dropout
 from flexattn.runtime.launcher import Float32, Literal, Template
@@ -20,6 +21,7 @@ from flexattn.templates.packing import Placement
 from flexattn.templates.problem import Blocks, Problem
 
 _LIST_TILES = Template(kernels.list_tiles, aligned=())
+_ORDER_TILES = Template(kernels.order_tiles, aligned=())
 
 #: How much of what the programs stream through may be in use at once, and still come from the L2 cache.
 _L2_BUDGET = 24 << 20
@@ -86,11 +88,24 @@ def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel
         arguments["walk"] += ((problem.key if key_rows else problem.query).shape[0],)  # they share those tiles in L2
     else:
         arguments = _dense_work(problem, tiling, _RESIDENT_L2_BUDGET if kernel.gluon and not key_rows else _L2_BUDGET)
-    lookup = blocks is not None and bool(blocks.size[0] % tile_q or blocks.size[1] % tile_kv)
+    arguments["window"] = () if problem.window is None else _window_in_tiles(problem.window, tiling)
+    lookup = blocks is not None and not problem.window and bool(blocks.size[0] % tile_q or blocks.size[1] % tile_kv)
     arguments |= {"sizes": sizes_of(problem), "context": context_of(problem, bound.operands, lookup)}
     # A tile's loads can stop at one bound, and not at one for each block.
     key, value = problem.real_keys_and_values() if lookup else (problem.key, problem.value)
     return Work(arguments["walk"][0] * arguments["walk"][2], bound.source, arguments, placement, key, value)
+
+
+def _last_rows_first(window: Window | None, key_rows: bool) -> bool:
+    """Whether the first row tiles are the lightest, as a causal mask's queries are."""
+    return window is not None and (window.last is None) == key_rows
+
+
+def _window_in_tiles(window: Window, tiling: _Tiling) -> tuple[Any, ...]:
+    """As `common.windows.Window` describes it."""
+    first, last = window.limits
+    limits = (-last, -first) if tiling.key_rows else (first, last)
+    return *limits, Literal(int(_last_rows_first(window, tiling.key_rows)))
 
 
 def context_of(problem: Problem, operands: tuple[Any, ...], looks_up_states: bool) -> tuple[Any, ...]:
@@ -138,7 +153,7 @@ def _dense_work(problem: Problem, tiling: _Tiling, budget: int) -> dict[str, Any
         larger(0, batch * heads - larger(together, count_blocks(last_items, row_tiles))),
     )
     work_list: tuple[Any, ...] = ()
-    if problem.blocks is not None:
+    if problem.blocks is not None and problem.window is None:
         lists = _work_list(problem.steps, problem.blocks, tiling)
         work_list = (*lists, *_broadcast_strides(lists.order)[:2])
     return {"walk": walk, "work_list": work_list, "items": ()}
@@ -151,11 +166,12 @@ def _packed_work(problem: Problem, tiling: _Tiling, placement: Placement) -> dic
     heads = (problem.key if key_rows else problem.query).shape[1]
     row_tiles = packing.most_tiles(problem.offsets, lengths[0], tiles[0])
     work_list: tuple[Any, ...] = ()
-    if problem.blocks is not None:
+    if problem.blocks is not None and problem.window is None:
         room = most_blocks(problem.offsets.sequences, lengths, tiles) + row_tiles
         counts, entries = _list_tiles(problem.steps, problem.blocks, tiling, placement, row_tiles, room)
         work_list = (counts, entries, _broadcast_strides(counts)[1], _broadcast_strides(entries)[1])
     sizes = (heads, *_cache_room(problem, key_rows, _L2_BUDGET), int(problem.bottom_right))
+    sizes += (int(_last_rows_first(problem.window, key_rows)),)
     items = packing.list_items(problem.steps, placement, work_list, row_tiles, sizes, tiles, key_rows)
     return {"walk": (row_tiles, 0, heads), "work_list": work_list, "items": items}
 
@@ -168,15 +184,13 @@ def _work_list(steps: Steps, blocks: Blocks, tiling: _Tiling) -> WorkList:
     def make() -> WorkList:
         rows, columns = map(count_blocks, tiling.lengths, tiling.tiles)
         counts, entries = _list_tiles(steps, blocks, tiling, (), rows, rows * (columns + 1))
-        return WorkList(counts, entries, steps.made(counts.shape[:3], torch.int64, _heaviest_first, counts))
+        order = steps.new(counts.shape[:3], torch.int32)
+        _ORDER_TILES.launch(steps, order.numel(), None, {"num_warps": 1}, counts=counts, order=order, sizes=(rows,))
+        return WorkList(counts, entries, order)
 
     if not blocks.is_built or blocks.key_counts is not None:  # the user holds the tensors that it follows from
         return make()
     return steps.shared(blocks.states, (*blocks.size, *tiling.lengths, *tiling.tiles, tiling.key_rows), make)
-
-
-def _heaviest_first(counts: torch.Tensor) -> torch.Tensor:
-    return counts[..., 1].argsort(dim=-1, descending=True, stable=True)
 
 
 def _list_tiles(

@@ -26,7 +26,7 @@ _FIXTURES = {
     for fixture in (torch, torch.Tensor, torch.nn.functional, math, abs, bool, float, int, isinstance, len, range, zip)
 }
 _FIXTURES |= {id(user_mods.run_mask_mod), id(user_mods.run_score_mod)}  # they only check what a mod returns
-_VALUE_TYPES = frozenset({type(None), bool, int, str, torch.dtype})
+_VALUE_TYPES = frozenset({bool, int, str, torch.dtype})
 _WRITES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 
 #: Of a sequence, and of a chain of functions, which may be a cycle
@@ -46,7 +46,9 @@ def describe_all(things: Iterable[Any], tensors: list[torch.Tensor], depth: int 
     parts: list[Any] = []
     for thing in things:
         kind = type(thing)
-        if kind in _VALUE_TYPES:
+        if thing is None:
+            parts.append(None)
+        elif kind in _VALUE_TYPES:
             parts.append((kind, thing))
         elif id(thing) in _FIXTURES:
             parts.append(thing)

@@ -25,11 +25,16 @@ def _known(*fingerprint: Hashable) -> list[tuple[Mods, list[int]]]:
     return []
 
 
-def traced(trace: Trace, anchor: torch.Tensor, *things: Any) -> Mods:
-    """`trace(anchor, *things)`, which may look only at the anchor's dtype and device."""
+def traced(trace: Trace, anchor: torch.Tensor, things: tuple[Any, ...], is_direct: bool = False) -> Mods:
+    """`trace(anchor, *things)`, which may look only at the anchor's dtype and device.
+
+    Besides the mods, a trace depends on autocast, the default dtype and the grad mode.
+    """
     tensors: list[torch.Tensor] = []
     try:
-        known = _known(trace, *_surroundings(anchor), describe_all(things, tensors))
+        autocast = (not is_direct or torch_private.any_autocast()) and _autocast(anchor)
+        modes = (autocast, torch.get_default_dtype(), torch.is_grad_enabled())
+        known = _known(trace, anchor.device, anchor.dtype is torch.float64, modes, describe_all(things, tensors))
     except NotPlainError:
         return trace(anchor, *things)[0]
     if known:
@@ -42,13 +47,11 @@ def traced(trace: Trace, anchor: torch.Tensor, *things: Any) -> Mods:
     return mods
 
 
-def _surroundings(anchor: torch.Tensor) -> tuple[Hashable, ...]:
-    """What a trace depends on besides the mods."""
+def _autocast(anchor: torch.Tensor) -> torch.dtype | bool:
+    """It raises where no fingerprint can stand for a trace."""
     if type(anchor) not in TENSOR_TYPES or anchor.is_meta:
         raise NotPlainError
     if torch_private.dispatch_is_watched() or torch_private.transforms_autograd():
         raise NotPlainError
-    device = anchor.device
-    kind = "cuda" if anchor.is_cuda else device.type
-    autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-    return device, anchor.dtype is torch.float64, autocast, torch.get_default_dtype(), torch.is_grad_enabled()
+    kind = anchor.device.type
+    return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)

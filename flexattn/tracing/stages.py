@@ -128,11 +128,13 @@ def score_and_visible(
     return score, None if mask_mod is None else run_mask_mod(mask_mod, parameter)
 
 
-def traced_mods(query: Tensor, score_mod: Any, mask_mod: Any, scale: Any) -> tuple[Mods, float | None]:
+def traced_mods(
+    query: Tensor, score_mod: Any, mask_mod: Any, scale: Any, is_direct: bool = False
+) -> tuple[Mods, float | None]:
     """For an eager call: its mods, and the scale that the kernels are to apply."""
     if is_folded(scale):
-        return fingerprints.traced(_trace_mods, query, score_mod, mask_mod, None), float(scale)
-    return fingerprints.traced(_trace_mods, query, score_mod, mask_mod, scale), None
+        return fingerprints.traced(_trace_mods, query, (score_mod, mask_mod, None), is_direct), float(scale)
+    return fingerprints.traced(_trace_mods, query, (score_mod, mask_mod, scale), is_direct), None
 
 
 def _trace_mods(query: Tensor, score_mod: Any, mask_mod: Any, factor: Any) -> tuple[Mods, bool]:
@@ -144,7 +146,7 @@ def _trace_mods(query: Tensor, score_mod: Any, mask_mod: Any, factor: Any) -> tu
 
 
 def traced_mask(anchor: Tensor, mask_mod: Any) -> Mods:
-    return fingerprints.traced(_trace_mask, anchor, mask_mod)
+    return fingerprints.traced(_trace_mask, anchor, (mask_mod,))
 
 
 def _trace_mask(anchor: Tensor, mask_mod: Any) -> tuple[Mods, bool]:

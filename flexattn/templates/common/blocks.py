@@ -13,6 +13,7 @@ from flexattn.templates.common.sequences import (
     Sequences,
     field,
     lengths_of,
+    rank_by_weight,
     sequence_at,
 )
 
@@ -131,3 +132,12 @@ def list_tiles(states, strides, key_counts, placement, counts, entries, sizes, B
             tl.store(entries, (2 * columns).to(entries.dtype.element_ty))
             tl.store(counts + 2 * item, 1)
             tl.store(counts + 2 * item + 1, 1)
+
+
+@triton.jit
+def order_tiles(counts, order, sizes):
+    """One row tile a program: write its number at its rank among its head's."""
+    (rows,) = sizes
+    row_tile = tl.program_id(0) % rows
+    first = (tl.program_id(0) - row_tile).to(tl.int64)
+    tl.store(order + first + rank_by_weight(counts + 2 * first, row_tile, rows), row_tile)

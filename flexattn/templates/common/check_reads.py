@@ -9,9 +9,11 @@ import triton.language as tl
 
 from flexattn.templates.common.classify import Grid, locate_row
 from flexattn.templates.common.context import BLOCK_STATES, OPERANDS, BlockStates, has_states
+from flexattn.templates.common.records import is_given
 from flexattn.templates.common.schedule import with_first_state
 from flexattn.templates.common.scores import FULL, PARTIAL, pair_states
 from flexattn.templates.common.sequences import Sequences
+from flexattn.templates.common.windows import Window, is_outside
 
 CHECKED_TILE = tl.constexpr(128)
 TILES_AT_ONCE = tl.constexpr(8)
@@ -25,7 +27,7 @@ SCORE_FAULT = tl.constexpr(3)
 
 
 @triton.jit
-def check_reads(result, placement, sizes, context, MODS):
+def check_reads(result, placement, sizes, window, context, MODS):
     """It writes to `result` only on failing. That is what keeps Inductor from dropping the launch."""
     sequences, grid = Sequences(*placement), Grid(*sizes)
     own = locate_row(sequences, grid, (CHECKED_TILE, CHECKED_TILE))
@@ -36,6 +38,9 @@ def check_reads(result, placement, sizes, context, MODS):
     for left in range(tl.program_id(0) % lanes, columns, lanes * TILES_AT_ONCE):
         column = left + tl.arange(0, TILES_AT_ONCE) * lanes
         pending = suspect_tiles(top, tl.minimum(column, columns - 1), site, context, MODS) & (column < columns)
+        if is_given(window):
+            q, kv = top + site.shift, column * CHECKED_TILE
+            pending &= ~is_outside(Window(*window), q, q + CHECKED_TILE - 1, kv, kv + CHECKED_TILE - 1)
         chosen = tl.max(tl.where(pending, column, -1))
         while chosen >= 0:
             faults = faults_in_tile(faults, top, chosen * CHECKED_TILE, site, context, MODS)

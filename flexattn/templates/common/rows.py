@@ -111,8 +111,16 @@ def flag_extremes(flags, maxima, sizes, EXTREME: tl.constexpr):
 
 
 @triton.jit
+def clear_rows(pointer, DIM: tl.constexpr, PADDED: tl.constexpr, sizes, ROWS: tl.constexpr):
+    """This program's share of a contiguous tensor with the query's rows. The padded rows are no fewer than those."""
+    rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+    inside = (rows < sizes.batch.to(tl.int64) * sizes.heads * sizes.q_len) & (columns < DIM)
+    tl.store(pointer + rows * DIM + columns, 0.0, mask=inside)
+
+
+@triton.jit
 def prepare_backward(
-    out, grad_out, stats, row_terms, extremes, overlap, placement, sizes,
+    out, grad_out, stats, row_terms, extremes, overlap, dq_sum, placement, sizes,
     ROWS: tl.constexpr, BASE_2: tl.constexpr, EXTREME: tl.constexpr, SATURATED: tl.constexpr,
 ):  # fmt: skip
     """Write `row_terms` and `extremes`, as `scores` describes them.
@@ -142,7 +150,10 @@ def prepare_backward(
     tl.store(row_terms.bases + padded, tl.where(empty, float("inf"), base))
     tl.store(row_terms.deltas + padded, tl.where(empty, 0.0, delta))
     tl.store(extremes.maxima + padded, tl.where(extreme, maximum, 0.0))
-    flag_extremes(extremes.flags, stats.maxima, sizes, EXTREME)
+    if is_given(extremes.flags):
+        flag_extremes(extremes.flags, stats.maxima, sizes, EXTREME)
+    if is_given(dq_sum):
+        clear_rows(*dq_sum, sizes, ROWS)
 
 
 @triton.jit

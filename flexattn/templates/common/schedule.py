@@ -33,6 +33,7 @@ from flexattn.templates.common.sequences import (
     PackedWorkList,
     field_pointer,
 )
+from flexattn.templates.common.windows import Window, tiles_in_window
 
 
 @record
@@ -64,7 +65,7 @@ class Walk(NamedTuple):
 
 @record
 class DenseWorkList(NamedTuple):
-    """See `scheduling.WorkList`. Absent without a mask."""
+    """See `scheduling.WorkList`. Absent without a mask, and under a window."""
 
     counts: Any
     entries: Any = None
@@ -86,6 +87,7 @@ class Schedule(NamedTuple):
     walk: Any
     work_list: Any  # the fields of a `DenseWorkList` or of a `sequences.PackedWorkList`
     items: Any
+    window: Any  # the fields of a `Window`
 
 
 @record
@@ -98,10 +100,14 @@ class Item(NamedTuple):
 
 @record
 class Visits(NamedTuple):
-    """An item's entries: a list, or without a mask all the column tiles from the last one down."""
+    """An item's entries: a list, or else the column tiles from the last one down.
+
+    Under a window that goes only for the masked tiles at its right. The others follow from the first one up.
+    """
 
     entries: Any
     last_tile: Any
+    rising: Any = 0  # under a window: the position at which they turn, and their number
 
 
 @record
@@ -155,15 +161,20 @@ def locate(schedule, sizes, number, KEY_ROWS: tl.constexpr):
             row_tile = tl.load(
                 work_list.order + (b * work_list.batch_stride + mask_head * work_list.head_stride + row_tile)
             )
-            row_tile = row_tile.to(tl.int32)
+        elif is_given(schedule.window):
+            row_tile = tl.where(Window(*schedule.window).last_rows_first != 0, walk.row_tiles - 1 - row_tile, row_tile)
         return Item(b, h, row_tile)
 
 
 @triton.jit
-def visits_of(schedule, item, b, h):
-    """The `Visits`, the number of masked entries, and the number of all."""
+def visits_of(schedule, sizes, item, b, h, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, KEY_ROWS: tl.constexpr):
+    """For tiles of that size: the `Visits`, the number of masked entries, and the number of all."""
     walk = schedule.walk
-    if is_given(item.record) and is_given(schedule.work_list):
+    if is_given(schedule.window):
+        window, site = Window(*schedule.window), site_of(sizes, item, b, h)
+        last_tile, count, masked_count, turn = tiles_in_window(window, item.row_tile, site, HEIGHT, WIDTH, KEY_ROWS)
+        return Visits(0, last_tile, (turn, count)), masked_count, count
+    elif is_given(item.record) and is_given(schedule.work_list):
         work_list = PackedWorkList(*schedule.work_list)
         counts = work_list.counts + (h * work_list.counts_stride + 2 * recorded(item.record, VISITS))
         entries = work_list.entries + (h.to(tl.int64) * work_list.entries_stride + tl.load(item.record + VISITS + 1))
@@ -187,6 +198,9 @@ def entry_at(visits, position):
     """The position may be one past the last, and then the result means nothing."""
     if is_given(visits.entries):
         return tl.load(visits.entries + position).to(tl.int32)
+    elif is_given(visits.rising):
+        turn, count = visits.rising
+        return 2 * (visits.last_tile - tl.where(position < turn, position, count - 1 - position + turn)) + 1
     else:
         return 2 * (visits.last_tile - position)
 
@@ -204,10 +218,12 @@ def entry_after(visits, position, entry, adjacent, PLAIN: tl.constexpr):
     if PLAIN and is_given(visits.entries):
         listed = tl.load(visits.entries + position + 1, mask=not adjacent).to(tl.int32)
         return tl.where(adjacent, entry + 2, listed)
-    elif is_given(visits.entries):
+    elif PLAIN and is_given(visits.rising):
+        # Were it linear in the position, the compiler would keep a running pointer for each load, and spill them.
+        return tl.minimum(entry + 2, 2 * visits.last_tile + 1)
+    elif is_given(visits.entries) or is_given(visits.rising):
         return entry_at(visits, position + 1)
     else:
-        # Were this linear in the position, the compiler would keep a running pointer for each load, and spill them.
         return tl.maximum(entry - 2, 0)
 
 
@@ -287,7 +303,10 @@ def first_row_term(sizes, item, b, h):
 
 @triton.jit
 def has_extremes(extremes, sizes, item, b, h):
-    return tl.load(extremes.flags + (h if is_given(item.record) else b * sizes.heads + h)) != 0
+    if is_given(extremes.flags):
+        return tl.load(extremes.flags + (h if is_given(item.record) else b * sizes.heads + h)) != 0
+    else:
+        return False
 
 
 @triton.jit

@@ -54,6 +54,7 @@ LINEAR = tl.constexpr(11)  # whether the gradients are linear in the incoming on
 BASE_2 = tl.constexpr(12)
 GLUON = tl.constexpr(13)
 KEEPS_ZEROS = tl.constexpr(14)  # whether the score's gradient is 0 wherever the weight is
+BOUNDED = tl.constexpr(15)  # whether no score can be huge; only under `BASE_2`
 
 GAIN = tl.constexpr(0)  # in `terms`: a positive factor that the scores still lack
 
@@ -131,7 +132,7 @@ class RowTerms(NamedTuple):
 @record
 class Extremes(NamedTuple):
     maxima: Any  # each padded row's maximum if that is extreme, and else 0
-    flags: Any  # for each head, whether it has such a row
+    flags: Any = None  # for each head, whether it has such a row; absent where none can
 
 
 @triton.jit
@@ -287,7 +288,9 @@ def raise_maximum(largest, running, gain, MODS):
 def running_weights(scores, running, gain, MODS):
     """A huge row's factor is raised to a power of two, which rounds nothing. Its unequal scores are 8 apart anyway."""
     if MODS[BASE_2]:
-        factor = tl.where(tl.abs(running.maximum) > huge_score(gain), power_of_two_above(gain * LOG2E), gain * LOG2E)
+        factor = tl.broadcast(gain * LOG2E, running.maximum)[0]
+        if not MODS[BOUNDED]:
+            factor = tl.where(tl.abs(running.maximum) > huge_score(gain), power_of_two_above(gain * LOG2E), factor)
         # The FMA takes `* -1` for free, where Triton's minus sign is a subtraction from 0.
         return tl.exp2(tl.fma(scores, factor[:, None], tl.fma(running.maximum, factor, 0.0)[:, None] * -1))
     else:

@@ -184,7 +184,7 @@ def lay_out(placement, queries, keys, built, TILES, KEY_ROWS: tl.constexpr, CHUN
 
 @triton.jit
 def rank_by_weight(counts, row_tile, rows):
-    """Among a sequence's row tiles, from the heaviest down. The first head of the mask speaks for all."""
+    """Among one head's row tiles, from the heaviest down."""
     CHUNK: tl.constexpr = 256
     own = tl.load(counts + 2 * row_tile + 1)
     rank = 0
@@ -203,7 +203,7 @@ def list_items(records, placement, work_list, sizes, TILES, KEY_ROWS: tl.constex
     """
     CHUNK: tl.constexpr = 32
     sequences, work_list = Sequences(*placement), PackedWorkList(*work_list)
-    heads, columns_in_cache, sharing, bottom_right = sizes
+    heads, columns_in_cache, sharing, bottom_right, last_rows_first = sizes
     tile = tl.program_id(0)
     b = sequence_at(sequences, FIRST_TILE, tile)
     spare = b == sequences.batch
@@ -213,10 +213,10 @@ def list_items(records, placement, work_list, sizes, TILES, KEY_ROWS: tl.constex
     row_length, column_length = (kv_len, q_len) if KEY_ROWS else (q_len, kv_len)
     rows, columns = tl.cdiv(row_length, TILES[HEIGHT]), tl.cdiv(column_length, TILES[WIDTH])
     if is_given(work_list.counts):
-        rank = rank_by_weight(work_list.counts + 2 * first_tile, row_tile, rows)
+        rank = rank_by_weight(work_list.counts + 2 * first_tile, row_tile, rows)  # the mask's first head speaks for all
         visits = (tile, field(sequences, FIRST_ENTRY, b) + row_tile.to(tl.int64) * (columns + 1))
     else:
-        rank = row_tile
+        rank = tl.where((last_rows_first != 0) & (rows > 0), rows - 1 - row_tile, row_tile)
         count = tl.where(spare, 0, tl.maximum(columns, 1))  # as in a list, an empty row visits one tile
         masked_count = (count * TILES[WIDTH] > column_length).to(tl.int32)
         if KEY_ROWS:

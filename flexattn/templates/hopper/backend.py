@@ -62,8 +62,8 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
     tiles, packed = tiling.for_backward(problem, mods.simplified), problem.is_packed
     work = scheduling.schedule(problem, mods, tiles.q, tiles.kv, tiles.kernel)
-    dq_sum = problem.steps.zeros(problem.query.shape, torch.float32) if tiles.kv == WIDE else None
-    of_rows = row_passes.prepare(problem, gradients, mods, work.placement)
+    dq_sum = problem.steps.new(problem.query.shape, torch.float32) if tiles.kv == WIDE else None
+    of_rows = row_passes.prepare(problem, gradients, mods, work.placement, dq_sum)
     grad_out = describe(gradients.grad_out, tiles.q, packed)  # for both passes, since it may take a copy
     if dq_sum is None:
         given = {"grad_out": grad_out, **of_rows, "dq": describe(gradients.dq, NARROW, packed)}
@@ -104,7 +104,6 @@ def _launch_resident(template: Template, problem: Problem, mods: CallMods, tiles
     """A kernel whose blocks draw tiles of queries until none is left."""
     work = scheduling.schedule(problem, mods, tiles.q, tiles.kv, tiles.kernel)
     blocks = smaller(work.items, problem.target.processors * tiles.blocks_a_processor)
-    new_counter = problem.steps.zeros if blocks < work.items else problem.steps.new
     template.launch(
         problem.steps,
         blocks,
@@ -113,7 +112,7 @@ def _launch_resident(template: Template, problem: Problem, mods: CallMods, tiles
         query=describe(problem.query, NARROW, problem.is_packed),
         key=describe(work.key, tiles.kv, problem.is_packed, problem.has_short_blocks),
         value=describe(work.value, tiles.kv, problem.is_packed, problem.has_short_blocks),
-        drawn=new_counter((1,), torch.int32),
+        drawn=problem.steps.counters(are_read=bool(blocks < work.items)),
         **arguments,
         **work.arguments,
         DEPTH=product_depth(problem.key),

@@ -119,11 +119,26 @@ class OwnKeys(NamedTuple):
 
 @gluon.jit
 def hopper_backward(
-    query, key, value, grad_out, row_terms, extremes, dq_sum, dk, dv, sizes, walk, work_list, items, context, MODS
+    query,
+    key,
+    value,
+    grad_out,
+    row_terms,
+    extremes,
+    dq_sum,
+    dk,
+    dv,
+    sizes,
+    walk,
+    work_list,
+    items,
+    window,
+    context,
+    MODS,
 ):
     row_terms, extremes = RowTerms(*row_terms), Extremes(*extremes)
     # `Sizes` is built where it is passed, so that a single reader stays a constant and needs no loop.
-    schedule = Schedule(Walk(*walk), work_list, Items(*items))
+    schedule = Schedule(Walk(*walk), work_list, Items(*items), window)
     if is_given(schedule.items.records):
         if not has_rows(schedule, gl.program_id(0), True):
             return
@@ -180,6 +195,11 @@ def fill_with_terms(ring, step, descriptor, rows, first, terms, term_descriptor,
 
 
 @gluon.jit
+def own_visits(shared, sizes, schedule, item, b, h):
+    return visits_of(schedule, sizes, item, b, h, height_of(shared.k.shape), height_of(shared.q.tiles.shape), True)
+
+
+@gluon.jit
 def producer(shared, query, key, value, grad_out, row_terms, sizes, schedule, context):
     item = locate(schedule, sizes, gl.program_id(0), True)
     first_key = item.row_tile * height_of(key.block_shape)
@@ -191,7 +211,7 @@ def producer(shared, query, key, value, grad_out, row_terms, sizes, schedule, co
     step = 0
     for reader in range(sizes.readers):
         b, h = reader_of(sizes, item, reader)
-        visits, _, count = visits_of(schedule, item, b, h)
+        visits, _, count = own_visits(shared, sizes, schedule, item, b, h)
         q_rows, start = query_rows(sizes, item, b, h), first_row_term(sizes, item, b, h).to(gl.int32)
         for position in range(count):
             first = (entry_at(visits, position) >> 1) * height_of(query.block_shape)
@@ -257,9 +277,9 @@ def tile_less_delta(d_weights, shared, slot, maxima, kept, context):
 
 
 @gluon.jit
-def loop_ends(extremes, sizes, schedule, item, b, h):
+def loop_ends(shared, extremes, sizes, schedule, item, b, h):
     """The `Visits`, the head's maxima, and where the loops for masked, extreme and plain tiles end."""
-    visits, masked, count = visits_of(schedule, item, b, h)
+    visits, masked, count = own_visits(shared, sizes, schedule, item, b, h)
     extreme = has_extremes(extremes, sizes, item, b, h)
     maxima = extremes.maxima + first_row_term(sizes, item, b, h)
     return visits, maxima, gl.where(extreme, 0, masked), gl.where(extreme, count, masked), count
@@ -350,7 +370,7 @@ def consumer(shared, exchange, results, extremes, sizes, schedule, context, MODS
     d_keys, d_values = new_accumulator(width_of(shared.k.shape)), new_accumulator(width_of(shared.v.shape))
     for reader in range(sizes.readers):
         b, h = reader_of(sizes, item, reader)
-        visits, maxima, masked_end, extreme_end, end = loop_ends(extremes, sizes, schedule, item, b, h)
+        visits, maxima, masked_end, extreme_end, end = loop_ends(shared, extremes, sizes, schedule, item, b, h)
         site, q_rows = real_site(site_of(sizes, item, b, h), first_key, context), query_rows(sizes, item, b, h)
         own = OwnKeys(kv, steady_terms(kv, site, context, MODS, True), site, visits)
         state = (step, d_keys, d_values, new_sums(kv, MODS))

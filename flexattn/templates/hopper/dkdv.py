@@ -79,12 +79,12 @@ TILE = GROUP_ROWS
 
 @gluon.jit
 def hopper_dkdv(
-    query, key, value, grad_out, row_terms, extremes, dk, dv, sizes, walk, work_list, items, context,
+    query, key, value, grad_out, row_terms, extremes, dk, dv, sizes, walk, work_list, items, window, context,
     DEPTH: gl.constexpr, MODS,
 ):  # fmt: skip
     row_terms, extremes = RowTerms(*row_terms), Extremes(*extremes)
     # `Sizes` is built where it is passed, as in `hopper_backward`.
-    schedule = Schedule(Walk(*walk), work_list, Items(*items))
+    schedule = Schedule(Walk(*walk), work_list, Items(*items), window)
     if is_given(schedule.items.records):
         if not has_rows(schedule, gl.program_id(0), True):
             return
@@ -162,7 +162,7 @@ def consumer(shared, gradient, extremes, sizes, schedule, context, MODS, DEPTH: 
     result = new_accumulator(width_of(gradient.block_shape))
     for reader in range(sizes.readers):
         b, h = reader_of(sizes, item, reader)
-        visits, maxima, masked_end, extreme_end, end = loop_ends(extremes, sizes, schedule, item, b, h)
+        visits, maxima, masked_end, extreme_end, end = loop_ends(shared, extremes, sizes, schedule, item, b, h)
         site = real_site(site_of(sizes, item, b, h), first_key, context)
         own = OwnKeys(kv, steady_terms(kv, site, context, MODS, True), site, visits)
         state = (step, result, new_sums(kv, MODS))

@@ -70,11 +70,11 @@ class HeldRows(NamedTuple):
 
 @gluon.jit
 def hopper_dq(
-    query, key, value, grad_out, row_terms, extremes, dq, drawn, sizes, walk, work_list, items, context,
+    query, key, value, grad_out, row_terms, extremes, dq, drawn, sizes, walk, work_list, items, window, context,
     DEPTH: gl.constexpr, MODS,
 ):  # fmt: skip
     own, row_terms, extremes = OwnInputs(query, grad_out), RowTerms(*row_terms), Extremes(*extremes)
-    sizes, schedule = Sizes(*sizes), Schedule(Walk(*walk), work_list, Items(*items))
+    sizes, schedule = Sizes(*sizes), Schedule(Walk(*walk), work_list, Items(*items), window)
     shared = new_shared(own, key, value, dq, 1)
     gl.warp_specialize(
         [
@@ -141,7 +141,7 @@ def consumer(shared, row_terms, extremes, dq, sizes, schedule, context, MODS, DE
     while number < item_count(schedule):
         item = locate(schedule, sizes, number, False)
         b, h, row_tile = item.b, item.h, item.row_tile
-        visits, masked_count, count = visits_of(schedule, item, b, h)
+        visits, masked_count, count = visits_of(schedule, sizes, item, b, h, TILE, TILE, False)
         site = site_of(sizes, item, b, h)
         rows = gl.arange(0, TILE, gl.SliceLayout(1, accumulator_layout(TILE)))
         q = down(row_tile * TILE, rows)

@@ -94,11 +94,20 @@ def unless_spare(schedule, number):
 
 @gluon.jit
 def draw(drawn, schedule):
-    """`drawn` counts the items taken beyond each block's first. It starts at 0, or is not read if there are none."""
+    """`drawn` counts the items taken beyond each block's first. It is not read if there are none."""
     number = gl.num_programs(0)
     if number < item_count(schedule):
         number += gl.atomic_add(drawn, 1, sem="relaxed")
     return number
+
+
+@gluon.jit
+def stop_drawing(drawn, schedule):
+    """A second counter has the blocks that are done. The last of them leaves both at 0, as the next launch needs."""
+    if gl.num_programs(0) < item_count(schedule):
+        if gl.atomic_add(drawn + 1, 1, sem="acq_rel") == gl.num_programs(0) - 1:
+            gl.store(drawn, 0)
+            gl.store(drawn + 1, 0)
 
 
 @gluon.jit
@@ -123,6 +132,7 @@ def fill_own(shared, own, rows, row_tile, turn, number):
 
 @gluon.jit
 def producer(shared, own, key, value, drawn, sizes, schedule, context):
+    TILE_Q: gl.constexpr = shared.results.shape[0] * GROUP_ROWS
     TILE_KV: gl.constexpr = height_of(key.block_shape)
     KEYS_LEAD: gl.constexpr = own.grad_out is None  # the forward uses each tile of values one turn after its keys
     # The queries are the likeliest to miss the L2 cache, so they go first wherever their place is free by then.
@@ -133,7 +143,7 @@ def producer(shared, own, key, value, drawn, sizes, schedule, context):
     while number < item_count(schedule):
         item = locate(schedule, sizes, number, False)
         b, h, row_tile = item.b, item.h, item.row_tile
-        visits, _, count = visits_of(schedule, item, b, h)
+        visits, _, count = visits_of(schedule, sizes, item, b, h, TILE_Q, TILE_KV, False)
         q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes.group)
         if OWN_LEAD:
             fill_own(shared, own, q_rows, row_tile, turn, number)
@@ -161,6 +171,7 @@ def producer(shared, own, key, value, drawn, sizes, schedule, context):
         turn += 1
     announce(shared, turn, number)
     mbarrier.arrive(shared.q.full.index(slot_of(shared.q, turn)))
+    stop_drawing(drawn, schedule)
 
 
 @gluon.jit

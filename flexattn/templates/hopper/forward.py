@@ -41,6 +41,7 @@ from flexattn.templates.common.scores import (
     tile_scores,
     tile_terms,
 )
+from flexattn.templates.common.windows import Window, is_outside
 from flexattn.templates.hopper.feeding import (
     OwnInputs,
     announced,
@@ -94,14 +95,14 @@ class Pipeline(NamedTuple):
 
 @gluon.jit
 def hopper_forward(
-    query, key, value, out, stats, drawn, sizes, walk, work_list, items, context,
+    query, key, value, out, stats, drawn, sizes, walk, work_list, items, window, context,
     GROUPS: gl.constexpr, DEPTH: gl.constexpr, MODS,
 ):  # fmt: skip
     # A mod, a look-up of states or dropout wants the registers that a wide tile of scores leaves.
     HAS_MOD: gl.constexpr = MODS[SCORE] is not None or MODS[FETCH] is not None
     FEW_REGISTERS: gl.constexpr = HAS_MOD or has_states(context) or has_dropout(context)
     own, stats = OwnInputs(query), Statistics(*stats)
-    sizes, schedule = Sizes(*sizes), Schedule(Walk(*walk), work_list, Items(*items))
+    sizes, schedule = Sizes(*sizes), Schedule(Walk(*walk), work_list, Items(*items), window)
     shared = new_shared(own, key, value, out, GROUPS, query_stages(GROUPS, key.block_shape, FEW_REGISTERS))
     if GROUPS == 1:
         gl.warp_specialize(
@@ -164,20 +165,25 @@ def open_tile(entry, own, site, context, MODS, TILE_KV: gl.constexpr, MASKED: gl
 
 
 @gluon.jit
-def is_hidden(entry, first_row, site, context, TILE_KV: gl.constexpr):
+def is_hidden(entry, first_row, site, window, context, TILE_KV: gl.constexpr):
     """From a whole group, whose rows are in one block, as are the tile's keys."""
     if has_states(context):
         return pair_states(first_row, (entry >> 1) * TILE_KV, site, context) == 0
+    elif is_given(window):
+        top, left = first_row + site.shift, (entry >> 1) * TILE_KV
+        return (first_row >= site.q_len) | is_outside(
+            Window(*window), top, top + GROUP_ROWS - 1, left, left + TILE_KV - 1
+        )
     else:
         return first_row >= site.q_len
 
 
 @gluon.jit
-def skip_hidden(shared, step, visits, count, first_row, site, context, GROUP: gl.constexpr):
+def skip_hidden(shared, step, visits, count, first_row, site, window, context, GROUP: gl.constexpr):
     """A tall tile straddles blocks, or overhangs far. Returns how many leading entries the group has let pass."""
     TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
     position = 0
-    while (position < count - 1) & is_hidden(entry_at(visits, position), first_row, site, context, TILE_KV):
+    while (position < count - 1) & is_hidden(entry_at(visits, position), first_row, site, window, context, TILE_KV):
         let_pass(shared.k, step + position)
         let_pass(shared.v, step + position)
         named_barrier(shared, "sync", GROUP)
@@ -267,11 +273,11 @@ def consumer(shared, out, stats, sizes, schedule, context, MODS, DEPTH: gl.const
             product = start_product(queries, take(shared.k, step))
         item = locate(schedule, sizes, number, False)
         b, h, row_tile = item.b, item.h, item.row_tile
-        visits, masked_count, count = visits_of(schedule, item, b, h)
+        visits, masked_count, count = visits_of(schedule, sizes, item, b, h, GROUPS * GROUP_ROWS, TILE_KV, False)
         site, q_rows = site_of(sizes, item, b, h), query_rows(sizes, item, b, h)
         first_row, start = (row_tile * GROUPS + GROUP) * GROUP_ROWS, 0
         if GROUPS == 3:
-            start = skip_hidden(shared, step, visits, count, first_row, site, context, GROUP)
+            start = skip_hidden(shared, step, visits, count, first_row, site, schedule.window, context, GROUP)
             product = start_product(queries, take(shared.k, step + start))
         rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, accumulator_layout(TILE_KV)))
         q = down(first_row, rows)
@@ -280,7 +286,7 @@ def consumer(shared, out, stats, sizes, schedule, context, MODS, DEPTH: gl.const
 
         state = first_visit(product, step + start, entry_at(visits, start), shared, own, site, context, MODS)
         start += 1
-        if is_given(schedule.work_list):
+        if is_given(schedule.work_list) or is_given(schedule.window):
             state = visit(state, start, masked_count, visits, queries, shared, own, site, context, MODS, GROUP, True)
         if HELD_LATER:
             queries = hold(queries, shared, turn)

@@ -1,6 +1,14 @@
 """The forward's running softmax, in the layout of a wgmma's result, where four threads share each row."""
 
-from flexattn.templates.common.scores import BASE_2, LOG2E, huge_score, no_scores_yet, raise_maximum, running_weights
+from flexattn.templates.common.scores import (
+    BASE_2,
+    BOUNDED,
+    LOG2E,
+    huge_score,
+    no_scores_yet,
+    raise_maximum,
+    running_weights,
+)
 from flexattn.templates.hopper.ring import GROUP_ROWS, accumulator_layout, left_layout
 from flexattn.triton_private import gl, gluon
 
@@ -108,7 +116,7 @@ def next_weights(scores, running, sums, step, gain, MODS):
     """Returns them, the factor for the earlier ones, `running` and the threads' sums."""
     own, earlier = thread_maxima(scores), running.maximum
     running, rescale = raise_maximum(row_maxima(own, scores), running, gain, MODS)
-    if MODS[BASE_2]:
+    if MODS[BASE_2] and not MODS[BOUNDED]:
         weights = weights_in_base_2(scores, own, earlier, running, rescale, gain)
     else:
         rescale = found_by_now(rescale, step)

@@ -68,10 +68,10 @@ def for_forward(problem: Problem, mods: Simplified) -> Tiles:
     # With narrow heads the exponentials set the pace, and a third group hides more of them. It leaves no registers for
     # a mod, and its tile straddles blocks, so neighbouring rows had better see the same keys, as under a causal mask.
     mask, blocks = mods.masks["kv"], problem.blocks
-    alike = blocks is None or (blocks.is_built and mask.first is None and mask.rest is None)
+    alike = (blocks is None or blocks.is_built) and mask.first is None and mask.rest is None
     bare = mods.score is None and problem.extras.seeds is None and width == 64
     suits = tile == WIDE and alike and bare and not problem.is_packed and problem.tuning.get("BLOCK_M", TALL) >= TALL
-    long = _LONG_MASKED_SEQUENCE if blocks else _LONG_SEQUENCE
+    long = _LONG_MASKED_SEQUENCE if problem.block_size else _LONG_SEQUENCE
     is_tall = suits and ("BLOCK_M" in problem.tuning or problem.query.shape[2] >= long)
     return Tiles(TALL if is_tall else tile, tile, False, width)
 
@@ -124,5 +124,5 @@ def _widest(problem: Problem, *options: str) -> list[int]:
     offsets, is_chosen = problem.offsets, any(name in problem.tuning for name in options)
     if offsets is not None and not is_chosen and problem.key.shape[2] <= _SHORT_SEQUENCE * offsets.sequences:
         return [NARROW, NARROW]
-    sizes = zip(problem.blocks.size if problem.blocks else (WIDE, WIDE), options, strict=True)
+    sizes = zip(problem.block_size or (WIDE, WIDE), options, strict=True)
     return [NARROW if size % WIDE or problem.tuning.get(name, WIDE) < WIDE else WIDE for size, name in sizes]

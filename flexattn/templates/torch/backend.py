@@ -8,7 +8,7 @@ import torch
 from flexattn.compiler import binding, lowering
 from flexattn.compiler.ir import LoweredMods
 from flexattn.runtime import dropout
-from flexattn.sparsity.states import count_blocks, real_keys
+from flexattn.sparsity.states import PARTIAL, count_blocks, real_keys
 from flexattn.templates.problem import SATURATED, Gradients, Problem, Results
 from flexattn.templates.torch.evaluate import Evaluator, Scorer, accumulate
 from flexattn.templates.torch.gathering import paged_sequences
@@ -42,7 +42,9 @@ class _Tiles:
         shifted = {"b": place["b"] + self.problem.sequence, "q": place["q"] + self.problem.shift}
         parameters = {**place, **shifted, "score": product.mul_(self.scale)}
         states = None
-        if masked:
+        if masked and self.problem.window is not None:
+            states = product.new_full((1, 1), PARTIAL, dtype=torch.uint8)
+        elif masked:
             assert band.states is not None and self.problem.blocks is not None
             height, width = self.problem.blocks.size
             states = band.states[place["q"].flatten() // height][:, place["kv"].flatten() // width]

@@ -25,12 +25,14 @@ def paged_sequences(problem: Problem) -> Iterator[tuple[Problem, Span]]:
         span = Span(queries, slice(0, kv_len))
         if all(span.lengths):
             pages = extras.page_table[b, : count_blocks(kv_len, problem.key.shape[2])]
+            blocks = _blocks(problem, b, span.lengths, pages >= 0)
             alone = dataclasses.replace(
                 problem,
                 query=problem.query[0 if problem.offsets else b, None, :, queries],
                 key=_gathered(problem.key, pages, kv_len, extras.k_scale),
                 value=_gathered(problem.value, pages, kv_len, extras.v_scale),
-                blocks=_blocks(problem, b, span.lengths, pages >= 0),
+                blocks=blocks,
+                block_size=blocks and blocks.size,
                 offsets=None,
                 extras=Extras(extras.sink),
                 sequence=b,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from flexattn.compiler.windows import Window
 from flexattn.sparsity.offsets import Span, read_spans, split_states
 from flexattn.sparsity.states import FULL, HIDDEN, count_blocks, demote_short
 from flexattn.templates.problem import Blocks, Problem
@@ -49,14 +50,18 @@ def bands(problem: Problem) -> Iterator[Band]:
     kv_len, blocks = problem.key.shape[2], problem.blocks
     mask_batch, mask_heads = blocks.states.shape[:2] if blocks else (1, 1)
     # Tiles follow the blocks where they can, so that exactly the hidden ones are skipped.
-    height, width = (size if 32 <= size <= 512 else 128 for size in (blocks.size if blocks else (256, 128)))
+    height, width = (size if 32 <= size <= 512 else 128 for size in problem.block_size or (256, 128))
     together = (batch // mask_batch) * (heads // mask_heads)
     longest_run = max(1, TILE_ELEMENTS // (together * min(height, q_len) * width))
     for b, h, top in itertools.product(range(mask_batch), range(mask_heads), range(0, q_len, height)):
         rows = slice(top, min(top + height, q_len))
         states = blocks.states[b, h] if blocks else None
         kinds: list[bool | None] = [False] * count_blocks(kv_len, width)
-        if blocks is not None and states is not None:
+        if problem.window is not None:
+            kinds = _kinds_in_window(
+                problem.window, rows.start + problem.shift, rows.stop + problem.shift, width, kv_len
+            )
+        elif blocks is not None and states is not None:
             touched = states[rows.start // blocks.size[0] : count_blocks(rows.stop, blocks.size[0])]
             if blocks.key_counts is not None:
                 touched = demote_short(touched, blocks.key_counts, blocks.size[1])
@@ -77,6 +82,16 @@ def _tile_kinds(states: torch.Tensor, block_width: int, width: int, kv_len: int)
     for left in range(0, kv_len, width):
         touched = slice(left // block_width, count_blocks(min(left + width, kv_len), block_width))
         kinds.append(None if max(highest[touched]) == HIDDEN else min(lowest[touched]) != FULL)
+    return kinds
+
+
+def _kinds_in_window(window: Window, top: int, end: int, width: int, kv_len: int) -> list[bool | None]:
+    """As `_tile_kinds`, for the queries from `top` to before `end`."""
+    first, last = window.limits
+    kinds: list[bool | None] = []
+    for left in range(0, kv_len, width):
+        least, most = left - (end - 1), min(left + width, kv_len) - 1 - top
+        kinds.append(None if most < first or least > last else least < first or most > last)
     return kinds
 
 

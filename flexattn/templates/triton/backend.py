@@ -58,7 +58,7 @@ def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel) -> tiles.D
         value_width=padded_width(problem.value),
         pair_reads=sum(load.dtype.itemsize for load in loads if load.axes == BOTH),
         reads_by_score=any(load.inputs & COMPUTED for load in loads),
-        block_size=problem.blocks.size if problem.blocks else None,
+        block_size=problem.block_size,
     )
 
 

@@ -73,14 +73,14 @@ def add_diagonals(origin, values, place):
 
 @triton.jit
 def attention_backward_dq(
-    query, key, value, grad_out, row_terms, extremes, dq, sizes, walk, work_list, items, context,
+    query, key, value, grad_out, row_terms, extremes, dq, sizes, walk, work_list, items, window, context,
     TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
 ):  # fmt: skip
     row_terms, extremes, sizes = RowTerms(*row_terms), Extremes(*extremes), Sizes(*sizes)
-    schedule = Schedule(Walk(*walk), work_list, Items(*items))
+    schedule = Schedule(Walk(*walk), work_list, Items(*items), window)
     item = locate(schedule, sizes, tl.program_id(0), False)
     b, h, row_tile = item.b, item.h, item.row_tile
-    visits, masked_count, count = visits_of(schedule, item, b, h)
+    visits, masked_count, count = visits_of(schedule, sizes, item, b, h, TILE_Q, TILE_KV, False)
     extreme = has_extremes(extremes, sizes, item, b, h)
     masked_count = tl.where(extreme, count, masked_count)
     site = site_of(sizes, item, b, h)
@@ -129,12 +129,12 @@ def attention_backward_dq(
 
 @triton.jit
 def attention_backward_dkdv(
-    query, key, value, grad_out, row_terms, extremes, dk, dv, sizes, walk, work_list, items, context,
+    query, key, value, grad_out, row_terms, extremes, dk, dv, sizes, walk, work_list, items, window, context,
     TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
 ):  # fmt: skip
     """Tiles are transposed here, keys down the rows, so that the weights are the left operand of each product."""
     row_terms, extremes, sizes = RowTerms(*row_terms), Extremes(*extremes), Sizes(*sizes)
-    schedule = Schedule(Walk(*walk), work_list, Items(*items))
+    schedule = Schedule(Walk(*walk), work_list, Items(*items), window)
     item = locate(schedule, sizes, tl.program_id(0), True)
     kv_rows, first_key = key_rows(sizes, item, item.h), item.row_tile * TILE_KV
     kv = down(first_key, tl.arange(0, TILE_KV))
@@ -145,7 +145,7 @@ def attention_backward_dkdv(
     d_values = tl.zeros([TILE_KV, value[PADDED_DIM]], tl.float32)
     for reader in range(sizes.readers):
         b, h = reader_of(sizes, item, reader)
-        visits, masked_count, count = visits_of(schedule, item, b, h)
+        visits, masked_count, count = visits_of(schedule, sizes, item, b, h, TILE_KV, TILE_Q, True)
         extreme = has_extremes(extremes, sizes, item, b, h)
         masked_count = tl.where(extreme, count, masked_count)
         site = site_of(sizes, item, b, h)

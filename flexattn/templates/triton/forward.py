@@ -41,14 +41,14 @@ from flexattn.templates.common.scores import (
 
 @triton.jit
 def attention_forward(
-    query, key, value, out, stats, sizes, walk, work_list, items, context,
+    query, key, value, out, stats, sizes, walk, work_list, items, window, context,
     TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
 ):  # fmt: skip
     stats, sizes = Statistics(*stats), Sizes(*sizes)
-    schedule = Schedule(Walk(*walk), work_list, Items(*items))
+    schedule = Schedule(Walk(*walk), work_list, Items(*items), window)
     item = locate(schedule, sizes, tl.program_id(0), False)
     b, h, row_tile = item.b, item.h, item.row_tile
-    visits, masked_count, count = visits_of(schedule, item, b, h)
+    visits, masked_count, count = visits_of(schedule, sizes, item, b, h, TILE_Q, TILE_KV, False)
     site = site_of(sizes, item, b, h)
     q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes.group)
     q = down(row_tile * TILE_Q, tl.arange(0, TILE_Q))
