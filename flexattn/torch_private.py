@@ -228,15 +228,15 @@ def is_being_traced(argument: Any) -> bool:
 
 
 def have_inductor_call(function: Callable[..., Any], op: OpOverload) -> None:
-    """In its generated Python, in place of `op`. The function takes no keywords, and its name stands in Inductor's cache."""
+    """In its generated Python, in place of `op`. It takes no keywords, and its name stands in Inductor's cache."""
     from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
     from torch._inductor.codegen.wrapper import ExternKernelAllocLine
     from torch._inductor.virtualized import V
 
     def write(node: Any, writeline: Any) -> None:
-        wrapper, name = V.graph.wrapper_code, f"flexattn_{function.__name__}"
-        arguments, keywords = node.codegen_args(), node.codegen_kwargs()
-        if V.graph.fx_wrapper or any(word.partition("=")[2] not in ("None", "0.0") for word in keywords):
+        graph, name = V.graph, f"flexattn_{function.__name__}"
+        wrapper, arguments, keywords = graph.wrapper_code, node.codegen_args(), node.codegen_kwargs()
+        if graph.fx_wrapper or any(word.partition("=")[2] not in ("None", "0.0") for word in keywords):
             writeline(ExternKernelAllocLine(wrapper, node))
         else:  # the keywords are the defaults that Inductor has filled in
             wrapper.add_import_once(f"from {function.__module__} import {function.__name__} as {name}")

@@ -42,6 +42,15 @@ def dense(backend):
         run((q_len, kv_len, size), flex_attention, (2, 2, q_len), (2, 1, kv_len), backend, block_mask=mask)
 
 
+def windows(backend):
+    offsets = torch.tensor([90, 2**31 - 1, -(2**31), 100], dtype=torch.int32).cuda()
+    for first, last in ((-70, 0), (100, 2**30), (-500, -200), (5, 3)):
+        masking = {"mask_mod": lambda b, h, q, kv, a=first, z=last: (kv - q >= a) & (kv - q <= z)}
+        run((first, last), flex_attention, (2, 2, 250), (2, 1, 131), backend, **masking, align="bottom_right")
+        given = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets.abs().flip(0)}
+        run((first, last), flex_attention_varlen, (131, 2), (129, 1), backend, **masking, **given)
+
+
 def other_tiles(backend):
     """Those for wide heads, and the tall ones for long sequences of narrow heads."""
     causal = lambda b, h, q, kv: q >= kv
@@ -108,6 +117,6 @@ def regularised(backend):
 if __name__ == "__main__":
     launcher._ASSERTING.clear()
     bounds.refuse_if_certain = torch_private.assert_on_device = lambda *_: None
-    groups = (dense, other_tiles, pair_biases, packed, mapped, few_queries, paged, regularised)
+    groups = (dense, windows, other_tiles, pair_biases, packed, mapped, few_queries, paged, regularised)
     for backend, cases in itertools.product(("HOPPER", "TRITON"), groups):
         cases(backend)

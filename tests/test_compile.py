@@ -19,7 +19,7 @@ from flexattn import (
     reference,
 )
 from flexattn.runtime import execution
-from tests.judge import TOLERANCE, assert_near, causal, check, counted, on
+from tests.judge import TOLERANCE, assert_near, causal, check, counted, listed_causal, on
 from tests.packed import check_packed, make_batch
 
 
@@ -29,7 +29,7 @@ def relative(table):
 
 @pytest.mark.parametrize("source", ["passed", "inside", "mask_mod", "lists", "pytorch"])
 def test_masks_under_inductor(target, source):
-    table, mask = target.learnable(2, 300), target.mask(causal, 150)
+    table, mask = target.learnable(2, 300), target.mask(listed_causal, 150)
     lists = mask.to_torch()
 
     @torch.compile(fullgraph=True)
@@ -139,7 +139,9 @@ def test_dynamic_shapes_compile_once(target, inside):
     attention, counter = counted(flex_attention, target, dynamic=True)
     for batch, q_len, kv_len in [(7, 270, 520), (5, 300, 410), (6, 513, 700)]:
         mask = (
-            {"mask_mod": causal} if inside else {"block_mask": target.mask(causal, q_len, kv_len, align="bottom_right")}
+            {"mask_mod": causal}
+            if inside
+            else {"block_mask": target.mask(listed_causal, q_len, kv_len, align="bottom_right")}
         )
         qkv = target.qkv(batch, 4, q_len, kv_len, kv_heads=2)
         check(qkv, score_mod, **mask, align="bottom_right", enable_gqa=True, learnable=[table], attention=attention)
@@ -232,6 +234,14 @@ def test_export_with_a_mask_as_input(target):
     layer, qkv = Layer().to(target.device), [tensor.detach() for tensor in target.qkv(1, 2, 200)]
     module = reloaded(torch.export.export(layer, (*qkv, mask(128))))
     torch.testing.assert_close(module(*qkv, mask(30)), layer(*qkv, mask(30)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.hopper])])
+def test_inductor_runs_an_operators_plan_without_the_dispatcher(device):
+    attention = torch.compile(flex_attention, fullgraph=True)
+    _, sources = run_and_get_code(lambda: check(on(device).qkv(1, 2, 150), mask_mod=causal, attention=attention))
+    for name in ("run_attention", "run_attention_backward"):
+        assert any(f"= flexattn_{name}(" in source for source in sources)
 
 
 @pytest.mark.gpu

@@ -160,7 +160,8 @@ def test_mask_mod_is_built_once_unless_it_reads_a_tensor(backend, monkeypatch):
     classification._slot.cache_clear()
     qkv, limit = backend.qkv(1, 1, 140), backend.tensor(0)
     for window, align, builds in ((5, None, 1), (5, None, 1), (135, None, 2), (5, None, 2), (5, "bottom_right", 3)):
-        check(qkv, mask_mod=masks.sliding_window(window), align=align)
+        check(qkv, mask_mod=or_masks(masks.sliding_window(window), lambda b, h, q, kv: kv == 0), align=align)
+        check(qkv, mask_mod=masks.sliding_window(window), align=align)  # which needs no blocks
         assert len(built) == builds
     for value in (3, 139):
         limit.data.fill_(value)  # which no version counter sees
@@ -168,7 +169,7 @@ def test_mask_mod_is_built_once_unless_it_reads_a_tensor(backend, monkeypatch):
 
 
 def test_a_mask_kept_from_inference_mode_serves_training():
-    qkv, mask_mod = on("cpu").qkv(1, 1, 141), masks.sliding_window(9)
+    qkv, mask_mod = on("cpu").qkv(1, 1, 141), or_masks(masks.sliding_window(9), lambda b, h, q, kv: kv == 0)
     with torch.inference_mode():
         flex_attention(*qkv, mask_mod=mask_mod)
     check(qkv, mask_mod=mask_mod)

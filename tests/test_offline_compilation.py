@@ -30,7 +30,7 @@ from flexattn import (
 from flexattn.runtime.environment import environment_of
 from flexattn.templates import checksums
 from tests import offline, test_operators, wrong_values
-from tests.judge import Backend, causal
+from tests.judge import Backend, causal, listed_causal
 
 pytestmark = pytest.mark.offline
 
@@ -44,7 +44,7 @@ def plain(q, k, v):
 def demanding(q, k, v):
     """A read and a gradient for each pair, and blocks that the tiles straddle."""
     bias, slope = torch.zeros(4, 512, 512, requires_grad=True), torch.ones(4, 512, requires_grad=True)
-    mask = create_block_mask(causal, None, None, 512, 512, "cpu", 48)
+    mask = create_block_mask(listed_causal, None, None, 512, 512, "cpu", 48)
     score_mod = lambda s, b, h, q, kv: s.tanh() * slope[h, q] + bias[h, q, kv]
     return flex_attention(q, k, v, score_mod, mask, enable_gqa=True)
 
@@ -259,7 +259,10 @@ def nodes_for_inductor(attention):
 @pytest.mark.parametrize("by_score", [False, True])
 def test_inductor_takes_no_input_to_be_written(by_score):
     """It would copy the input, and give up CUDA graphs."""
-    table, mask = torch.zeros(4, 512, requires_grad=True), create_block_mask(causal, None, None, 512, 512, "cpu", 48)
+    table, mask = (
+        torch.zeros(4, 512, requires_grad=True),
+        create_block_mask(listed_causal, None, None, 512, 512, "cpu", 48),
+    )
     score_mod = lambda s, b, h, q, kv: s + table[h, s.long() if by_score else q - kv] * table[h, kv]
     masking = {"block_mask": mask} if by_score else {"mask_mod": masks.documents(torch.arange(512) // 100)}
     nodes = nodes_for_inductor(lambda q, k, v: flex_attention(q, k, v, score_mod, enable_gqa=True, **masking))
@@ -279,7 +282,7 @@ def test_inductor_takes_no_offsets_or_map_to_be_written(kind):
         if kind == "mapped":
             return flex_attention(*qkv, block_mask=built[1], enable_gqa=True)
         qkv = [tensor.transpose(1, 2).flatten(0, 1) for tensor in qkv]
-        built_here = flex_attention_varlen(*qkv, cu, cu, mask_mod=causal, enable_gqa=True)
+        built_here = flex_attention_varlen(*qkv, cu, cu, mask_mod=listed_causal, enable_gqa=True)
         return built_here + flex_attention_varlen(*qkv, cu, cu, block_mask=built[0], enable_gqa=True)
 
     nodes = nodes_for_inductor(attention)

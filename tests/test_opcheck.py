@@ -5,6 +5,7 @@ import torch
 
 from flexattn import attention_weights, flex_attention, flex_attention_paged, flex_attention_varlen, masks, mods
 from flexattn.torch_private import TorchDispatchMode
+from tests.judge import listed_causal
 
 
 class Calls(TorchDispatchMode):
@@ -29,7 +30,7 @@ def dense(target):
 
 def packed(target):
     offsets, qkv = target.tensor(torch.tensor([0, 30, 70])), [x[0].transpose(0, 1) for x in target.qkv(1, 2, 70)]
-    flex_attention_varlen(*qkv, offsets, offsets, mask_mod=masks.causal, deterministic=True).sum().backward()
+    flex_attention_varlen(*qkv, offsets, offsets, mask_mod=listed_causal, deterministic=True).sum().backward()
     return {"attention", "attention_backward", "classify_blocks"}
 
 

@@ -131,13 +131,11 @@ def test_what_a_repeated_call_costs():
         mask = flexattn.create_block_mask(masks.causal, None, None, 256, 256, "cpu")
         with torch.no_grad():
             calls, *rest = cost(lambda: flexattn.flex_attention(q, k, v, block_mask=mask))
-        assert rest == [["hopper_forward"], 5] and calls <= 70, calls
-        calls, *rest = cost(
-            lambda: torch.autograd.grad(flexattn.flex_attention(q, k, v, block_mask=mask), (q, k, v), grad)
-        )
-        assert rest == [["hopper_forward", "prepare_backward", "hopper_backward", "finish_dq"], 13] and calls <= 98, (
-            calls
-        )
+        assert rest == [["hopper_forward"], 4] and calls <= 45, calls
+        attend = lambda: flexattn.flex_attention(q, k, v, block_mask=mask)
+        calls, *rest = cost(lambda: torch.autograd.grad(attend(), (q, k, v), grad))
+        assert rest == [["hopper_forward", "prepare_backward", "hopper_backward", "finish_dq"], 12]
+        assert calls <= 70, calls
 
 
 @pytest.mark.parametrize("inference", [False, True])

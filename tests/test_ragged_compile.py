@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from flexattn import BlockMask, create_varlen_block_mask, flex_attention, flex_attention_varlen, reference
-from tests.judge import TOLERANCE, assert_near, captured, causal, check, counted, on
+from tests.judge import TOLERANCE, assert_near, captured, causal, check, counted, listed_causal, on
 from tests.packed import check_packed, judge_packed, make_batch
 from tests.test_compile import reloaded
 
@@ -27,7 +27,11 @@ def test_new_offsets_compile_once(target, source):
     table = target.learnable(2, 320)
     for lengths, padding in STEPS:
         batch = make_batch(target, lengths, padding=padding)
-        mask = {"mask_mod": causal} if source == "inside" else {"block_mask": batch.mask(causal, align="bottom_right")}
+        mask = (
+            {"mask_mod": listed_causal}
+            if source == "inside"
+            else {"block_mask": batch.mask(causal, align="bottom_right")}
+        )
         score_mod = packed_bias(table, batch.offsets["cu_seqlens_k_padded"])
         check_packed(batch, [table], attention, score_mod=score_mod, align="bottom_right", **mask)
     assert counter.frame_count == 1

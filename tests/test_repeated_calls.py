@@ -16,7 +16,7 @@ from flexattn.runtime import plans
 from flexattn.runtime.script import Script
 from flexattn.sparsity import work_lists
 from flexattn.tracing.recorder import Recorder
-from tests.judge import assert_near, causal, check, on
+from tests.judge import assert_near, causal, check, listed_causal, on
 from tests.packed import check_packed, make_batch
 from tests.test_mask_analysis import brute_force
 
@@ -41,10 +41,10 @@ def checked_work(action):
 
 
 def test_a_later_call_only_repeats_the_launches(backend):
-    table, mask = backend.learnable(1, 9), backend.mask(masks.sliding_window(20), 40)
+    table, mask = backend.learnable(1, 9), backend.mask(listed_causal, 40)
     work = check_repeatedly(lambda: backend.qkv(1, 1, 40), mods.relative_bias(table), mask, learnable=[table])
     assert work == (False, False)
-    table, mask = backend.learnable(1, 9), backend.mask(masks.sliding_window(20), 40)
+    table, mask = backend.learnable(1, 9), backend.mask(listed_causal, 40)
     for _ in range(2):  # a new mask has its work lists made, and then read
         check(backend.qkv(1, 1, 40), mods.relative_bias(table), mask, learnable=[table])
 
@@ -72,9 +72,9 @@ def test_a_mask_that_is_built_again_reads_new_tensors_numbers_and_sizes(backend)
 def test_a_packed_mask_that_is_built_again_reads_new_offsets(backend):
     for lengths in ([9, 31], [40, 0], [17, 23]):
         batch = make_batch(backend, lengths, heads=(1, 1))
-        work = checked_work(lambda batch=batch: batch.mask(causal, BLOCK_SIZE=16))
+        work = checked_work(lambda batch=batch: batch.mask(listed_causal, BLOCK_SIZE=16))
     assert work == (False, False)
-    check_packed(batch, block_mask=batch.mask(causal, BLOCK_SIZE=16))
+    check_packed(batch, block_mask=batch.mask(listed_causal, BLOCK_SIZE=16))
 
 
 def test_a_mask_that_computes_on_its_own_is_always_traced():
@@ -106,7 +106,7 @@ def test_launches_are_not_repeated_for_other_layouts_or_numbers(backend):
 @pytest.mark.gpu
 def test_repeated_calls_on_other_streams_and_in_graphs(name):
     gpu = on("cuda")
-    mask, stream = gpu.mask(causal, 300), torch.cuda.Stream()
+    mask, stream = gpu.mask(listed_causal, 300), torch.cuda.Stream()
     assert check_repeatedly(lambda: gpu.qkv(1, 2, 300), block_mask=mask) == (False, False)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -124,7 +124,7 @@ def test_repeated_calls_on_other_streams_and_in_graphs(name):
 @pytest.mark.hopper
 def test_repeated_calls_through_the_launcher_of_later_tritons(monkeypatch):
     gpu = on("cuda")
-    mask = gpu.mask(causal, 300)
+    mask = gpu.mask(listed_causal, 300)
     check(gpu.qkv(1, 2, 300), block_mask=mask)  # compiles under the true version
     monkeypatch.setattr("triton.__version__", "3.8.0")
     plans.plans_for.cache_clear()

@@ -11,7 +11,7 @@ import torch
 
 from flexattn import BlockMask, flex_attention, masks, mods
 from tests.conftest import BACKENDS
-from tests.judge import causal, check
+from tests.judge import causal, check, listed_causal
 from tests.packed import check_packed, make_batch
 from tests.wrong_values import CASES, spoil
 
@@ -49,14 +49,14 @@ def test_a_mistake_trips_an_assertion_without_a_wait(arguments):
         command, cwd=Path(__file__).parents[1], env=os.environ | environment, capture_output=True, text=True
     )
     assert "right values pass" in run.stdout, run.stderr[-3000:]
-    assert run.returncode and re.search(f"flexattn: .*({CASES[arguments[1]][1]})", run.stdout + run.stderr), run.stderr[
-        -3000:
-    ]
+    said = re.search(f"flexattn: .*({CASES[arguments[1]][1]})", run.stdout + run.stderr)
+    assert run.returncode and said, run.stderr[-3000:]
 
 
 @pytest.mark.parametrize("masking", ["none", "mask_mod", "built"])
 def test_too_few_slopes_raise_on_the_host(backend, masking):
-    keywords = {"mask_mod": {"mask_mod": causal}, "built": {"block_mask": backend.mask(causal, 48)}}.get(masking, {})
+    built = {"block_mask": backend.mask(listed_causal, 48)}
+    keywords = {"none": {}, "mask_mod": {"mask_mod": causal}, "built": built}[masking]
     with pytest.raises(IndexError, match=r"index [23] in dimension 0 of a tensor of shape \(2,\)"):
         flex_attention(*backend.qkv(1, 4, 48), mods.alibi(backend.tensor([0.5, 0.25])), **keywords)
 

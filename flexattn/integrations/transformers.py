@@ -57,6 +57,8 @@ def _build_mask(
         return attention_mask
     if allow_is_bidirectional_skip and attention_mask is None and local_size is None:
         return None
+    if attention_mask is not None and _pads_no_key(attention_mask, kv_offset, kv_length):
+        attention_mask = None
     is_one_token = q_length == 1 and isinstance(q_offset, int) and isinstance(kv_offset, int)
     if allow_is_causal_skip and attention_mask is None and local_size is None and is_one_token:
         if kv_offset + kv_length == q_offset + 1:  # it sees every key
@@ -73,6 +75,13 @@ def _build_mask(
     mask: Any = model.build((batch_size, q_length, kv_length), device, in_model)
     mask._of_model = model
     return mask
+
+
+def _pads_no_key(attention_mask: Tensor, first: int | Tensor, count: int) -> bool:
+    """It waits for the device, as transformers does for SDPA. Without padding, most masks are windows or none."""
+    if cannot_look() or not isinstance(first, int) or first + count > attention_mask.shape[1]:
+        return False
+    return not attention_mask.is_meta and bool(attention_mask.all())
 
 
 def _real_keys(attention_mask: Tensor, batch: int, first: int | Tensor, count: int) -> Tensor:

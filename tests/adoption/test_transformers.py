@@ -131,6 +131,14 @@ def test_lengths_in_place_of_offsets_are_refused():
         small("llama", "cpu")[0](batch("cpu")["input_ids"][:1], cu_seq_lens_q=lengths, cu_seq_lens_k=lengths)
 
 
+def test_a_mask_of_ones_costs_nothing():
+    build = transformers.AttentionMaskInterface()["flexattn"]
+    ones, step = torch.ones(2, 9, dtype=torch.bool), {"q_offset": 8, "allow_is_causal_skip": True}
+    assert build(2, 1, 9, attention_mask=ones, **step) is None
+    assert build(2, 9, 9, attention_mask=ones)._of_model.real is None
+    assert build(2, 1, 12, attention_mask=ones, **step)._of_model.real.sum() == 18  # a static cache's spare keys
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_greedy_generation(models, device, cache):
     inputs = batch(device, "left", length=7)  # the window fills up on the way

@@ -58,9 +58,7 @@ def bands(problem: Problem) -> Iterator[Band]:
         states = blocks.states[b, h] if blocks else None
         kinds: list[bool | None] = [False] * count_blocks(kv_len, width)
         if problem.window is not None:
-            kinds = _kinds_in_window(
-                problem.window, rows.start + problem.shift, rows.stop + problem.shift, width, kv_len
-            )
+            kinds = _kinds_in_window(problem, problem.window, rows, height, width)
         elif blocks is not None and states is not None:
             touched = states[rows.start // blocks.size[0] : count_blocks(rows.stop, blocks.size[0])]
             if blocks.key_counts is not None:
@@ -85,13 +83,15 @@ def _tile_kinds(states: torch.Tensor, block_width: int, width: int, kv_len: int)
     return kinds
 
 
-def _kinds_in_window(window: Window, top: int, end: int, width: int, kv_len: int) -> list[bool | None]:
-    """As `_tile_kinds`, for the queries from `top` to before `end`."""
-    first, last = window.limits
+def _kinds_in_window(problem: Problem, window: Window, rows: slice, height: int, width: int) -> list[bool | None]:
+    """As `_tile_kinds`. A tile that overhangs is masked here too, so that both ways round alike."""
+    (first, last), kv_len = window.limits, problem.key.shape[2]
+    top, bottom = rows.start + problem.shift, rows.stop - 1 + problem.shift
     kinds: list[bool | None] = []
     for left in range(0, kv_len, width):
-        least, most = left - (end - 1), min(left + width, kv_len) - 1 - top
-        kinds.append(None if most < first or least > last else least < first or most > last)
+        least, most = left - bottom, min(left + width, kv_len) - 1 - top
+        overhangs = left + width > kv_len or rows.stop - rows.start < height
+        kinds.append(None if most < first or least > last else least < first or most > last or overhangs)
     return kinds
 
 
