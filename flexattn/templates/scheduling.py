@@ -170,8 +170,8 @@ def _packed_work(problem: Problem, tiling: _Tiling, placement: Placement) -> dic
         room = most_blocks(problem.offsets.sequences, lengths, tiles) + row_tiles
         counts, entries = _list_tiles(problem.steps, problem.blocks, tiling, placement, row_tiles, room)
         work_list = (counts, entries, _broadcast_strides(counts)[1], _broadcast_strides(entries)[1])
-    sizes = (heads, *_cache_room(problem, key_rows, _L2_BUDGET), int(problem.bottom_right))
-    sizes += (int(_last_rows_first(problem.window, key_rows)),)
+    last_rows_first = _last_rows_first(problem.window, key_rows)
+    sizes = (heads, *_cache_room(problem, key_rows, _L2_BUDGET), int(problem.bottom_right), int(last_rows_first))
     items = packing.list_items(problem.steps, placement, work_list, row_tiles, sizes, tiles, key_rows)
     return {"walk": (row_tiles, 0, heads), "work_list": work_list, "items": items}
 

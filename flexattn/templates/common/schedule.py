@@ -175,9 +175,9 @@ def visits_of(schedule, sizes, item, b, h, HEIGHT: tl.constexpr, WIDTH: tl.const
         last_tile, count, masked_count, turn = tiles_in_window(window, item.row_tile, site, HEIGHT, WIDTH, KEY_ROWS)
         return Visits(0, last_tile, (turn, count)), masked_count, count
     elif is_given(item.record) and is_given(schedule.work_list):
-        work_list = PackedWorkList(*schedule.work_list)
-        counts = work_list.counts + (h * work_list.counts_stride + 2 * recorded(item.record, VISITS))
-        entries = work_list.entries + (h.to(tl.int64) * work_list.entries_stride + tl.load(item.record + VISITS + 1))
+        packed = PackedWorkList(*schedule.work_list)
+        counts = packed.counts + (h * packed.counts_stride + 2 * recorded(item.record, VISITS))
+        entries = packed.entries + (h.to(tl.int64) * packed.entries_stride + tl.load(item.record + VISITS + 1))
         return Visits(entries, 0), tl.load(counts), tl.load(counts + 1)
     elif is_given(item.record):
         count = recorded(item.record, VISITS + 1)

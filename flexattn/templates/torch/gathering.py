@@ -32,7 +32,7 @@ def paged_sequences(problem: Problem) -> Iterator[tuple[Problem, Span]]:
                 key=_gathered(problem.key, pages, kv_len, extras.k_scale),
                 value=_gathered(problem.value, pages, kv_len, extras.v_scale),
                 blocks=blocks,
-                block_size=blocks and blocks.size,
+                block_size=None if blocks is None else blocks.size,
                 offsets=None,
                 extras=Extras(extras.sink),
                 sequence=b,
