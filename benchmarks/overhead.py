@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+import flexattn
 from benchmarks.cases import Case, causal
 from benchmarks.harness import (
     Attention,
@@ -29,10 +30,12 @@ CACHES = ("FLEXATTN_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
 def contenders(device: str) -> dict[str, Attention]:
-    attentions = {name: make_attention(name, SMALL, device) for name in ("flexattn", "PyTorch")}
+    mask = flexattn.create_block_mask(causal, None, None, SMALL.shape[2], SMALL.shape[2], device)
+    attentions = {"flexattn": functools.partial(flexattn.flex_attention, block_mask=mask)}
+    attentions["PyTorch"] = make_attention("PyTorch", SMALL, device)
     # With its own choice of backend: entering `sdpa_kernel` at each call would count as SDPA's time.
     attentions["SDPA"] = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
-    attentions["flexattn, compiled"] = torch.compile(attentions["flexattn"], fullgraph=True)
+    attentions["flexattn, compiled"] = torch.compile(lambda *qkv: attentions["flexattn"](*qkv), fullgraph=True)
     attentions["SDPA, compiled"] = torch.compile(lambda *qkv: attentions["SDPA"](*qkv), fullgraph=True)
     return attentions
 

@@ -227,20 +227,27 @@ def is_being_traced(argument: Any) -> bool:
     return isinstance(argument, FunctionalTensor)
 
 
-def have_inductor_call(function: Callable[..., Any], op: OpOverload) -> None:
-    """In its generated Python, in place of `op`. It takes no keywords, and its name stands in Inductor's cache."""
+def have_inductor_call(op: OpOverload, function: Callable[..., Any], for_first: Callable[..., Any] | None) -> None:
+    """In its generated Python, in place of `op`. Neither takes keywords, and their names stand in Inductor's cache.
+
+    `for_first` serves where only the first result is used. A lone result's memory goes to no other buffer afterwards.
+    """
     from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
     from torch._inductor.codegen.wrapper import ExternKernelAllocLine
     from torch._inductor.virtualized import V
 
     def write(node: Any, writeline: Any) -> None:
-        graph, name = V.graph, f"flexattn_{function.__name__}"
+        graph, results = V.graph, [result.get_name() for result in node.outputs]
         wrapper, arguments, keywords = graph.wrapper_code, node.codegen_args(), node.codegen_kwargs()
         if graph.fx_wrapper or any(word.partition("=")[2] not in ("None", "0.0") for word in keywords):
             writeline(ExternKernelAllocLine(wrapper, node))
         else:  # the keywords are the defaults that Inductor has filled in
-            wrapper.add_import_once(f"from {function.__module__} import {function.__name__} as {name}")
+            called = for_first if for_first and all(name in graph.removed_buffers for name in results[1:]) else function
+            name = f"flexattn_{called.__name__}"
+            wrapper.add_import_once(f"from {called.__module__} import {called.__name__} as {name}")
             writeline(f"{node.get_name()} = {name}({', '.join(arguments)})")
+        if len(results) == 1:
+            graph.never_reuse_buffers.update([node.get_name(), *results])
 
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=write)
 

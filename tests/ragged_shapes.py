@@ -18,7 +18,7 @@ from flexattn import (
     torch_private,
 )
 from flexattn.compiler import bounds
-from flexattn.runtime import launcher
+from flexattn.runtime import launcher, script
 
 
 def run(label, attention, q_shape, kv_shape, backend, dims=(80, 40), **keywords):
@@ -116,6 +116,7 @@ def regularised(backend):
 
 if __name__ == "__main__":
     launcher._ASSERTING.clear()
+    script.Script._with_one_scratch = lambda self, lines, last: lines  # so that each buffer has bounds of its own
     bounds.refuse_if_certain = torch_private.assert_on_device = lambda *_: None
     groups = (dense, windows, other_tiles, pair_biases, packed, mapped, few_queries, paged, regularised)
     for backend, cases in itertools.product(("HOPPER", "TRITON"), groups):

@@ -230,3 +230,11 @@ def test_explain_shows_each_stage(backend):
     ):
         assert part in text
     assert len(report.joint_graph.graph.nodes) > len(report.forward_graph.graph.nodes)
+
+
+@pytest.mark.parametrize("q_len", [1, 70])
+def test_the_output_is_the_same_without_its_statistics(backend, q_len):
+    with torch.no_grad():
+        for kv_len in (700, 900):
+            qkv = backend.qkv(2, 2, q_len, kv_len)
+            assert torch.equal(flex_attention(*qkv), flex_attention(*qkv, return_lse=True)[0])

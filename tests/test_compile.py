@@ -242,6 +242,30 @@ def test_inductor_runs_an_operators_plan_without_the_dispatcher(device):
     _, sources = run_and_get_code(lambda: check(on(device).qkv(1, 2, 150), mask_mod=causal, attention=attention))
     for name in ("run_attention", "run_attention_backward"):
         assert any(f"= flexattn_{name}(" in source for source in sources)
+    qkv, layer = on(device).qkv(1, 2, 150), functools.partial(flex_attention, mask_mod=causal)
+    with torch.no_grad():
+        out, (source,) = run_and_get_code(torch.compile(lambda: layer(*qkv), fullgraph=True))
+        assert "= flexattn_run_attention_for_output(" in source and torch.equal(out, layer(*qkv, return_lse=True)[0])
+
+
+def test_layers_with_two_masks_that_the_graph_builds(target):
+    """The second mask's states could take the memory of the first's, whose work lists the layers share."""
+
+    def layers(q, k, v, attend=flex_attention):
+        for ids in (documents, documents.flip(0) // 2):
+            mask = create_block_mask(lambda b, h, q, kv, ids=ids: ids[q] == ids[kv], None, None, 600, 600, q.device)
+            for _ in range(2):
+                q = q + attend(q, k, v, block_mask=mask)
+        return q
+
+    compiled = torch.compile(layers, fullgraph=True)
+    for size in (130, 290):
+        documents, qkv = target.tensor(torch.arange(600) // size), target.qkv(1, 2, 600)
+        exact, grad = [tensor.detach().double().requires_grad_() for tensor in qkv], torch.randn_like(qkv[0])
+        out, want = compiled(*qkv), layers(*exact, reference.flex_attention)
+        gradients = zip(torch.autograd.grad(out, qkv, grad), torch.autograd.grad(want, exact, grad), strict=True)
+        for name, (got, true) in zip(("out", "dq", "dk", "dv"), [(out, want), *gradients], strict=True):
+            assert_near(got, true, 4 * TOLERANCE[out.dtype], 0, name)  # each of four layers adds its error
 
 
 @pytest.mark.gpu

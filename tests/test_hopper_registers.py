@@ -14,9 +14,11 @@ pytestmark = pytest.mark.offline
 CASES = {name: case for name, case in make_cases("cpu").items() if name != "causal-2k"}
 CASES |= {name: case for name, case in make_further_cases("cpu").items() if case.shape[3] > 128}
 
-#: Loads and stores of local memory in the backward's inner loops, by Triton's version, where there are any
+#: Loads and stores of local memory in a kernel's loops over masked tiles, by Triton's version, where there are any.
+#: The loops over plain tiles, which take nearly all the time, have none.
 KNOWN_SPILLS = {
-    "3.9": {"docs-32k": 4, "softcap-8k": 4},
+    "3.6": {("softcap-8k", "backward"): 5},
+    "3.9": {("softcap-8k", "backward"): 1, ("d256", "forward"): 2},
 }
 
 #: The same in the loops that only heads with extreme scores take
@@ -32,7 +34,7 @@ def test_inner_loops_gain_no_spills(case_name):
         offline.forward_and_backward(attention, torch.bfloat16, case.shape[3], case.value_dim, length, heads=(16, 16))
     kernels = [kernel for kernel in kernels if "hopper" in kernel.name]
     assert len(kernels) == (3 if case.shape[3] > 128 else 2)
-    known = KNOWN_SPILLS.get(".".join(triton.__version__.split(".")[:2]), {}).get(case_name, 0)
+    known = KNOWN_SPILLS.get(".".join(triton.__version__.split(".")[:2]), {})
     for kernel in kernels:
         spills = sass.spills_in_inner_loops(sass.disassemble(kernel))
         assert len(spills) >= 2, "there is a loop for each consumer group, or for masked and unmasked tiles"
@@ -40,7 +42,8 @@ def test_inner_loops_gain_no_spills(case_name):
         if kernel.name.endswith(("backward", "dkdv")) and "softcap" not in case_name:
             assert len(spills) % 3 == 0 and sum(spills[1::3]) <= EXTREME_SPILLS, kernel.name
             del spills[1::3]
-        assert sum(spills) <= (known if kernel.name.endswith("backward") else 0), kernel.name
+        assert len(spills) % 2 == 0 and not any(spills[1::2]), kernel.name
+        assert sum(spills) <= known.get((case_name, kernel.name.rpartition("_")[2]), 0), kernel.name
         assert not offline.serialises_wgmma(kernel), kernel.name
 
 

@@ -256,6 +256,24 @@ def nodes_for_inductor(attention):
     return graphs[0].graph.nodes
 
 
+def test_the_layers_of_a_graph_share_a_masks_work_lists():
+    def list_launches(layers, documents):
+        def attention(q, k, v):
+            for ids in documents:
+                mask = create_block_mask(masks.documents(ids), 2, None, 512, 512, "cpu")
+                for _ in range(layers):
+                    q = flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
+            return q
+
+        torch.compiler.reset()
+        launches = [node.kwargs["kernel_idx"] for node in nodes_for_inductor(attention) if "kernel_idx" in node.kwargs]
+        kernels = map(kernel_side_table.get_kernel, launches)
+        return sum((k.fn if isinstance(k, Autotuner) else k).__name__ == "flexattn_list_tiles" for k in kernels)
+
+    documents = [torch.arange(512) // 100, torch.arange(512) // 30]
+    assert 0 < 2 * list_launches(1, documents[:1]) == list_launches(3, documents)
+
+
 @pytest.mark.parametrize("by_score", [False, True])
 def test_inductor_takes_no_input_to_be_written(by_score):
     """It would copy the input, and give up CUDA graphs."""

@@ -15,6 +15,7 @@ import flexattn
 from flexattn import masks
 from flexattn.api import preparation
 from flexattn.runtime import execution, launches, plans
+from flexattn.runtime.buffers import Buffer, Descriptor
 from flexattn.runtime.environment import environment_of
 from flexattn.runtime.script import Script
 from flexattn.runtime.symbols import larger
@@ -105,37 +106,68 @@ def python_calls(action):
     return [place for place in called if place.startswith((flexattn.__path__[0], "<flexattn"))]
 
 
-def test_what_a_repeated_call_costs():
-    q, k, v, grad = (torch.empty(1, 2, 256, 128, dtype=torch.bfloat16, requires_grad=True) for _ in range(4))
-    launched, allocated = [], []
+@contextlib.contextmanager
+def launching_by_address(backend):
+    """As on NVIDIA's cards. Yields the allocations, and the launches: a name, and each buffer's address and size."""
+    allocated, launched = [], []
 
     def allocate(shape, strides, dtype):
-        allocated.append(shape)
-        return torch.empty_strided(shape, strides, dtype=dtype)
+        allocated.append(torch.empty_strided(shape, strides, dtype=dtype))
+        return allocated[-1]
+
+    def spell(launch, script):
+        given = [argument.base if isinstance(argument, Descriptor) else argument for argument in launch.arguments]
+        spans = [f"({x.address}, {script.spell(x.numel() * x.element_size())})" for x in given if isinstance(x, Buffer)]
+        name = launch.kernel.__name__.removeprefix("flexattn_")
+        return f"{script.spell(launched.append)}(({name!r}, [{', '.join(spans)}]))"
+
+    with (
+        offline.pretending("sm90", backend),
+        mock.patch.object(launches, "spell", spell),
+        mock.patch("flexattn.torch_private.allocator", lambda device: allocate),
+    ):
+        yield allocated, launched
+
+
+def test_what_a_repeated_call_costs():
+    q, k, v, grad = (torch.empty(1, 2, 256, 128, dtype=torch.bfloat16, requires_grad=True) for _ in range(4))
 
     def cost(action):
         action()
         del launched[:], allocated[:]
-        return (
-            len(python_calls(action)),
-            [kernel.__name__.removeprefix("flexattn_") for kernel in launched],
-            len(allocated),
-        )
+        return len(python_calls(action)), [name for name, _ in launched], len(allocated)
 
-    with (
-        offline.pretending("sm90", "HOPPER"),
-        mock.patch.object(launches, "run", lambda kernel, *_: launched.append(kernel)),
-        mock.patch("flexattn.triton_private.TensorDescriptor", lambda *_: None),
-        mock.patch("flexattn.torch_private.allocator", lambda device: allocate),
-    ):
+    with launching_by_address("HOPPER") as (allocated, launched):
         mask = flexattn.create_block_mask(masks.causal, None, None, 256, 256, "cpu")
-        with torch.no_grad():
-            calls, *rest = cost(lambda: flexattn.flex_attention(q, k, v, block_mask=mask))
-        assert rest == [["hopper_forward"], 4] and calls <= 45, calls
         attend = lambda: flexattn.flex_attention(q, k, v, block_mask=mask)
+        with torch.no_grad():
+            calls, *rest = cost(attend)
+        assert rest == [["hopper_forward"], 2] and calls <= 45, calls
         calls, *rest = cost(lambda: torch.autograd.grad(attend(), (q, k, v), grad))
-        assert rest == [["hopper_forward", "prepare_backward", "hopper_backward", "finish_dq"], 12]
+        assert rest == [["hopper_forward", "prepare_backward", "hopper_backward", "finish_dq"], 8]
         assert calls <= 70, calls
+
+
+@pytest.mark.parametrize("backend_name", ["HOPPER", "TRITON"])
+def test_the_buffers_in_one_allocation_lie_apart(backend_name):
+    calls = [  # they stay alive, so that no address is used twice
+        (torch.empty(tokens, 3, 64, dtype=torch.bfloat16, requires_grad=True), torch.tensor([0, 17, tokens]))
+        for tokens in (300, 777, 2049)
+    ]
+    with launching_by_address(backend_name) as (allocated, launched):
+        for q, offsets in calls:
+            flexattn.flex_attention_varlen(q, q, q, offsets, offsets, mask_mod=listed_causal).backward(q)
+            keys = q.detach().transpose(0, 1)[None]
+            flexattn.flex_attention(keys[:, :, :1], keys, keys)
+    spans, parts = sorted({span for _, spans in launched for span in spans}), 0
+    for tensor in (tensor for tensor in allocated if tensor.dtype == torch.uint8 and tensor.ndim == 1):
+        start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+        inside = [(address, size) for address, size in spans if start <= address < end]
+        limits = [*(address for address, _ in inside[1:]), end]
+        for (address, size), limit in zip(inside, limits, strict=True):
+            assert address % 16 == 0 and address + size <= limit
+        parts += len(inside)
+    assert parts >= 3 * 15
 
 
 @pytest.mark.parametrize("inference", [False, True])
@@ -168,6 +200,30 @@ def test_compiled_layers_and_steps_share_a_mask_of_numbers(source):
             out = compiled(torch.empty(2, 2, length, 64, dtype=torch.bfloat16, requires_grad=True))
             out.backward(torch.empty_like(out))
     assert [names(seen).count(name) for name in ("classify_blocks", "list_tiles", "hopper_backward")] == [2, 4, 8]
+
+
+def test_inductors_layers_share_the_lists_of_a_mask_that_the_graph_builds():
+    def layers(q, *document_ids):
+        for ids in document_ids:
+            mask = flexattn.create_block_mask(masks.documents(ids), None, None, 256, 256, "cpu")
+            for _ in range(3):
+                q = flexattn.flex_attention(q, key, key, block_mask=mask)
+        return q
+
+    key, compiled = torch.empty(1, 2, 256, 64, dtype=torch.bfloat16), torch.compile(layers, fullgraph=True)
+    with recording("HOPPER") as seen, torch._inductor.config.patch(force_disable_caches=True):
+        for size in (100, 50):
+            out = compiled(torch.empty_like(key).requires_grad_(), torch.arange(256) // size, torch.arange(256) // 9)
+            out.backward(torch.empty_like(out))
+    assert [names(seen).count(name) for name in ("classify_blocks", "list_tiles", "hopper_backward")] == [4, 8, 12]
+
+
+def test_a_graphs_states_keep_no_lists_once_they_part_from_their_mod():
+    states = torch.zeros(1, 1, 2, 2, dtype=torch.uint8)
+    work_lists.offer_within_graph(states)
+    for follows_mod in (True, False):
+        work_lists.keep(states, (0, follows_mod, ()), (torch.zeros(1),))
+        assert (work_lists.find(states, (0, follows_mod, ())) is not None) == follows_mod
 
 
 @pytest.mark.parametrize("inference", [False, True])

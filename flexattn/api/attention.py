@@ -75,14 +75,15 @@ def flex_attention(
         score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, deterministic
     )
     body, tensors = prepare(query, key, value, keywords)
+    with_statistics = return_lse or return_aux is not None
     if type(query) is Tensor:
-        return _requested(body.attend(tensors), return_lse, return_aux)
+        return _requested(body.attend(tensors, with_statistics), return_lse, return_aux)
     if is_dtensor(query):
         from flexattn.distributed.sharded import attend_sharded  # some builds of PyTorch cannot import it
 
         wanted = return_aux or AuxRequest(lse=return_lse)
         return _requested(attend_sharded(body, tensors, (True, wanted.lse, wanted.max_scores)), return_lse, return_aux)
-    results = body.attend(tensors)
+    results = body.attend(tensors, with_statistics)
     if query.is_nested:
         results = [jagged.like_query(result, query) for result in results]
     return _requested(results, return_lse, return_aux)
@@ -136,7 +137,8 @@ def flex_attention_varlen(
         score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, deterministic
     )
     body, tensors = prepare_varlen(query, key, value, offsets, keywords)
-    return _requested(body.attend(tensors), return_lse, return_aux, packed=True)
+    results = body.attend(tensors, return_lse or return_aux is not None)
+    return _requested(results, return_lse, return_aux, packed=True)
 
 
 def flex_attention_paged(
@@ -179,17 +181,16 @@ def flex_attention_paged(
     caches, scales = (key_cache, value_cache), (k_scale, v_scale)
     keywords = Keywords(score_mod, None, scale, enable_gqa, kernel_options, mask_mod, align, sink)
     body, tensors = prepare_paged(query, caches, page_table, kv_lens, cu_seqlens_q, scales, keywords)
-    return _requested(body.attend(tensors), return_lse, None, packed=cu_seqlens_q is not None)
+    return _requested(body.attend(tensors, return_lse), return_lse, None, packed=cu_seqlens_q is not None)
 
 
 def _requested(results: Sequence[Tensor], return_lse: bool, return_aux: AuxRequest | None, packed: bool = False) -> Any:
     if return_lse and return_aux is not None:
         raise ValueError("return_lse and return_aux were both given; use return_aux=AuxRequest(lse=True) alone")
-    out, lse, max_scores = results
-    if packed:
-        out = out.transpose(1, 2).squeeze(0)
-        if return_lse or return_aux is not None:
-            lse, max_scores = lse.squeeze(0), max_scores.squeeze(0)
-    if return_aux is not None:
-        return out, AuxOutput(lse if return_aux.lse else None, max_scores if return_aux.max_scores else None)
-    return (out, lse) if return_lse else out
+    out = results[0].transpose(1, 2).squeeze(0) if packed else results[0]
+    if not return_lse and return_aux is None:
+        return out
+    lse, max_scores = (results[1].squeeze(0), results[2].squeeze(0)) if packed else (results[1], results[2])
+    if return_aux is None:
+        return out, lse
+    return out, AuxOutput(lse if return_aux.lse else None, max_scores if return_aux.max_scores else None)

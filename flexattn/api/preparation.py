@@ -53,12 +53,13 @@ class AttentionBody(Body):
         self.score_mod, self.mask_mod, self.scale, self.request = score_mod, mask_mod, scale, request
         self.is_direct = is_direct  # see `_is_direct`
 
-    def attend(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The output, lse and maximum scores."""
+    def attend(self, tensors: Sequence[Tensor], with_statistics: bool) -> Sequence[Tensor]:
+        """The output. With the statistics, lse and the maximum scores are sure to follow it."""
         if not self.is_direct:
             return run_mods(self, *tensors)
         mods, scale = stages.traced_mods(tensors[0], self.score_mod, self.mask_mod, self.scale, is_direct=True)
-        return calls.attend(*calls.make_call(self.request, mods, scale, tensors, self.builds), is_direct=True)
+        spec, operands = calls.make_call(self.request, mods, scale, tensors, self.builds)
+        return calls.attend_directly(spec, operands, with_statistics)
 
     def score_and_visible(self, stage: Stage, parameter: Parameters) -> tuple[Tensor, Tensor | None]:
         return stages.score_and_visible(stage.scaled_score(self.scale), parameter, self.score_mod, self.mask_mod)
@@ -86,6 +87,7 @@ def marker_arguments(request: Request, tensors: Any, score: Tensor, visible: Ten
 
 Prepared = tuple[AttentionBody, tuple[Tensor, Tensor, Tensor]]
 _NO_EXTRAS = Extras()
+_UNMASKED = Masking((), (128, 128), False, (True, True), GIVEN, None)
 
 
 def prepare(query: Tensor, key: Tensor, value: Tensor, keywords: Keywords) -> Prepared:
@@ -206,7 +208,8 @@ def _prepare(
         query, scale = query * scale, 1.0
     is_bare = sink is None and type(dropout_p) is float and dropout_p == 0
     extras = paging if is_bare else _extras(query, offsets, paging, sink, dropout_p)
-    request = Request(_masking(mask, align), mask_mod is not None, encoded_options, offsets, extras)
+    masking = _UNMASKED if mask is None and align is None else _masking(mask, align)
+    request = Request(masking, mask_mod is not None, encoded_options, offsets, extras)
     body = AttentionBody(score_mod, mask_mod, scale, request, is_direct)
     if mask is not None and (is_direct or not torch.compiler.is_compiling()):
         body.builds = mask._kept_builds()
@@ -215,7 +218,7 @@ def _prepare(
 
 def _masking(mask: BlockMask | VarlenBlockMask | None, align: str | None) -> Masking:
     if mask is None:
-        return Masking((), (128, 128), align == "bottom_right", (True, True), GIVEN, None)
+        return _UNMASKED._replace(bottom_right=align == "bottom_right")
     size, bottom_right = mask.BLOCK_SIZE, (align or mask.align) == "bottom_right"
     size = (operator.index(size[0]), operator.index(size[1]))
     return Masking(mask._tensors(), size, bottom_right, mask._open, mask._origin, mask.kv_block_sizes)

@@ -5,7 +5,7 @@ That suits the portable templates. Any other call stays an operator, which runs 
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,16 +27,21 @@ Planning = tuple[Callable[..., Any], Any, Environment, tuple[Any, ...]]
 Inline = Callable[..., Planning | None]
 
 
-def register(op: Any, inline: Inline, direct: Callable[..., Any] | None, library: torch.library.Library) -> None:
-    """Where the operator stays, Inductor's Python calls any `direct` function in its place."""
+class Direct(NamedTuple):
+    """What Inductor's Python calls in place of an operator that stays. These functions keep their names."""
 
+    function: Callable[..., Any]
+    for_first_result: Callable[..., Any] | None = None
+
+
+def register(op: Any, inline: Inline, direct: Direct | None, library: torch.library.Library) -> None:
     def trace_through(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         stays_whole = torch_private.exporting_opaque_ops() or interpreting() or debugging()
         if stays_whole or (planning := inline(*args)) is None:
             if torch_private.compiling_a_package():
                 _report_operator_in_package(op.name(), args)
             elif direct is not None:
-                torch_private.have_inductor_call(direct, op)
+                torch_private.have_inductor_call(op, *direct)
             return mode.__torch_dispatch__(func, types, _without_numeric_blocks(op, args), kwargs)
         planner, settings, environment, operands = planning
         with mode, on_device(environment.device):
@@ -68,7 +73,9 @@ def backward(*flat: Any) -> Planning | None:
 
 
 def classification(anchor: torch.Tensor, *flat: Any) -> Planning | None:
-    if not selection.builds_masks_with_triton(environment := _environment(anchor)):
+    """Where attention is likely to stay an operator, so does this, for the layers to share their work lists."""
+    environment = _environment(anchor)
+    if not selection.builds_masks_with_triton(environment) or selection.prefers_hopper(environment):
         return None
     settings, operands = building.split(building.nested_mods(*flat[:4]), building.nested_grid(*flat[4:]))
     return building.plan_states, settings, environment, operands

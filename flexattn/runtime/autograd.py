@@ -35,7 +35,7 @@ def differentiated(
     if torch_private.transforms_autograd():
         return _Attention.apply((forward, spec, operands), *inputs)
     if torch.is_grad_enabled() and torch_private.any_requires_grad(*inputs):
-        return _apply((forward, spec, operands), *inputs)
+        return apply((forward, spec, operands), *inputs)
     return forward(spec, operands, False)
 
 
@@ -69,7 +69,7 @@ class _Attention(torch.autograd.Function):
         return None, next(others, None), *gradients[:3], *of_captures
 
 
-_apply = torch_private.direct_apply(_Attention)
+apply = torch_private.direct_apply(_Attention)
 
 
 class WithoutDerivative(torch.autograd.Function):

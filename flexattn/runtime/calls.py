@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from flexattn import torch_private
-from flexattn.runtime import ops, tangents
+from flexattn.runtime import autograd, execution, ops, tangents
 from flexattn.runtime.options import PRESCALED
 from flexattn.runtime.spec import PAGED, Extras, Operands, Spec, spec_of
 from flexattn.sparsity import agreement
@@ -52,13 +52,24 @@ def make_call(
     return spec_of(operands, mods.program, masking.block_size, masking.bottom_right, options), operands
 
 
-def attend(spec: Spec, operands: Operands, is_direct: bool = False) -> Sequence[Tensor]:
+def attend(spec: Spec, operands: Operands) -> Sequence[Tensor]:
     """The output, lse and maximum scores."""
-    extras = operands.extras
     if spec.layout == PAGED and torch.is_grad_enabled():
-        if torch_private.any_requires_grad(*operands.differentiable(), extras.k_scale, extras.v_scale):
+        _refuse_gradients(operands)
+    return ops.attention(spec, operands)
+
+
+def attend_directly(spec: Spec, operands: Operands, with_statistics: bool) -> Sequence[Tensor]:
+    """Likewise, or perhaps the output alone. Query, key and value are plain, and nothing watches or transforms them."""
+    query, key, value, _, captures, _, _, _, _, _, (sink, _, _, _, k_scale, v_scale, _) = operands
+    others = (sink, k_scale, v_scale, *captures)
+    if not (sink is k_scale is v_scale is None and not captures) and not autograd.are_plain(others):
+        return attend(spec, operands)
+    if torch.is_grad_enabled() and torch_private.any_requires_grad(query, key, value, *others):
+        if spec.layout == PAGED:
             _refuse_gradients(operands)
-    return ops.attention(spec, operands, is_direct)
+        return autograd.apply((execution.forward, spec, operands), sink, query, key, value, *captures)
+    return execution.forward(spec, operands) if with_statistics else execution.output(spec, operands)
 
 
 def _refuse_gradients(operands: Operands) -> None:

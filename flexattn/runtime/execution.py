@@ -39,6 +39,11 @@ def forward(spec: Spec, operands: Operands, learns: bool = False) -> tuple[Tenso
     return plans.run(plan_forward, spec, environment, (operands,), _usual_backward if learns else None)
 
 
+def output(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
+    """Only the first of those, so that the statistics need no allocations of their own."""
+    return plans.run(_plan_output, spec, environment_of(operands.query.device, operands.query.dtype), (operands,))
+
+
 def backward(spec: Spec, learnable: Sequence[bool], operands: Operands, given: Given) -> list[Tensor]:
     """The gradients of query, key, value, the learnable captures, and the sink if there is one."""
     environment = environment_of(operands.query.device, operands.query.dtype)
@@ -96,6 +101,10 @@ def plan_forward(steps: Steps, spec: Spec, environment: Environment, operands: O
         steps.do(_forward_in_torch, spec, environment, operands, results)  # for its checks of the mods' indices
     _attend(steps, choice, spec, environment, operands, results)
     return tuple(results)
+
+
+def _plan_output(steps: Steps, spec: Spec, environment: Environment, operands: Operands) -> tuple[Tensor, ...]:
+    return plan_forward(steps, spec, environment, operands)[:1]
 
 
 def _attend(

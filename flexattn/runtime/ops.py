@@ -16,6 +16,7 @@ from flexattn.runtime import autograd, execution, tangents
 from flexattn.runtime.execution import Given
 from flexattn.runtime.spec import CALL_SCHEMA, MODS_SCHEMA, Operands, Spec, flat_call, flat_operands, nested_call
 from flexattn.runtime.steps import Immediate
+from flexattn.sparsity import work_lists
 from flexattn.sparsity.classification import Grid, classify, flat_mods, nested_grid, nested_mods, with_numeric_blocks
 from flexattn.tracing.program import Mods
 
@@ -34,7 +35,7 @@ def _define(
     differentiate: Callable[..., Any],
     inline: inlining.Inline,
     tags: Sequence[torch.Tag] = (),
-    in_inductor: Callable[..., Any] | None = None,
+    in_inductor: inlining.Direct | None = None,
 ) -> Any:
     """`differentiate` takes the dispatch keys first."""
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
@@ -59,14 +60,29 @@ def _differentiate_attention(keys: Any, *flat: Any) -> Sequence[Tensor]:
 
 
 def run_attention(*flat: Any) -> Sequence[Tensor]:
-    """For Inductor's code, to which the dispatcher would add more than the plan takes. Its name stays."""
+    """For Inductor's code, to which the dispatcher would add more than the plan takes."""
     if torch_private.dispatch_is_watched():
         return _attention(*flat)
     return execution.forward(*with_numeric_blocks(*nested_call(flat)))
 
 
+def run_attention_for_output(*flat: Any) -> Sequence[Tensor]:
+    if torch_private.dispatch_is_watched():
+        return _attention(*flat)
+    return execution.output(*with_numeric_blocks(*nested_call(flat)))
+
+
+def run_classification(*flat: Any) -> Tensor:
+    states = _classify_blocks(*flat) if torch_private.dispatch_is_watched() else _classify(*flat)
+    work_lists.offer_within_graph(states)
+    return states
+
+
+def _classify(anchor: Tensor, *flat: Any) -> Tensor:
+    return classify(nested_mods(*flat[:4]), nested_grid(*flat[4:]), anchor.device)
+
+
 def run_attention_backward(*flat: Any) -> list[Tensor]:
-    """Likewise."""
     return _attention_backward(*flat) if torch_private.dispatch_is_watched() else _run_backward(*flat)
 
 
@@ -107,7 +123,7 @@ _attention = _define(
     fake=_fake_attention,
     differentiate=_differentiate_attention,
     inline=inlining.forward,
-    in_inductor=run_attention,
+    in_inductor=inlining.Direct(run_attention, run_attention_for_output),
 )
 _attention_backward = _define(
     "attention_backward",
@@ -117,16 +133,17 @@ _attention_backward = _define(
     fake=_fake_backward,
     differentiate=_differentiate_backward,
     inline=inlining.backward,
-    in_inductor=run_attention_backward,
+    in_inductor=inlining.Direct(run_attention_backward),
 )
 _classify_blocks: Any = _define(
     "classify_blocks",
     f"(Tensor anchor, {MODS_SCHEMA}, SymInt[] shape, int[] block_size, bool bottom_right, "
     f"{CU_SEQLENS_SCHEMA}) -> Tensor",
-    run=lambda anchor, *flat: classify(nested_mods(*flat[:4]), nested_grid(*flat[4:]), anchor.device),
+    run=_classify,
     fake=lambda anchor, *flat: nested_grid(*flat[4:]).empty_states(Immediate(anchor.device)),
     differentiate=lambda keys, *flat: torch_private.below_autograd(_classify_blocks, keys, flat),
     inline=inlining.classification,
+    in_inductor=inlining.Direct(run_classification),
 )
 _attention_weights = _define(
     "attention_weights",
@@ -139,11 +156,10 @@ _attention_weights = _define(
 )
 
 
-def attention(spec: Spec, operands: Operands, is_direct: bool) -> Sequence[Tensor]:
-    """The output, lse and maximum scores. In a direct call, query, key and value are known to be plain."""
+def attention(spec: Spec, operands: Operands) -> Sequence[Tensor]:
+    """The output, lse and maximum scores."""
     inputs, extras = operands.differentiable(), operands.extras
-    is_bare = not operands.captures and extras.sink is None and extras.k_scale is None and extras.v_scale is None
-    if (is_direct and is_bare) or autograd.are_plain((*inputs, extras.k_scale, extras.v_scale)):
+    if autograd.are_plain((*inputs, extras.k_scale, extras.v_scale)):
         return autograd.differentiated(execution.forward, spec, operands, inputs)[:3]
     return _attention(*flat_call(spec, operands))[:3]
 

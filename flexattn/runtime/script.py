@@ -7,6 +7,7 @@ Its text holds only ints and names that are made here: `n` for numbers, `t` for 
 import dataclasses
 import itertools
 import linecache
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,11 @@ from flexattn.runtime.symbols import Number
 from flexattn.sparsity import work_lists
 
 _NAME = re.compile(r"\b(?:[nt]\d+|operands)\b")
+_WHOLE_TENSOR = re.compile(r"\b(t\d+)\b(?!\.data_ptr\(\))")
+_ADDRESS = re.compile(r"\b(t\d+)\.data_ptr\(\)")
+
+#: Of the buffers within one allocation, in bytes
+_ALIGNMENT = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,6 +58,7 @@ class Script(Steps):
         self._constants: dict[str, Any] = {"find": work_lists.find, "keep": work_lists.keep}
         self._numbers: dict[str, Number] = {}  # by their Python
         self._spellings: dict[str, str] = {}  # of the numbers that have been found equal to another
+        self._bytes: dict[str, Any] = {}  # of each new buffer
         self._conditions: set[str] = set()
         self._operands: dict[int, tuple[Any, str]] = {}  # by id: each described record, and its name
         self._serials = itertools.count()
@@ -120,6 +127,7 @@ class Script(Steps):
     def new(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Any:
         shape, strides = tuple(shape), _strides(shape, order)
         name = self.assign("{}({}, {}, {})", torch_private.allocator(self.device), shape, strides, dtype)
+        self._bytes[name] = math.prod(shape) * dtype.itemsize
         in_order = order is None or list(order) == sorted(order)
         return Buffer(self, name, f"{name}.data_ptr()", dtype, self.device, shape, strides, 0, in_order)
 
@@ -138,11 +146,11 @@ class Script(Steps):
         self.launches.append(launch := Launch(kernel, programs, arguments, options))
         self._body.append(launch)
 
-    def shared(self, states: Any, key: tuple[Any, ...], make: Callable[[], Lists]) -> Lists:
+    def shared(self, states: Any, follows_mod: bool, key: tuple[Any, ...], make: Callable[[], Lists]) -> Lists:
         outer, self._body = self._body, []
         lists: Any = make()
         numbers = ", ".join(map(self.spell, (*states.shape, *states.strides, *key)))
-        arguments = f"{states.name}, (stream, ({states.address}, {numbers}))"
+        arguments = f"{states.name}, (stream, {follows_mod}, ({states.address}, {numbers}))"
         outer.append(_Shared(arguments, self._body, tuple(buffer.name for buffer in lists)))
         self._body = outer
         return lists
@@ -176,7 +184,7 @@ class Script(Steps):
     def finish(self, results: Any) -> Plan:
         """The launches must have been compiled, where they are to be direct."""
         last = f"return {self.spell(results)}"
-        body, used = self._written(self._body, {*_NAME.findall(last)})
+        body, used = _written(self._with_one_scratch(self._lines(self._body), last), {*_NAME.findall(last)})
         head = list(_needed(self._head, used))[::-1]
         lines = ["try:", *_indented(head), "except (ValueError, TypeError, AttributeError):", "    return", *body, last]
         text = "\n".join(["def plan(operands, stream):", *_indented(lines), ""])
@@ -187,26 +195,49 @@ class Script(Steps):
         exec(compile(text, place, "exec"), self._constants)
         return Plan(self._constants.pop("plan"), text)
 
-    def _written(self, steps: list[Any], later: set[str]) -> tuple[list[str], set[str]]:
-        """The lines, which let go of each tensor after its last use, and the names that they or `later` lines use."""
-        lines: list[str] = []
-        used, own = set(later), {name for step in steps for name in getattr(step, "targets", ())}
-        for step in reversed(steps):
+    def _lines(self, steps: list[Any]) -> list[_Line]:
+        lines = []
+        for step in steps:
             if isinstance(step, _Shared):
-                step = self._written_shared(step)
-            elif isinstance(step, Launch):
-                step = _Line(launches.spell(step, self))
-            if not step.targets or used.intersection(step.targets):
-                names = {*_NAME.findall(step.text)}
-                spent = [f"del {name}" for name in sorted(names & own - used)] if lines else []
-                lines, used = [*step.text.splitlines(), *spent, *lines], used | names
-        return lines, used
+                step = self._shared_line(step)
+            lines.append(_Line(launches.spell(step, self)) if isinstance(step, Launch) else step)
+        return lines
 
-    def _written_shared(self, step: _Shared) -> _Line:
-        making, names = self._written(step.steps, {*step.targets})[0], f"({', '.join(step.targets)},)"
+    def _shared_line(self, step: _Shared) -> _Line:
+        making, names = _written(self._lines(step.steps), {*step.targets})[0], f"({', '.join(step.targets)},)"
         making.append(f"keep({step.arguments}, {names})")
         lines = [f"if lists := find({step.arguments}):", f"    {names} = lists", "else:", *_indented(making)]
         return _Line("\n".join(lines), step.targets)
+
+    def _with_one_scratch(self, lines: list[_Line], last: str) -> list[_Line]:
+        """The new buffers of which nothing but the address is used become parts of one allocation."""
+        new = [line for line in lines if len(line.targets) == 1 and line.targets[0] in self._bytes]
+        uses = "\n".join([last, *(line.text for line in lines if line not in new)])
+        only_addressed = {*_ADDRESS.findall(uses)} - {*_WHOLE_TENSOR.findall(uses)}
+        parts = [line.targets[0] for line in new if line.targets[0] in only_addressed]
+        if len(parts) < 2:
+            return lines
+        scratch, addresses, size = self._fresh("t"), {}, 0
+        for name in parts:
+            addresses[name] = f"{scratch}.data_ptr() + {self.spell(size)}"
+            size += (self._bytes[name] + (_ALIGNMENT - 1)) & -_ALIGNMENT
+        allocation = self.spell_all("{}(({},), (1,), {})", torch_private.allocator(self.device), size, torch.uint8)
+        moved = [
+            line._replace(text=_ADDRESS.sub(lambda use: addresses.get(use[1], use[0]), line.text)) for line in lines
+        ]
+        return [_Line(f"{scratch} = {allocation}", (scratch,)), *moved]
+
+
+def _written(steps: list[_Line], later: set[str]) -> tuple[list[str], set[str]]:
+    """The lines, which let go of each tensor after its last use, and the names that they or `later` lines use."""
+    lines: list[str] = []
+    used, own = set(later), {name for step in steps for name in step.targets}
+    for step in reversed(steps):
+        if not step.targets or used.intersection(step.targets):
+            names = {*_NAME.findall(step.text)}
+            spent = [f"del {name}" for name in sorted(names & own - used)] if lines else []
+            lines, used = [*step.text.splitlines(), *spent, *lines], used | names
+    return lines, used
 
 
 def _varies(thing: Any) -> bool:

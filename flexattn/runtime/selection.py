@@ -121,6 +121,11 @@ def builds_masks_with_triton(environment: Environment) -> bool:
     return wanted and not environment.debugging and _triton_obstacle(Job(environment, torch.float32, (1, 1))) is None
 
 
+def prefers_hopper(environment: Environment) -> bool:
+    """For the calls that name no backend, and that HOPPER can run."""
+    return _named(environment) in ("AUTO", "HOPPER") and not _hopper_obstacle(Job(environment, torch.float16, (64, 64)))
+
+
 def _is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and target_of(device).hopper
 

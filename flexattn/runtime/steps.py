@@ -6,14 +6,20 @@ it writes a plan for eager calls.
 """
 
 import abc
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from flexattn import torch_private
+
 Tensor = torch.Tensor
 Lists = TypeVar("Lists", bound=tuple[Tensor, ...])
+
+#: The lists in the graphs that are being traced, by the storage of their states
+_traced_lists: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 class Steps(abc.ABC):
@@ -48,7 +54,7 @@ class Steps(abc.ABC):
         """Use `launcher.Template.launch`."""
 
     @abc.abstractmethod
-    def shared(self, states: Tensor, key: tuple[Any, ...], make: Callable[[], Lists]) -> Lists:
+    def shared(self, states: Tensor, follows_mod: bool, key: tuple[Any, ...], make: Callable[[], Lists]) -> Lists:
         """Buffers that follow from a mask's states and the key. Another call may have made them: see `work_lists`."""
 
 
@@ -75,5 +81,12 @@ class Immediate(Steps):
         options = {name: value for name, value in options.items() if name not in ("debug", "sanitize_overflow")}
         torch.library.wrap_triton(kernel)[(programs,)](*arguments, **options)
 
-    def shared(self, states: Tensor, key: tuple[Any, ...], make: Callable[[], Lists]) -> Lists:
-        return make()
+    def shared(self, states: Tensor, follows_mod: bool, key: tuple[Any, ...], make: Callable[[], Lists]) -> Lists:
+        """Within the graph. States that do not follow their mod may have been written to since an earlier call."""
+        if not follows_mod or not torch_private.is_being_traced(states):
+            return make()
+        known = _traced_lists.setdefault(states.untyped_storage(), {})
+        name = repr((states.storage_offset(), states.shape, states.stride(), key))  # symbolic sizes have no hash
+        if name not in known:
+            known[name] = make()
+        return known[name]

@@ -15,8 +15,8 @@ from flexattn import torch_private
 
 Tensor = torch.Tensor
 
-#: It starts with the stream, since one must not read what another has yet to write.
-Key = tuple[int, Hashable]
+#: The stream, since one must not read what another has yet to write; whether the states follow their mod; the rest
+Key = tuple[int, bool, Hashable]
 
 #: To make a list of more bytes again is nothing beside the attention.
 _LARGEST = 16 << 20
@@ -28,6 +28,7 @@ _MOST = 16
 @dataclasses.dataclass
 class _Kept:
     counter: Tensor  # it has the offered states' version, which a view that Inductor makes of them has not
+    is_within_graph: bool
     versions: Any = None  # when the lists were made
     lists: dict[Key, tuple[Tensor, ...]] = dataclasses.field(default_factory=dict)
 
@@ -43,10 +44,18 @@ def _is_plain(states: Any) -> bool:
     return type(states) is Tensor and states.dtype is torch.uint8 and not torch_private.under_torch_func()
 
 
-def offer(states: Any) -> None:
+def offer(states: Any, is_within_graph: bool = False) -> None:
     """For states that change only through PyTorch's operators, if at all."""
     if _is_plain(states) and states.untyped_storage() not in _kept:
-        _kept[states.untyped_storage()] = _Kept(torch_private.version_counter(states))
+        _kept[states.untyped_storage()] = _Kept(torch_private.version_counter(states), is_within_graph)
+
+
+def offer_within_graph(states: Tensor) -> None:
+    """For states that Inductor's code has just built. It may write over them only what it computes from them, and that
+    no longer follows the mod. So lists are kept for the calls whose states do."""
+    stream = torch_private.current_stream(states.get_device()) if states.is_cuda else 0
+    if not _is_capturing(states) and not torch_private.may_allocate_for_a_graph(stream):
+        offer(states, is_within_graph=True)
 
 
 def hand_over(states: Any) -> None:
@@ -70,7 +79,7 @@ def keep(states: Tensor, key: Key, lists: tuple[Tensor, ...]) -> None:
     kept = _kept.get(states.untyped_storage())
     if kept is None or _is_capturing(states) or torch_private.may_allocate_for_a_graph(key[0]):
         return
-    if all(tensor.nbytes <= _LARGEST for tensor in lists):
+    if (key[1] or not kept.is_within_graph) and all(tensor.nbytes <= _LARGEST for tensor in lists):
         versions = kept.versions_of(states)
         others = list(kept.lists.items())[1 - _MOST :] if kept.versions == versions else []
         kept.lists, kept.versions = dict([*others, (key, lists)]), versions

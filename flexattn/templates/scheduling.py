@@ -190,7 +190,8 @@ def _work_list(steps: Steps, blocks: Blocks, tiling: _Tiling) -> WorkList:
 
     if not blocks.is_built or blocks.key_counts is not None:  # the user holds the tensors that it follows from
         return make()
-    return steps.shared(blocks.states, (*blocks.size, *tiling.lengths, *tiling.tiles, tiling.key_rows), make)
+    key = (*blocks.size, *tiling.lengths, *tiling.tiles, tiling.key_rows)
+    return steps.shared(blocks.states, blocks.follows_mod, key, make)
 
 
 def _list_tiles(

@@ -32,8 +32,9 @@ from flexattn.templates.common.scores import (
     finish_rows,
     no_scores_yet,
     place_of,
+    raise_maximum,
     row_maximum,
-    softmax_step,
+    running_weights,
     steady_terms,
     tile_scores,
 )
@@ -55,8 +56,9 @@ def attention_forward(
     terms = steady_terms(q, site, context, MODS, False)
     queries = load_rows(query, q_rows, row_tile * TILE_Q, TILE_Q, True)
 
-    row_sum = tl.zeros([TILE_Q], tl.float32)
-    running = no_scores_yet(row_sum, terms[GAIN], MODS)
+    # In a matrix instruction's layout, columns that are 8 apart are one thread's. So the loop sums without shuffles.
+    sums = tl.zeros([TILE_Q, 8], tl.float32)
+    running = no_scores_yet(tl.zeros([TILE_Q], tl.float32), terms[GAIN], MODS)
     result = tl.zeros([TILE_Q, value[PADDED_DIM]], tl.float32)
     # Each entry is read one turn ahead, which lets the compiler prefetch the tiles it names.
     entry = entry_at(visits, 0)
@@ -72,11 +74,14 @@ def attention_forward(
             product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
             tile = Tile(terms, place_of(q, across(first, tl.arange(0, TILE_KV)), site, False), q.whole)
             scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, False)
-            weights, rescale, running, row_sum = softmax_step(scores, running, row_sum, terms[GAIN], MODS)
+            running, rescale = raise_maximum(tl.max(scores, 1), running, terms[GAIN], MODS)
+            weights = running_weights(scores, running, terms[GAIN], MODS)
+            sums = sums * rescale[:, None] + tl.sum(tl.reshape(weights, [TILE_Q, TILE_KV // 8, 8]), 1)
             weights = drop_out(weights, tile.place, site, context, MODS)
             result = tl.dot(weights.to(values.dtype), values, result * rescale[:, None], input_precision=PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
 
+    row_sum = tl.sum(sums, 1)
     positions = row_tile * TILE_Q + tl.arange(0, TILE_Q)
     start = first_statistic(sizes, q_rows, is_given(item.record))
     maximum, factor = row_maximum(running, row_sum, terms[GAIN], MODS)
