@@ -163,8 +163,9 @@ def test_changing_numbers_compile_twice_at_most(target):
 @pytest.mark.parametrize(("kind", "forwards"), [("plain", 2), ("reentrant", 2), ("saving", 1), ("recomputing", 2)])
 def test_checkpointing(target, monkeypatch, compiled, kind, forwards):
     table, mask, calls = target.learnable(2, 140), target.mask(causal, 70), []
-    forward = execution.forward
-    monkeypatch.setattr(execution, "forward", lambda *call: calls.append(None) or forward(*call))
+    for name in ("forward", "output"):
+        run = getattr(execution, name)
+        monkeypatch.setattr(execution, name, lambda *call, run=run: calls.append(None) or run(*call))
 
     def policy(context, op, *args, **kwargs):
         saves = kind == "saving" and op is torch.ops.flexattn.attention.default
@@ -248,8 +249,10 @@ def test_inductor_runs_an_operators_plan_without_the_dispatcher(device):
         assert "= flexattn_run_attention_for_output(" in source and torch.equal(out, layer(*qkv, return_lse=True)[0])
 
 
-def test_layers_with_two_masks_that_the_graph_builds(target):
+@pytest.mark.gpu
+def test_layers_with_two_masks_that_the_graph_builds(name):
     """The second mask's states could take the memory of the first's, whose work lists the layers share."""
+    target = on("cuda")
 
     def layers(q, k, v, attend=flex_attention):
         for ids in (documents, documents.flip(0) // 2):

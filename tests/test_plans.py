@@ -221,9 +221,10 @@ def test_inductors_layers_share_the_lists_of_a_mask_that_the_graph_builds():
 def test_a_graphs_states_keep_no_lists_once_they_part_from_their_mod():
     states = torch.zeros(1, 1, 2, 2, dtype=torch.uint8)
     work_lists.offer_within_graph(states)
-    for follows_mod in (True, False):
-        work_lists.keep(states, (0, follows_mod, ()), (torch.zeros(1),))
-        assert (work_lists.find(states, (0, follows_mod, ())) is not None) == follows_mod
+    work_lists.keep(states, True, (0, "first"), lists := (torch.zeros(1),))
+    work_lists.keep(states, False, (0, "second"), lists)
+    assert work_lists.find(states, True, (0, "first")) is lists
+    assert not work_lists.find(states, False, (0, "first")) and not work_lists.find(states, True, (0, "second"))
 
 
 @pytest.mark.parametrize("inference", [False, True])

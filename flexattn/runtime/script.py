@@ -150,7 +150,7 @@ class Script(Steps):
         outer, self._body = self._body, []
         lists: Any = make()
         numbers = ", ".join(map(self.spell, (*states.shape, *states.strides, *key)))
-        arguments = f"{states.name}, (stream, {follows_mod}, ({states.address}, {numbers}))"
+        arguments = f"{states.name}, {follows_mod}, (stream, ({states.address}, {numbers}))"
         outer.append(_Shared(arguments, self._body, tuple(buffer.name for buffer in lists)))
         self._body = outer
         return lists

@@ -15,8 +15,8 @@ from flexattn import torch_private
 
 Tensor = torch.Tensor
 
-#: The stream, since one must not read what another has yet to write; whether the states follow their mod; the rest
-Key = tuple[int, bool, Hashable]
+#: It starts with the stream, since one must not read what another has yet to write.
+Key = tuple[int, Hashable]
 
 #: To make a list of more bytes again is nothing beside the attention.
 _LARGEST = 16 << 20
@@ -52,7 +52,7 @@ def offer(states: Any, is_within_graph: bool = False) -> None:
 
 def offer_within_graph(states: Tensor) -> None:
     """For states that Inductor's code has just built. It may write over them only what it computes from them, and that
-    no longer follows the mod. So lists are kept for the calls whose states do."""
+    no longer follows the mod. So the lists serve only the calls whose states do."""
     stream = torch_private.current_stream(states.get_device()) if states.is_cuda else 0
     if not _is_capturing(states) and not torch_private.may_allocate_for_a_graph(stream):
         offer(states, is_within_graph=True)
@@ -68,18 +68,23 @@ def is_offered(states: Tensor) -> bool:
     return _is_plain(states) and _kept.get(states.untyped_storage()) is not None
 
 
-def find(states: Tensor, key: Key) -> tuple[Tensor, ...] | None:
+def _kept_for(states: Tensor, follows_mod: bool) -> _Kept | None:
     kept = _kept.get(states.untyped_storage())
-    if kept is None or kept.versions != kept.versions_of(states) or _is_capturing(states):
+    return None if kept is None or (kept.is_within_graph and not follows_mod) or _is_capturing(states) else kept
+
+
+def find(states: Tensor, follows_mod: bool, key: Key) -> tuple[Tensor, ...] | None:
+    kept = _kept_for(states, follows_mod)
+    if kept is None or kept.versions != kept.versions_of(states):
         return None
     return kept.lists.get(key)
 
 
-def keep(states: Tensor, key: Key, lists: tuple[Tensor, ...]) -> None:
-    kept = _kept.get(states.untyped_storage())
-    if kept is None or _is_capturing(states) or torch_private.may_allocate_for_a_graph(key[0]):
+def keep(states: Tensor, follows_mod: bool, key: Key, lists: tuple[Tensor, ...]) -> None:
+    kept = _kept_for(states, follows_mod)
+    if kept is None or torch_private.may_allocate_for_a_graph(key[0]):
         return
-    if (key[1] or not kept.is_within_graph) and all(tensor.nbytes <= _LARGEST for tensor in lists):
+    if all(tensor.nbytes <= _LARGEST for tensor in lists):
         versions = kept.versions_of(states)
         others = list(kept.lists.items())[1 - _MOST :] if kept.versions == versions else []
         kept.lists, kept.versions = dict([*others, (key, lists)]), versions
