@@ -40,10 +40,12 @@ def blocks_for_call(
 ) -> tuple[Sequence[Tensor], str]:
     """The blocks, and the words for the call's options that say how they came about.
 
-    A window needs none. A packed mask's still go along, so that the call can check what they were built for.
+    A window needs none. A packed mask's still go along, so that the call can check what they were built for. So do
+    an exported call's, since AOTInductor cannot give an operator an empty list.
     """
     mask, is_built = masking.blocks, masking.is_built
-    if is_built and masking.key_counts is None and (offsets is None or not mask) and windows.is_window(mods.program):
+    is_only_its_mod = is_built and masking.key_counts is None and (offsets is None or not mask)
+    if is_only_its_mod and windows.is_window(mods.program) and not torch.compiler.is_exporting():
         return (), ""
     slices, fits = _slices_needed(mods, masking, query, is_built, offsets)
     if fits and (not is_built or still_holds(masking.origin, mods)):

@@ -16,7 +16,7 @@ from flexattn import masks, mods
 from flexattn.distributed import context_parallel_attention
 from flexattn.templates.torch import backend as tiled
 from tests.adoption.ranks import DEVICE, Ranks
-from tests.judge import TOLERANCE, assert_near, check, on, seeded
+from tests.judge import TOLERANCE, assert_near, check, listed_causal, on, seeded
 
 # A rank imports this module after it has joined.
 HERE = on(DEVICE, torch.float64 if DEVICE == "cpu" else torch.float16)
@@ -251,7 +251,7 @@ def _visible_blocks():
     """How many blocks this rank's kernels are given under a causal mask."""
     counts, forward = [], tiled.forward
     length = 64 * dist.get_world_size()
-    mask = flexattn.create_block_mask(masks.causal, None, None, length, length, DEVICE, 16)
+    mask = flexattn.create_block_mask(listed_causal, None, None, length, length, DEVICE, 16)
     with pytest.MonkeyPatch.context() as patch:
         counting = lambda problem, results: [
             counts.append(problem.blocks.states.count_nonzero()),

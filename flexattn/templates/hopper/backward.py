@@ -294,9 +294,9 @@ def visit(
     COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, accumulator_layout(TILE_Q))
     kv, terms, site, visits = own
     step, d_keys, d_values, sums = state
-    # Formed early, the last three products' descriptors overflow the uniform registers, and beside the widest dk and dv
-    # the ordinary ones too. So those products look up their tiles again.
-    FINDS_ANEW: gl.constexpr = HOISTS_DESCRIPTORS and FINDS_DQ and d_keys.shape[1] + d_values.shape[1] == 256
+    # Formed early, the last three products' descriptors overflow the uniform registers, and then the ordinary ones.
+    # So those products look up their tiles again.
+    FINDS_ANEW: gl.constexpr = HOISTS_DESCRIPTORS and FINDS_DQ
     for position in range(begin, end):
         entry = entry_at(visits, position)
         slot = slot_of(shared.q, step)
