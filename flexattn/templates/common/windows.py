@@ -22,7 +22,8 @@ def tiles_in_window(window, row_tile, site, HEIGHT: tl.constexpr, WIDTH: tl.cons
     """The last column tile that a row tile visits, and how many it visits: in all, masked, and masked at its right."""
     row_length, column_length = (site.kv_len, site.q_len) if KEY_ROWS else (site.q_len, site.kv_len)
     # It is 0, but keeps the compiler from computing the sums with it once, and holding them across a block's items.
-    zero = row_tile >> 30
+    # With narrow tiles of keys they do less harm than computing them anew.
+    zero = row_tile >> 30 if KEY_ROWS or WIDTH > 64 else 0
     shift = (-site.shift if KEY_ROWS else site.shift) ^ zero
     top = row_tile * HEIGHT
     bottom = tl.minimum(top + HEIGHT, row_length) - 1
