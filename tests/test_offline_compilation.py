@@ -31,6 +31,7 @@ from flexattn.runtime.environment import environment_of
 from flexattn.templates import checksums
 from tests import offline, test_operators, wrong_values
 from tests.judge import Backend, causal, listed_causal
+from tests.test_tracing_hazards import by_dual
 
 pytestmark = pytest.mark.offline
 
@@ -191,6 +192,24 @@ def test_the_kernels_that_check_values_compile():
         checksums.compare(torch.zeros(9), torch.zeros(1, dtype=torch.int32), environment_of(torch.device("cpu")))
     asserting = {kernel.name.removeprefix("flexattn_") for kernel in kernels if "assertfail" in kernel.asm["ptx"]}
     assert asserting == {"check_reads", "lay_out", "share_out", "read_lists", "sum_chunks"}
+
+
+def test_the_portable_and_decoding_kernels_keep_their_products_asynchronous():
+    q, cache = torch.zeros(1, 4, 512, 128).bfloat16(), torch.zeros(64, 16, 2, 128).bfloat16()
+    table, lengths = torch.zeros(1, 64, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
+    with offline.compiling("sm90", "TRITON") as kernels:
+        offline.forward_and_backward(plain, torch.bfloat16, 128)
+        flex_attention_paged(q, cache, cache, table, lengths, enable_gqa=True)
+    kernels = [kernel for kernel in kernels if "wgmma" in kernel.asm["ptx"]]
+    assert len(kernels) == 4 and not [kernel.name for kernel in kernels if offline.serialises_wgmma(kernel)]
+
+
+def test_a_tangent_is_refused_where_the_kernels_are_in_the_graph():
+    layer, inputs = torch.compile(plain, backend="aot_eager"), [torch.zeros(1, 1, 20, 16).half() for _ in range(3)]
+    with offline.pretending("sm80", "TRITON"), mock.patch.object(JITFunction, "run"):
+        layer(*inputs)
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            by_dual(layer, inputs, 0)
 
 
 def test_no_shared_address_is_read_with_two_swizzles():

@@ -56,6 +56,7 @@ class AttentionBody(Body):
     def attend(self, tensors: Sequence[Tensor], with_statistics: bool) -> Sequence[Tensor]:
         """The output. With the statistics, lse and the maximum scores are sure to follow it."""
         if not self.is_direct:
+            tangents.refuse_in_dynamo()
             return run_mods(self, *tensors)
         mods, scale = stages.traced_mods(tensors[0], self.score_mod, self.mask_mod, self.scale, is_direct=True)
         spec, operands = calls.make_call(self.request, mods, scale, tensors, self.builds)
@@ -127,7 +128,6 @@ def _cast_and_checked(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor
     query, key, value = autocast(query), autocast(key), autocast(value)
     checks.check_dtypes(query, key, value)
     operand_checks.check_shapes(query, key, value, paged=False)
-    tangents.refuse_in_dynamo()
     if key.dtype != query.dtype or value.dtype != query.dtype:  # float8
         key, value = key.to(query.dtype), value.to(query.dtype)
     return query, key, value
@@ -157,7 +157,6 @@ def prepare_paged(
     if not is_direct:
         # A cache is never copied: the kernel converts what it reads.
         checks.check_dtypes(query, autocast(key[:0]), autocast(value[:0]))
-        tangents.refuse_in_dynamo()
         operand_checks.check_shapes(query, key, value, paged=True)
     k_scale = None if scales[0] is None else _for_each_head("k_scale", scales[0], query, key.shape[1])
     v_scale = None if scales[1] is None else _for_each_head("v_scale", scales[1], query, key.shape[1])

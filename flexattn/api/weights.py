@@ -72,6 +72,7 @@ def attention_weights(
     else:
         body, (query, key, _) = prepare(query, key, key, keywords)
     chosen = _indices("heads", heads, query.shape[1], query), _indices("rows", rows, query.shape[2], query)
+    tangents.refuse_in_dynamo()
     weights = run_mods(_WeightsBody(body, *chosen), query, key)
     return weights.squeeze(0) if packed else weights
 

@@ -18,7 +18,10 @@ def refuse(*arguments: Any) -> None:
 
 
 def refuse_in_dynamo() -> None:
-    """It sees no input's tangent, and the code that it compiles would drop them all."""
+    """It sees no input's tangent, and the code that it compiles would drop them all.
+
+    Call it in the function that calls the higher-order op. On an error Dynamo compiles each callee on its own.
+    """
     if torch.compiler.is_dynamo_compiling() and torch_private.in_forward_mode():
         _raise()
 

@@ -35,6 +35,7 @@ LN2 = tl.constexpr(0.6931471805599453)
 PARTIAL = tl.constexpr(1)
 FULL = tl.constexpr(2)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
+HUGE_EXPONENT = tl.constexpr(2.0**28)  # see `huge_score`
 
 #: The score of a pair that reads out of range, which so becomes its row's maximum. It is just under float32's largest.
 FAULTY_SCORE = tl.constexpr((2**24 - 11) * 2.0**104)
@@ -261,7 +262,7 @@ def power_of_two_above(factor):
 def huge_score(gain):
     """The FMA does not round its product, and the base is rounded. Beyond this the difference could overflow a weight,
     so the weights are taken relative to the maximum itself."""
-    return 2.0**28 / power_of_two_above(gain * LOG2E)
+    return HUGE_EXPONENT / power_of_two_above(gain * LOG2E)
 
 
 @triton.jit
@@ -310,7 +311,9 @@ def row_maximum(running, row_sum, gain, MODS):
     """The largest score with its gain, and the factor that makes the weights relative to that."""
     maximum, factor = running.maximum, 1.0
     if MODS[BASE_2]:
-        is_huge = tl.abs(maximum) > huge_score(gain)
+        # Spelled as in the loop, this would get a block of its own for a loop of no turns. ptxas would then find the
+        # accumulator written there, and wait for each wgmma of a portable kernel.
+        is_huge = tl.abs(maximum * power_of_two_above(gain * LOG2E)) > HUGE_EXPONENT
         factor = tl.where(is_huge, 1.0, tl.exp2(-tl.fma(maximum, gain * LOG2E, -running.base)))
         maximum *= gain
     maximum = tl.where(row_sum == 0, float("-inf"), maximum)
