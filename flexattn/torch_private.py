@@ -266,6 +266,19 @@ def compiling_a_package() -> bool:
     return V.aot_compilation is True
 
 
+@functools.cache
+def declare_each_int_array() -> None:
+    """torch 2.11's AOTInductor remembers its C++ arrays by the address of a bound method, which another soon takes. It
+    then uses one before its declaration, in some runs and not in others. This has it remember none."""
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    def declare(wrapper: Any, array: str, writeline: Any, known_statically: bool = False, graph: Any = None) -> str:
+        return wrapper._codegen_int_array_var_impl(array, writeline, known_statically)
+
+    if "__self__" not in CppWrapperCpu.codegen_int_array_var.__code__.co_names:  # as it is once that is mended
+        CppWrapperCpu.codegen_int_array_var = declare  # type: ignore[assignment]
+
+
 def all_reduce(tensor: torch.Tensor, group: str) -> torch.Tensor:
     """The sum over a process group, as a new tensor."""
     return torch.ops._c10d_functional.wait_tensor(torch.ops._c10d_functional.all_reduce(tensor, "sum", group))

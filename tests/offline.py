@@ -1,6 +1,5 @@
 """Compiles the kernels that a call would launch, for a GPU that is not there."""
 
-import collections
 import contextlib
 import re
 import subprocess
@@ -73,14 +72,11 @@ def serialises_wgmma(kernel):
         return "serialized" in subprocess.run(command, capture_output=True, text=True, check=True).stderr
 
 
-def swizzles_of_each_address(kernel):
-    """How many different high words the wgmma descriptors of each shared-memory address have."""
-    used = set(re.findall(r"%rd\d+", " ".join(re.findall(r"wgmma.mma_async.*", kernel.asm["ptx"]))))
-    words = collections.defaultdict(set)
-    for result, address, bits in re.findall(r"(?:or.b|add.s)64\s+(%rd\d+), (%rd\d+), (-?\d{15,});", kernel.asm["ptx"]):
-        if result in used:
-            words[address].add(int(bits) >> 32)
-    return [len(kinds) for kinds in words.values()]
+def swizzles(kernel):
+    """In bytes, of the operands that its wgmma instructions may read from shared memory."""
+    return (
+        set(re.findall(r"swizzlingByteWidth = (\d+)", kernel.asm["ttgir"])) if "wgmma" in kernel.asm["ptx"] else set()
+    )
 
 
 def forward_and_backward(attention, dtype, dim, value_dim=None, length=512, heads=(4, 2)):

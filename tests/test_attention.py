@@ -238,3 +238,11 @@ def test_the_output_is_the_same_without_its_statistics(backend, q_len):
         for kv_len in (700, 900):
             qkv = backend.qkv(2, 2, q_len, kv_len)
             assert torch.equal(flex_attention(*qkv), flex_attention(*qkv, return_lse=True)[0])
+
+
+@pytest.mark.parametrize("value_dim", [24, 40])
+def test_narrow_heads_whose_inputs_lie_in_different_orders(backend, value_dim):
+    q, k, v = backend.qkv(2, 2, 59, 63, 24, value_dim=value_dim, kv_heads=1, kv_batch=1)
+    table, turned = backend.learnable(37, 37), LAYOUTS["head dim outside"]
+    score_mod = lambda s, b, h, q, kv: s * table[0, 0].cos() + table[(q + 5) % 37, kv // 5]
+    check([turned(q), k, turned(v)], score_mod, enable_gqa=True, learnable=[table])

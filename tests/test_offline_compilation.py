@@ -212,11 +212,24 @@ def test_a_tangent_is_refused_where_the_kernels_are_in_the_graph():
             by_dual(layer, inputs, 0)
 
 
-def test_no_shared_address_is_read_with_two_swizzles():
+@pytest.mark.parametrize(
+    ("dims", "turned", "takes_wgmma"),
+    [
+        ((24, 24), (), True),
+        ((40, 40), (1, 3), True),
+        ((40, 24), (), False),
+        ((24, 24), (0, 2), False),
+        ((24, 24), (3,), False),
+    ],
+)
+def test_no_kernel_mixes_swizzles(dims, turned, takes_wgmma):
     """Unaligned rows are not prefetched, so their tiles could share memory. ptxas 12.8 would miscompile that."""
-    kernels = compile_and_check("sm90", "TRITON", plain, torch.float16, 40, 24)
-    for name in PORTABLE:
-        assert set(offline.swizzles_of_each_address(kernels[name])) == {1}, name
+    tensors = [torch.zeros(1, 1, 60, dims[place // 2], dtype=torch.float16) for place in range(4)]
+    *qkv, grad = (x.mT.contiguous().mT if place in turned else x for place, x in enumerate(tensors))
+    with offline.compiling("sm90", "TRITON") as kernels:
+        flex_attention(*(tensor.requires_grad_() for tensor in qkv)).backward(grad)
+    counts = [len(offline.swizzles(kernel)) for kernel in kernels]
+    assert max(counts) <= 1 and (counts[-1] == 1) == takes_wgmma
 
 
 @pytest.mark.parametrize("card", ["sm80", "gfx942"])

@@ -44,6 +44,8 @@ def register(op: Any, inline: Inline, direct: Direct | None, library: torch.libr
                 torch_private.have_inductor_call(op, *direct)
             return mode.__torch_dispatch__(func, types, _without_numeric_blocks(op, args), kwargs)
         planner, settings, environment, operands = planning
+        if environment.packaged:
+            torch_private.declare_each_int_array()
         with mode, on_device(environment.device):
             return planner(Immediate(environment.device), settings, environment, *operands)
 

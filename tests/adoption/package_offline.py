@@ -5,6 +5,7 @@ since PyTorch caches what it is told here.
 """
 
 import contextlib
+import inspect
 import os
 from types import SimpleNamespace
 from unittest import mock
@@ -15,6 +16,7 @@ import torch
 import triton
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor.codecache import AotCodeCompiler
+from torch._inductor.codegen import cpp_wrapper_cpu
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses import FakeTensorMode
@@ -79,6 +81,7 @@ def main():
     triton.runtime.driver.set_active(DRIVER)
     PythonWrapperCodegen.generate_and_run_autotune_block = compile_without_launching
     AotCodeCompiler.compile = print_and_stop
+    cpp_wrapper_cpu.id = lambda thing: 0 if inspect.ismethod(thing) else id(thing)  # as may happen by chance
     has_triton.cache_clear()
     with FakeTensorMode():
         given = deployed.inputs(300, "cpu", torch.bfloat16)

@@ -50,6 +50,8 @@ def test_a_package_for_a_hopper_card_holds_its_kernels_and_calls_no_operator():
     assert run.returncode == 0, run.stderr
     assert len(set(re.findall(r"call_flexattn_attention_forward_\d+", run.stdout))) == 3
     assert "proxy_executor_call" not in run.stdout
+    for array in set(re.findall(r"int_array_\d+", run.stdout)):
+        assert re.search(rf"(int64_t \*?)?{array}\b", run.stdout)[1], f"{array} is used before its declaration"
     assert "HOPPER cannot be compiled into an AOTInductor package" in run.stderr and "will call" not in run.stderr
 
 

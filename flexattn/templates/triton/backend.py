@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from flexattn.compiler import codegen
 from flexattn.compiler.binding import CallMods
 from flexattn.compiler.ir import BOTH, COMPUTED
@@ -33,32 +35,34 @@ def forward(problem: Problem, results: Results) -> None:
 
 def backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
-    tiling, work = _tiled_work(tiles.DQ, problem, mods)
+    tiling, work = _tiled_work(tiles.DQ, problem, mods, gradients.grad_out)
     given = {"grad_out": gradients.grad_out, **row_passes.prepare(problem, gradients, mods, work.placement)}
     _launch(tiles.DQ, problem, tiling, work, **given, dq=gradients.dq)
     row_passes.clear_padding(problem.steps, work.placement, [gradients.dq])
     fixed_point.choose_units(problem.steps, mods, gradients.log_sums.numel())
-    tiling, work = _tiled_work(tiles.DKDV, problem, mods)
+    tiling, work = _tiled_work(tiles.DKDV, problem, mods, gradients.grad_out)
     _launch(tiles.DKDV, problem, tiling, work, **given, dk=gradients.dk, dv=gradients.dv)
     tabulation.finish(problem.steps, mods, gradients.captures)
     row_passes.clear_padding(problem.steps, work.placement, [gradients.dk, gradients.dv], keys=True)
 
 
-def _tiled_work(kernel: str, problem: Problem, mods: CallMods) -> tuple[tiles.Tiling, Work]:
+def _tiled_work(kernel: str, problem: Problem, mods: CallMods, *others: torch.Tensor) -> tuple[tiles.Tiling, Work]:
     role = codegen.Kernel(key_rows=kernel == tiles.DKDV)
-    tiling = tiles.choose(kernel, problem.target, demand_of(problem, mods, role), problem.tuning)
+    tiling = tiles.choose(kernel, problem.target, demand_of(problem, mods, role, *others), problem.tuning)
     return tiling, scheduling.schedule(problem, mods, tiling.q, tiling.kv, role)
 
 
-def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel) -> tiles.Demand:
-    loads = codegen.loads_in_loop(mods.simplified, role)
+def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel, *others: torch.Tensor) -> tiles.Demand:
+    """The `others` are the kernel's inputs besides query, key and value."""
+    loads, inputs = codegen.loads_in_loop(mods.simplified, role), (problem.query, problem.key, problem.value, *others)
     return tiles.Demand(
-        itemsize=max(tensor.element_size() for tensor in (problem.query, problem.key, problem.value)),
+        itemsize=max(tensor.element_size() for tensor in inputs),
         key_width=padded_width(problem.key),
         value_width=padded_width(problem.value),
         pair_reads=sum(load.dtype.itemsize for load in loads if load.axes == BOTH),
         reads_by_score=any(load.inputs & COMPUTED for load in loads),
         block_size=problem.block_size,
+        may_transpose=any(tensor.stride(3) != 1 or tensor.stride(2) == 1 for tensor in inputs),
     )
 
 

@@ -68,8 +68,6 @@ def attention_forward(
             first = (entry >> 1) * TILE_KV
             rows, tile_site = real_rows(kv_rows, first, context), real_site(site, first, context)
             keys = load_rows(key, rows, first, TILE_KV, not plain)
-            # Loaded this early, the values never reuse the keys' shared memory. ptxas 12.8 miscompiles the wgmma
-            # descriptors of an address that is read with two different swizzles.
             values = load_rows(value, rows, first, TILE_KV, not plain)
             product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
             tile = Tile(terms, place_of(q, across(first, tl.arange(0, TILE_KV)), site, False), q.whole)

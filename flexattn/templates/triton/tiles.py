@@ -12,6 +12,9 @@ FORWARD, DQ, DKDV = "forward", "dq", "dkdv"
 #: The shortest inner dimension of a matrix product.
 _SMALLEST = 16
 
+#: A wgmma instruction takes twice as many rows, so Triton takes the older matrix instructions for these.
+_WITHOUT_WGMMA = 32
+
 #: PyTorch's names for each kernel's query tile and key tile.
 _OPTION_NAMES = {FORWARD: ("BLOCK_M", "BLOCK_N"), DKDV: ("BLOCK_M1", "BLOCK_N1"), DQ: ("BLOCK_M2", "BLOCK_N2")}
 
@@ -40,6 +43,7 @@ class Demand(NamedTuple):
     pair_reads: int  # bytes of captures for each (query, key) pair
     reads_by_score: bool
     block_size: tuple[int, int] | None
+    may_transpose: bool  # an input's head dimension is not its innermost, or not its only innermost
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +81,23 @@ def choose(kernel: str, target: Target, demand: Demand, tuning: Mapping[str, Any
     while shared_memory(kernel, tiling, demand) > target.shared_memory and (shrunk := _shrink(tiling, target)):
         tiling = shrunk
     few_rows = tiling.rows < 128 and max(demand.key_width, demand.value_width) <= 128
-    return dataclasses.replace(tiling, warps=tuning.get("num_warps", 4 if few_rows else warps))
+    tiling = dataclasses.replace(tiling, warps=tuning.get("num_warps", 4 if few_rows else warps))
+    if target.hopper and tiling.rows > _WITHOUT_WGMMA and _may_mix_swizzles(tiling, demand):
+        return dataclasses.replace(tiling, rows=_WITHOUT_WGMMA, warps=min(tiling.warps, 4))
+    return tiling
+
+
+def _may_mix_swizzles(tiling: Tiling, demand: Demand) -> bool:
+    """Whether the products' operands may lie in shared memory with rows of different lengths under 128 bytes.
+
+    Triton may then give two of them one address in turn, and ptxas 12.8 builds wrong wgmma descriptors from it.
+    """
+    widths = {demand.key_width, demand.value_width}
+    if demand.may_transpose or demand.itemsize == 4:  # a product in TF32 needs its operands turned
+        widths |= {tiling.rows, tiling.columns}
+    if tiling.rows < 16 * tiling.warps:  # the warps then pass the weights to each other
+        widths.add(tiling.columns)
+    return len({min(128, width * demand.itemsize) for width in widths}) > 1
 
 
 def choose_for_decoding(rows: int, is_paged: bool, target: Target, demand: Demand, tuning: Mapping[str, Any]) -> Tiling:
