@@ -32,7 +32,8 @@ test-adoption: $(VENV)/ready
 # those, less the slowest repeats.
 BY_VERSION := block_mask compile first_call hopper_registers mask_agreement mods offline_compilation opcheck operators \
 	package plans ragged_compile stored_formats tracing_hazards
-SLOW_REPEATS := test_portable_templates or cache_keys or for_wide_heads or gfx942 or 32k_tokens or see_the_whole
+SLOW_REPEATS := test_portable_templates or cache_keys or for_wide_heads or gfx942 or 32k_tokens or see_the_whole \
+	or (test_hopper_templates and (128 or long)) or a_mesh_of_two
 test-versions: $(VENV)/ready
 	$(PYTEST) -k "not ($(SLOW_REPEATS))" $(BY_VERSION:%=tests/test_%.py) \
 		tests/adoption/test_deployment.py tests/adoption/test_distributed.py
