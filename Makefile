@@ -30,8 +30,8 @@ test-adoption: $(VENV)/ready
 
 # What leans on PyTorch's compiler, dispatcher or private names, or on Triton's compiler. For another version of
 # those, less the slowest repeats.
-BY_VERSION := block_mask compile first_call hopper_registers mask_agreement mods offline_compilation opcheck operators \
-	package plans ragged_compile stored_formats tracing_hazards
+BY_VERSION := block_mask compile drop_in first_call hopper_registers mask_agreement mods offline_compilation opcheck \
+	operators package plans ragged_compile stored_formats tracing_hazards
 SLOW_REPEATS := test_portable_templates or cache_keys or for_wide_heads or gfx942 or 32k_tokens or see_the_whole \
 	or (test_hopper_templates and (128 or long)) or a_mesh_of_two
 test-versions: $(VENV)/ready

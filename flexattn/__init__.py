@@ -1,7 +1,13 @@
 """Programmable attention: mods in plain PyTorch, compiled into fused forward and backward kernels."""
 
-from flexattn import masks, mods, numerics, reference
+from flexattn import masks, mods, numerics, reference, torch_private
 from flexattn.adapters.flash import flash_attn_func, flash_attn_varlen_func
+from flexattn.adapters.flash_packed import (
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
 from flexattn.adapters.kvcache import flash_attn_with_kvcache
 from flexattn.adapters.sdpa import scaled_dot_product_attention
 from flexattn.api.attention import AuxOutput, AuxRequest, flex_attention, flex_attention_paged, flex_attention_varlen
@@ -30,7 +36,11 @@ __all__ = [
     "create_varlen_block_mask",
     "explain",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "flex_attention",
     "flex_attention_paged",
@@ -44,3 +54,8 @@ __all__ = [
     "reference",
     "scaled_dot_product_attention",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """So that an import line which takes private names from PyTorch's flex works here too."""
+    return torch_private.of_pytorchs_flex(name)

@@ -14,6 +14,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.nn.attention import flex_attention
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -52,6 +53,14 @@ def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
 
     skip_code(call.__code__)
     return call
+
+
+def of_pytorchs_flex(name: str) -> Any:
+    """A private name of `torch.nn.attention.flex_attention`, such as `_mask_mod_signature`."""
+    names = vars(flex_attention)
+    if not name.startswith("_") or name.startswith("__") or name not in names:
+        raise AttributeError(f"module 'flexattn' has no attribute {name!r}")
+    return names[name]
 
 
 def decompositions(extra: Iterable[Any]) -> dict[Any, Callable[..., Any]]:

@@ -66,6 +66,15 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason=f"this machine cannot run {marker} tests"))
 
 
+def pytest_runtest_teardown():
+    """After an illegal access every later test of the process would fail. A worker that ends is replaced."""
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
+
+
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)

@@ -227,8 +227,8 @@ def test_varlen_over_pages(layout):
     [
         ({"dropout_p": 0.1, "return_attn_probs": True}, "never stores"),
         ({"window_size": 5}, "window_size is 5"),
-        ({"window_size": (-2, 0)}, "-1 for any"),
-        ({"softcap": -1.0}, "softcap is -1"),
+        ({"window_size": (1, 2, 3)}, "-1 for any"),
+        ({"softcap": torch.nan}, "softcap is nan"),
         ({"alibi_slopes": torch.ones(3)}, r"must be \(4,\) or \(2, 4\)"),
     ],
 )
@@ -250,7 +250,7 @@ def test_errors(options, message):
         ("plain", {"v": None}, "both be tensors"),
         ("plain", {"q": torch.ones(3, 2, HEADS, DIM, requires_grad=True)}, "no backward"),
         ("plain", {"q": torch.ones(3, 2, 3, DIM)}, "multiple of key's 2"),
-        ("plain", {"q": torch.ones(3, 2, HEADS, DIM).double()}, "one dtype"),
+        ("plain", {"q": torch.ones(3, 2, HEADS, DIM).half()}, "one dtype"),
         ("plain", {"rotary_cos": torch.ones(46, 8), "rotary_sin": torch.ones(46, 8)}, "reaches 47"),
         ("plain", {"rotary_cos": torch.ones(50, 9), "rotary_sin": torch.ones(50, 9)}, "at most 8"),
         ("plain", {"rotary_cos": torch.ones(50, 8), "k": None, "v": None}, "need k and v"),

@@ -123,7 +123,7 @@ def test_compiled(target, floats):
         ({"attn_mask": flexattn.masks.causal}, TypeError, "goes in mask_mod"),
         ({"attn_mask": causal_lower_right(9, 9)}, TypeError, "CausalBias"),
         ({"key": torch.ones(1, 2, 9, 16), "value": torch.ones(1, 2, 9, 16)}, ValueError, "enable_gqa=True"),
-        ({"key": torch.ones(1, 2, 9, 16), "enable_gqa": True}, ValueError, "key has 2 heads and value has 4"),
+        ({"key": torch.ones(1, 3, 9, 16), "enable_gqa": True}, ValueError, "key has 3 heads and value has 4"),
         ({"query": torch.ones(16)}, ValueError, "query must be"),
         ({"is_causal": True, "mask_mod": lambda b, h, q, kv: q - kv}, flexattn.ModError, "test_sdpa.py.*one bool"),
     ],

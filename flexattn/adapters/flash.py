@@ -1,5 +1,6 @@
 """`flash_attn_func` and `flash_attn_varlen_func`."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,11 +22,11 @@ def flash_attn_func(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
-    softcap: float = 0.0,
+    softcap: float = 0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -42,7 +43,7 @@ def flash_attn_func(
         dropout_p: The chance that a weight is dropped.
         softmax_scale: By default `1 / sqrt(D)`.
         causal: A query sees no later key.
-        window_size: How many earlier and later keys a query sees. -1 is any number.
+        window_size: How many earlier and later keys a query sees. A negative number is any.
         softcap: If positive, the score becomes `softcap * tanh(score / softcap)`.
         alibi_slopes: (H,) or (B, H). After the cap, each position of distance takes the slope off the score.
         deterministic: Bitwise repeatable gradients.
@@ -54,7 +55,8 @@ def flash_attn_func(
     _check_probs(return_attn_probs, dropout_p)
     keywords = flex_keywords(q, len(q), softmax_scale, causal, window_size, softcap, alibi_slopes, score_mod, mask_mod)
     heads_first = (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-    out, lse = flex_attention(*heads_first, dropout_p=dropout_p, deterministic=deterministic or None, **keywords)
+    with own_precision(q, k, v):
+        out, lse = flex_attention(*heads_first, dropout_p=dropout_p, deterministic=deterministic or None, **keywords)
     return _returned(out.transpose(1, 2), lse, return_attn_probs)
 
 
@@ -66,11 +68,11 @@ def flash_attn_varlen_func(
     cu_seqlens_k: Tensor,
     max_seqlen_q: int,
     max_seqlen_k: int,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
-    softcap: float = 0.0,
+    softcap: float = 0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -103,13 +105,24 @@ def flash_attn_varlen_func(
     keywords = flex_keywords(q, batch, softmax_scale, causal, window_size, softcap, alibi_slopes, score_mod, mask_mod)
     if block_table is None:
         keywords |= {"dropout_p": dropout_p, "deterministic": deterministic or None}
-        out, lse = flex_attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **keywords)
+        with own_precision(q, k, v):
+            out, lse = flex_attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **keywords)
     elif dropout_p:
         raise ValueError(f"dropout_p is {dropout_p}, but a call with block_table is for inference and has no dropout")
     else:
         cache = in_power_of_two_pages(k, v, block_table)
-        out, lse = flex_attention_paged(q, *cache, cu_seqlens_k.diff(), cu_seqlens_q=cu_seqlens_q, **keywords)
+        with own_precision(q, k, v):
+            out, lse = flex_attention_paged(q, *cache, cu_seqlens_k.diff(), cu_seqlens_q=cu_seqlens_q, **keywords)
     return _returned(out, lse, return_attn_probs)
+
+
+def own_precision(q: Tensor, k: Tensor, v: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """flash-attn ignores autocast. That still casts the inputs which flash-attn would refuse."""
+    kind = q.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and q.itemsize == 2 and q.dtype == k.dtype == v.dtype:
+        if q.dtype != torch.get_autocast_dtype(kind):
+            return torch.autocast(kind, enabled=False)
+    return contextlib.nullcontext()
 
 
 def flex_keywords(
@@ -123,8 +136,8 @@ def flex_keywords(
     score_mod: ScoreMod | None,
     mask_mod: MaskMod | None,
 ) -> dict[str, Any]:
-    if not softcap >= 0:
-        raise ValueError(f"softcap is {softcap}, but must be positive, or 0 for none")
+    if softcap != softcap:
+        raise ValueError("softcap is nan, but must be positive, or 0 for none")
     cap = mods.soft_cap(softcap) if softcap > 0 else None
     alibi = None if alibi_slopes is None else _alibi(alibi_slopes, batch, q.shape[-2])
     both = {"score_mod": in_turn([cap, alibi, score_mod]), "mask_mod": all_of([_window(causal, window_size), mask_mod])}
@@ -132,7 +145,7 @@ def flex_keywords(
 
 
 def _window(causal: bool, window_size: Sequence[int]) -> MaskMod | None:
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2 or min(window_size) < -1:
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise ValueError(f"window_size is {window_size!r}, but must be (earlier keys, later keys), with -1 for any")
     # No two positions are further apart, and a larger number would wrap in int32.
     before, after = min(window_size[0], 2**30), 0 if causal else min(window_size[1], 2**30)

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from flexattn.adapters import rotary
-from flexattn.adapters.flash import TOKENS_BEFORE_HEADS, flex_keywords, in_power_of_two_pages, rows_are_evenly_spaced
+from flexattn.adapters.flash import (
+    TOKENS_BEFORE_HEADS,
+    flex_keywords,
+    in_power_of_two_pages,
+    own_precision,
+    rows_are_evenly_spaced,
+)
 from flexattn.api import checks
 from flexattn.api.attention import flex_attention_paged, flex_attention_varlen
 from flexattn.api.preparation import ScoreMod, autocast
@@ -32,7 +38,7 @@ def flash_attn_with_kvcache(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
-    softcap: float = 0.0,
+    softcap: float = 0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
@@ -85,7 +91,8 @@ def flash_attn_with_kvcache(
             q = rotary.rotate(q, *tables, cache.next_positions(q.shape[1] if moves else 1), rotary_interleaved)
             k = rotary.rotate(k, *tables, cache.next_positions(k.shape[1]), rotary_interleaved)
         cache.append(k, v)
-    out, lse = cache.attend(q, keywords)
+    with own_precision(q, k_cache, v_cache):
+        out, lse = cache.attend(q, keywords)
     return (out.contiguous(), lse) if return_softmax_lse else out.contiguous()
 
 

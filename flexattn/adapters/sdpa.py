@@ -18,7 +18,7 @@ def scaled_dot_product_attention(
     key: Tensor,
     value: Tensor,
     attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,
     is_causal: bool = False,
     *,
     scale: float | None = None,
@@ -86,7 +86,10 @@ def _four_dimensional(query: Tensor, key: Tensor, value: Tensor, leading: Sequen
     *batch, heads = leading or (1,)
     key_heads, value_heads = (t.shape[-3] if t.ndim > 2 else 1 for t in (key, value))
     if key_heads != value_heads and key_heads != 1 and value_heads != 1:
-        raise ValueError(f"key has {key_heads} heads and value has {value_heads}; they must agree, or one have 1")
+        if not (key_heads and value_heads) or heads % key_heads or heads % value_heads:
+            raise ValueError(f"key has {key_heads} heads and value has {value_heads}; each must divide query's {heads}")
+        key_heads = value_heads = math.lcm(key_heads, value_heads)
+        key, value = (t.repeat_interleave(key_heads // t.shape[-3], -3) for t in (key, value))
     shared = math.prod(key.shape[:-3]) == 1 and math.prod(value.shape[:-3]) == 1
     of_keys = ([1] * len(batch) if shared else batch, value_heads if key_heads == 1 else key_heads)
     return [_broadcast(query, batch, heads), _broadcast(key, *of_keys), _broadcast(value, *of_keys)]

@@ -45,7 +45,7 @@ def flex_attention(
     mask_mod: MaskMod | None = None,
     align: str | None = None,
     sink: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,
     deterministic: bool | None = None,
 ) -> Any:
     """Attention with `softmax(score_mod(scale * q·k, b, h, q_idx, kv_idx))` over the visible pairs.
@@ -110,7 +110,7 @@ def flex_attention_varlen(
     mask_mod: MaskMod | None = None,
     align: str | None = None,
     sink: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,
     deterministic: bool | None = None,
 ) -> Any:
     """`flex_attention` for each sequence of a packed batch. `b` is the sequence, and positions start at 0 in it.

@@ -1,5 +1,6 @@
 """Checks of the public functions' arguments. None reads a tensor's values."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -97,7 +98,7 @@ def check_cache_scale(name: str, scale: torch.Tensor | float, query: torch.Tenso
         _check_tensor(name, scale, ("key heads",)[: scale.ndim], query)
         if scale.ndim and scale.shape[0] != 1 and scale.shape[0] != heads:
             raise ValueError(f"{name} must be one number, or ({heads},) for the key heads, but is {tuple(scale.shape)}")
-    elif not isinstance(scale, (int, float)):
+    elif not isinstance(scale, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a number or a tensor, not a {type(scale).__name__}")
 
 
@@ -108,7 +109,7 @@ def check_dtypes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) ->
         if tensor.dtype in FLOAT8:
             if tensor.requires_grad and torch.is_grad_enabled():
                 raise ValueError(f"{name} is {tensor.dtype}, which gets no gradient; detach it")
-        elif tensor.dtype != query.dtype:
+        elif tensor.dtype != query.dtype and not (tensor.dtype in _DTYPES and tensor.itemsize < query.itemsize):
             raise ValueError(f"query is {query.dtype} and {name} is {tensor.dtype}; cast them to one dtype")
 
 

@@ -1,6 +1,6 @@
 """`create_block_mask`, `create_varlen_block_mask`, `create_mask`, and ways to combine mask mods."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,8 +8,9 @@ import torch
 from flexattn.api import checks
 from flexattn.sparsity import offsets
 from flexattn.sparsity.base_mask import MaskMod
-from flexattn.sparsity.block_mask import BlockMask, as_pair
+from flexattn.sparsity.block_mask import BlockMask
 from flexattn.sparsity.builds import UNSETTLED, Builds, Origin
+from flexattn.sparsity.sizes import as_pair, as_size
 from flexattn.sparsity.varlen_mask import VarlenBlockMask
 from flexattn.tracing.higher_order_op import MaskBody, run_mods
 from flexattn.tracing.user_mods import accepts
@@ -51,12 +52,12 @@ def create_block_mask(
         align: With "bottom_right" the mod sees `q_idx + KV_LEN - Q_LEN`.
     """
     checks.check_align(align)
-    shape = [1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN]
-    _check_sizes(("B", "H", "Q_LEN", "KV_LEN"), shape)
+    lengths = (as_size("Q_LEN", Q_LEN), as_size("KV_LEN", KV_LEN))
+    shape = [1 if B is None else as_size("B", B), 1 if H is None else as_size("H", H), *lengths]
     block_size, open_dimensions = as_pair(BLOCK_SIZE), (B is None, H is None)
     grid = (shape, list(block_size), align == "bottom_right", list(open_dimensions), None, None)
     states, origin, builds = _block_states(mask_mod, _default_device() if device is None else device, *grid)
-    mask = BlockMask._assemble(states, (), (Q_LEN, KV_LEN), block_size, mask_mod, align or "top_left", open_dimensions)
+    mask = BlockMask._assemble(states, (), lengths, block_size, mask_mod, align or "top_left", open_dimensions)
     mask._separates_full = separate_full_blocks
     mask._set_states(mask._shown(states), origin, builds)
     return mask
@@ -87,8 +88,7 @@ def create_varlen_block_mask(
     """
     checks.check_align(align)
     offsets.check_shapes(offsets.Offsets(cu_seqlens_q, cu_seqlens_k), None)
-    shape = [1, 1 if H is None else H, total_q, total_k]
-    _check_sizes(("H", "total_q", "total_k"), shape[1:])
+    shape = [1, 1 if H is None else as_size("H", H), as_size("total_q", total_q), as_size("total_k", total_k)]
     size, open_dimensions = as_pair(BLOCK_SIZE), (False, H is None)
     built_for = (cu_seqlens_q.clone(), cu_seqlens_k.clone())
     grid = (shape, list(size), align == "bottom_right", list(open_dimensions), *built_for)
@@ -97,12 +97,6 @@ def create_varlen_block_mask(
     mask = VarlenBlockMask._from_parts([states, *built_for], settings, mask_mod)
     mask._set_states(states, origin, builds)
     return mask
-
-
-def _check_sizes(names: Sequence[str], sizes: Sequence[int]) -> None:
-    for name, size in zip(names, sizes, strict=True):
-        if not isinstance(size, (int, torch.SymInt)) or size < 0:
-            raise ValueError(f"{name} is {size!r}, but must be an int that is not negative")
 
 
 def _block_states(mask_mod: MaskMod, device: Device, *settings: Any) -> tuple[torch.Tensor, Origin, Builds | None]:

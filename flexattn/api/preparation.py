@@ -42,7 +42,7 @@ class Keywords(NamedTuple):
     mask_mod: MaskMod | None = None
     align: str | None = None
     sink: Tensor | None = None
-    dropout_p: float = 0.0
+    dropout_p: float = 0
     deterministic: bool | None = None
 
 
@@ -83,10 +83,14 @@ class AttentionBody(Body):
 def marker_arguments(request: Request, tensors: Any, score: Tensor, visible: Tensor | None) -> tuple[Any, ...]:
     blocks, block_size, bottom_right, is_open, origin, key_counts = request.masking
     settings = (list(block_size), bottom_right, list(is_open), origin[0], list(origin[1]), request.options)
-    return *tensors, list(blocks), score, visible, *settings, *flat_layout(key_counts, request.offsets, request.extras)
+    layout = flat_layout(key_counts, request.offsets, request.extras)
+    if request.extras.seeds is None:
+        layout = (*layout[:-1], 0.0)  # the dropout rate, whose default Dynamo may have made a symbolic int
+    return *tensors, list(blocks), score, visible, *settings, *layout
 
 
 Prepared = tuple[AttentionBody, tuple[Tensor, Tensor, Tensor]]
+_NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
 _NO_EXTRAS = Extras()
 _UNMASKED = Masking((), (128, 128), False, (True, True), GIVEN, None)
 
@@ -128,7 +132,7 @@ def _cast_and_checked(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor
     query, key, value = autocast(query), autocast(key), autocast(value)
     checks.check_dtypes(query, key, value)
     operand_checks.check_shapes(query, key, value, paged=False)
-    if key.dtype != query.dtype or value.dtype != query.dtype:  # float8
+    if key.dtype != query.dtype or value.dtype != query.dtype:  # they are narrower
         key, value = key.to(query.dtype), value.to(query.dtype)
     return query, key, value
 
@@ -168,7 +172,7 @@ def _for_each_head(name: str, scale: Tensor | float, query: Tensor, heads: int) 
     checks.check_cache_scale(name, scale, query, heads)
     dtype = accumulation_dtype(query.dtype)
     if not isinstance(scale, Tensor):
-        return query.new_full((heads,), scale, dtype=dtype)
+        return query.new_full((heads,), scale if isinstance(scale, _NUMBERS) else float(scale), dtype=dtype)
     return scale.to(dtype).expand(heads)
 
 
@@ -200,12 +204,12 @@ def _prepare(
         mask_mod = mask._mask_mod
     if scale is None:
         scale = (operator.index(shape[3]) or 1) ** -0.5
-    elif isinstance(scale, (str, Tensor)):
-        raise TypeError(f"scale must be a number, not a {type(scale).__name__}; multiply by a tensor in score_mod")
+    elif not isinstance(scale, _NUMBERS):
+        scale = _as_scale(scale, query)
     encoded_options, prescale = options.encode(kernel_options, repeatable)
     if prescale:
         query, scale = query * scale, 1.0
-    is_bare = sink is None and type(dropout_p) is float and dropout_p == 0
+    is_bare = sink is None and type(dropout_p) in (int, float) and dropout_p == 0
     extras = paging if is_bare else _extras(query, offsets, paging, sink, dropout_p)
     masking = _UNMASKED if mask is None and align is None else _masking(mask, align)
     request = Request(masking, mask_mod is not None, encoded_options, offsets, extras)
@@ -213,6 +217,15 @@ def _prepare(
     if mask is not None and (is_direct or not torch.compiler.is_compiling()):
         body.builds = mask._kept_builds()
     return body, (query, key, value)
+
+
+def _as_scale(scale: Any, query: Tensor) -> Any:
+    """A tensor becomes part of the mod, so that nothing waits for its value and it can get a gradient."""
+    if isinstance(scale, Tensor) and scale.numel() == 1 and not scale.is_complex():
+        return negation.resolved(scale).reshape(()).to(accumulation_dtype(query.dtype))
+    if isinstance(scale, (str, Tensor)) or not hasattr(scale, "__float__"):
+        raise TypeError(f"scale must be one real number, not {scale!r}; multiply by a larger tensor in score_mod")
+    return float(scale)
 
 
 def _masking(mask: BlockMask | VarlenBlockMask | None, align: str | None) -> Masking:

@@ -32,7 +32,7 @@ def context_parallel_attention(
     mask_mod: MaskMod | None = None,
     align: str | None = None,
     sink: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,
     deterministic: bool | None = None,
 ) -> Any:
     """`flex_attention` over one sequence, of which the ranks of `mesh` hold equal runs of tokens, in order.

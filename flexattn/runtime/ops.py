@@ -12,7 +12,7 @@ import torch
 
 from flexattn import torch_private
 from flexattn.inductor import inlining
-from flexattn.runtime import autograd, execution, tangents
+from flexattn.runtime import autograd, execution, flops, tangents
 from flexattn.runtime.execution import Given
 from flexattn.runtime.spec import CALL_SCHEMA, MODS_SCHEMA, Operands, Spec, flat_call, flat_operands, nested_call
 from flexattn.runtime.steps import Immediate
@@ -154,6 +154,7 @@ _attention_weights = _define(
     inline=lambda *flat: None,
     tags=(torch.Tag.cudagraph_unsafe,),  # it reads the indices on the host
 )
+flops.register()
 
 
 def attention(spec: Spec, operands: Operands) -> Sequence[Tensor]:

@@ -32,7 +32,7 @@ class Extras(NamedTuple):
     kv_lens: Tensor | None = None  # (sequences,)
     k_scale: Tensor | None = None  # (Hkv,), of lse's dtype
     v_scale: Tensor | None = None
-    dropout_p: float = 0.0
+    dropout_p: float = 0  # under `dynamic=True`, any default that is a float makes Dynamo trace the caller again
 
     def key_room(self, key: Tensor) -> int:
         """The keys of a batch entry, or the most that a paged sequence can have."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import numbers
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from flexattn.sparsity import display, states, storage
 from flexattn.sparsity.base_mask import MaskMod, Settings, unassigned_mask_mod
 from flexattn.sparsity.builds import GIVEN, UNSETTLED
 from flexattn.sparsity.handed_out import HandedOut, cannot_look, lists_of
+from flexattn.sparsity.sizes import as_lengths, as_pair
 from flexattn.sparsity.states import Lists, count_blocks
 
 #: How many fields that only steer PyTorch's kernels the installed release has in `as_tuple`.
@@ -28,13 +30,6 @@ _DISAGREEMENT = "the mask's q_ lists were edited, and list other blocks than its
 def noop_mask(batch: torch.Tensor, head: torch.Tensor, token_q: torch.Tensor, token_kv: torch.Tensor) -> torch.Tensor:
     """The `mask_mod` that hides nothing."""
     return batch.new_ones((), dtype=torch.bool)
-
-
-def as_pair(block_size: int | tuple[int, int]) -> tuple[int, int]:
-    sizes = tuple(block_size) if isinstance(block_size, (tuple, list)) else (block_size, block_size)
-    if len(sizes) != 2 or not all(isinstance(size, int) and size > 0 for size in sizes):
-        raise ValueError(f"BLOCK_SIZE must be a positive int or a pair of them, not {block_size!r}")
-    return operator.index(sizes[0]), operator.index(sizes[1])
 
 
 class _Assignable(property):
@@ -103,7 +98,8 @@ class BlockMask(storage.StorableMask):
         """The query-side lists are derived from the key-side ones, and the `dq_` arguments are ignored."""
         lists = (kv_num_blocks, kv_indices, full_kv_num_blocks, full_kv_indices)
         states.check_shapes(lists)
-        self._fill(None, lists, seq_lengths, as_pair(BLOCK_SIZE), mask_mod, has_q_lists=q_indices is not None)
+        lengths, size = as_lengths(seq_lengths), as_pair(BLOCK_SIZE)
+        self._fill(None, lists, lengths, size, mask_mod, has_q_lists=q_indices is not None)
 
     def _fill(
         self,
@@ -151,7 +147,7 @@ class BlockMask(storage.StorableMask):
         if seq_lengths is None:
             seq_lengths = (kv_indices.shape[-2] * size[0], kv_indices.shape[-1] * size[1])
         mod = noop_mask if mask_mod is None else mask_mod
-        return cls._assemble(None, lists, seq_lengths, size, mod, has_q_lists=compute_q_blocks)
+        return cls._assemble(None, lists, as_lengths(seq_lengths), size, mod, has_q_lists=compute_q_blocks)
 
     @classmethod
     def from_block_map(
@@ -175,9 +171,8 @@ class BlockMask(storage.StorableMask):
         size = as_pair(BLOCK_SIZE)
         states.check_map(block_map, kv_block_sizes)
         rows, columns = block_map.shape[2:]
-        if seq_lengths is None:
-            seq_lengths = (rows * size[0], columns * size[1])
-        elif count_blocks(seq_lengths[0], size[0]) != rows or count_blocks(seq_lengths[1], size[1]) != columns:
+        seq_lengths = (rows * size[0], columns * size[1]) if seq_lengths is None else as_lengths(seq_lengths)
+        if count_blocks(seq_lengths[0], size[0]) != rows or count_blocks(seq_lengths[1], size[1]) != columns:
             raise ValueError(
                 f"block_map has {(rows, columns)} blocks, but seq_lengths {seq_lengths} make "
                 f"{tuple(map(count_blocks, seq_lengths, size))} of size {size}"
@@ -192,7 +187,7 @@ class BlockMask(storage.StorableMask):
 
     def _assign_seq_lengths(self, lengths: tuple[int, int]) -> None:
         self._settle()
-        lengths, shift = (lengths[0], lengths[1]), self._shift()
+        lengths, shift = as_lengths(lengths), self._shift()
         if lengths == self._seq_lengths:
             return
         if self._origin[0] != GIVEN[0] or self.align is not None:
@@ -457,6 +452,8 @@ def _agree(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 
 def _keeping_dimension(key: Any, size: int) -> Any:
+    if not isinstance(key, int) and isinstance(key, numbers.Integral):  # one of numpy's
+        key = operator.index(key)
     if isinstance(key, int):
         if not -size <= key < size:
             raise IndexError(f"index {key} is out of range for a BlockMask dimension of size {size}")

@@ -1,0 +1,35 @@
+"""What `FlopCounterMode` counts. As for PyTorch's attention, that is the products of all pairs, hidden or not."""
+
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import register_flop_formula
+
+from flexattn.runtime.spec import Operands, flat_operands
+
+
+def _pairs(operands: Operands) -> int:
+    """Where the lengths cannot be read, sequences count as equal, and caches as full."""
+    (batch, heads, q_len, _), offsets, kv_lens = operands.query.shape, operands.offsets, operands.extras.kv_lens
+    room = operands.extras.key_room(operands.key)
+    keys = kv_lens if kv_lens is not None or offsets is None else offsets.cu_seqlens_k.diff()
+    if keys is None or keys.is_meta or type(keys) is not torch.Tensor:
+        sharing = 1 if offsets is None or kv_lens is not None else max(1, offsets.sequences)
+        return batch * heads * q_len * room // sharing
+    return heads * int((keys.long() * (q_len if offsets is None else offsets.cu_seqlens_q.diff())).sum())
+
+
+def forward(*flat: Any, out_val: Any = None) -> int:
+    operands = flat_operands(flat)
+    return 2 * _pairs(operands) * (operands.key.shape[3] + operands.value.shape[3])
+
+
+def backward(*flat: Any, out_val: Any = None) -> int:
+    """The scores again, dq and dk; and the weights' gradient and dv."""
+    operands = flat_operands(flat[6:])
+    return 2 * _pairs(operands) * (3 * operands.key.shape[3] + 2 * operands.value.shape[3])
+
+
+def register() -> None:
+    register_flop_formula(torch.ops.flexattn.attention, get_raw=True)(forward)
+    register_flop_formula(torch.ops.flexattn.attention_backward, get_raw=True)(backward)
