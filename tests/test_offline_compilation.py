@@ -169,6 +169,7 @@ def test_hopper_templates_for_wide_heads(attention, dims):
         ("sm80", torch.bfloat16, torch.float8_e4m3fn, (128, 128), 1),
         ("sm86", torch.float16, torch.float16, (512, 512), 1),
         ("sm90", torch.bfloat16, torch.float8_e4m3fn, (64, 32), 100),
+        ("sm90", torch.bfloat16, torch.float8_e4m3fn, (32, 32), 100),
         ("gfx942", torch.float16, torch.float16, (128, 128), 100),
     ],
     ids=str,
@@ -181,7 +182,7 @@ def test_the_decoding_kernels(card, dtype, cache_dtype, dims, q_len):
         flex_attention_paged(query, *caches, table, table[:, 0], mask_mod=mask_mod, enable_gqa=True)
     _, decode, merge = kernels
     assert max(decode.metadata.shared, merge.metadata.shared) <= offline.CARDS[card][2]
-    assert card != "sm90" or set(offline.swizzles_of_each_address(decode)) == {1}
+    assert card != "sm90" or len(offline.swizzles(decode)) == (dims[0] == dims[1])  # or else it takes no wgmma
 
 
 def test_the_kernels_that_check_values_compile():
