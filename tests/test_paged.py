@@ -138,7 +138,7 @@ def test_a_page_of_minus_one_is_none(backend, mask_mod):
         (dict.fromkeys(("key_cache", "value_cache"), torch.zeros(9, 24, 2, 16)), ValueError, "pages of 24 tokens"),
         (dict.fromkeys(("key_cache", "value_cache"), torch.zeros(9, 8, 2, 16)), ValueError, "power of two from 16"),
         ({"value_cache": torch.zeros(1, 16, 2, 16)}, ValueError, "their pages, page size and heads must agree"),
-        ({"key_cache": torch.zeros(7, 16, 2, 16).half()}, ValueError, "cast them to one dtype"),
+        ({"key_cache": torch.zeros(7, 16, 2, 16).double()}, ValueError, "cast them to one dtype"),
         ({"key_cache": torch.zeros(7, 16, 2, 16).to(torch.float8_e5m2)}, ValueError, "read in place is"),
         ({"cu_seqlens_q": torch.tensor([0, 1, 2])}, ValueError, "with cu_seqlens_q, must be .tokens"),
         ({"k_scale": torch.ones(3)}, ValueError, r"k_scale must be one number, or \(2,\)"),
