@@ -92,7 +92,6 @@ def marker_arguments(request: Request, tensors: Any, score: Tensor, visible: Ten
 Prepared = tuple[AttentionBody, tuple[Tensor, Tensor, Tensor]]
 _NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
 _NO_EXTRAS = Extras()
-_UNMASKED = Masking((), (128, 128), False, (True, True), GIVEN, None)
 
 
 def prepare(query: Tensor, key: Tensor, value: Tensor, keywords: Keywords) -> Prepared:
@@ -211,8 +210,7 @@ def _prepare(
         query, scale = query * scale, 1.0
     is_bare = sink is None and type(dropout_p) in (int, float) and dropout_p == 0
     extras = paging if is_bare else _extras(query, offsets, paging, sink, dropout_p)
-    masking = _UNMASKED if mask is None and align is None else _masking(mask, align)
-    request = Request(masking, mask_mod is not None, encoded_options, offsets, extras)
+    request = Request(_masking(mask, align), mask_mod is not None, encoded_options, offsets, extras)
     body = AttentionBody(score_mod, mask_mod, scale, request, is_direct)
     if mask is not None and (is_direct or not torch.compiler.is_compiling()):
         body.builds = mask._kept_builds()
@@ -230,7 +228,7 @@ def _as_scale(scale: Any, query: Tensor) -> Any:
 
 def _masking(mask: BlockMask | VarlenBlockMask | None, align: str | None) -> Masking:
     if mask is None:
-        return _UNMASKED._replace(bottom_right=align == "bottom_right")
+        return Masking((), (128, 128), align == "bottom_right", (True, True), GIVEN, None)
     size, bottom_right = mask.BLOCK_SIZE, (align or mask.align) == "bottom_right"
     size = (operator.index(size[0]), operator.index(size[1]))
     return Masking(mask._tensors(), size, bottom_right, mask._open, mask._origin, mask.kv_block_sizes)

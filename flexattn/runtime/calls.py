@@ -61,14 +61,14 @@ def attend(spec: Spec, operands: Operands) -> Sequence[Tensor]:
 
 def attend_directly(spec: Spec, operands: Operands, with_statistics: bool) -> Sequence[Tensor]:
     """Likewise, or perhaps the output alone. Query, key and value are plain, and nothing watches or transforms them."""
-    query, key, value, _, captures, _, _, _, _, _, (sink, _, _, _, k_scale, v_scale, _) = operands
-    others = (sink, k_scale, v_scale, *captures)
-    if not (sink is k_scale is v_scale is None and not captures) and not autograd.are_plain(others):
+    inputs, extras = operands.differentiable(), operands.extras
+    is_bare = not operands.captures and extras.sink is None and extras.k_scale is None and extras.v_scale is None
+    if not is_bare and not autograd.are_plain((extras.sink, extras.k_scale, extras.v_scale, *operands.captures)):
         return attend(spec, operands)
-    if torch.is_grad_enabled() and torch_private.any_requires_grad(query, key, value, *others):
+    if torch.is_grad_enabled() and torch_private.any_requires_grad(*inputs, extras.k_scale, extras.v_scale):
         if spec.layout == PAGED:
             _refuse_gradients(operands)
-        return autograd.apply((execution.forward, spec, operands), sink, query, key, value, *captures)
+        return autograd.apply((execution.forward, spec, operands), *inputs)
     return execution.forward(spec, operands) if with_statistics else execution.output(spec, operands)
 
 
