@@ -1,5 +1,6 @@
 """Every private PyTorch name that the library uses. `tests/test_package.py` says which one moved."""
 
+import enum
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -7,13 +8,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.variables import higher_order_ops
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.attention import flex_attention
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -63,9 +66,44 @@ def of_pytorchs_flex(name: str) -> Any:
     return names[name]
 
 
+class Reader(enum.Enum):
+    """The parts of PyTorch that take a `BlockMask` apart."""
+
+    ATTENTION = "torch.nn.attention.flex_attention"
+    PAGING = "torch.nn.attention.experimental"
+    PIPELINING = "torch.distributed.pipelining"
+    CONTEXT = "torch.distributed.tensor.experimental"
+
+
+def mask_reader() -> Reader | None:
+    """The one whose code is reading a mask's field, if any. They offer no hook, and read what a user might."""
+    if torch.compiler.is_compiling():
+        return None
+    frame: Any = sys._getframe(1)
+    while (module := frame.f_globals.get("__name__", "")).startswith(("flexattn.sparsity", "torch.utils._pytree")):
+        frame = frame.f_back
+    return next((reader for reader in Reader if module.startswith(reader.value)), None)
+
+
 def decompositions(extra: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
     """PyTorch's rules that rewrite ATen into its core set, and those for the `extra` operators."""
     return {**core_aten_decompositions(), **get_decompositions(list(extra))}
+
+
+def all_decompositions() -> dict[Any, Callable[..., Any]]:
+    return {**decomposition_table, **core_aten_decompositions()}
+
+
+def operator_name(function: Any) -> str | None:
+    """As `aten::add.Tensor`, if it is an operator."""
+    if isinstance(function, OpOverloadPacket):
+        return function._qualified_op_name
+    return function.name() if isinstance(function, OpOverload) else None
+
+
+def needs_values(error: Exception) -> bool:
+    """Whether tracing failed for want of a tensor's values."""
+    return isinstance(error, (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode))
 
 
 def storageless(cls: type, dtype: torch.dtype, requires_grad: bool) -> Any:

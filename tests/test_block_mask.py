@@ -72,7 +72,7 @@ def test_create_mask_equals_pytorchs(backend):
 
 def test_full_blocks_can_be_listed_as_partial():
     mask = create_block_mask(causal, None, None, 256, 256, "cpu", separate_full_blocks=False)
-    assert mask.kv_num_blocks.tolist() == [[[1, 2]]] and not mask.full_kv_num_blocks.any()
+    assert mask.kv_num_blocks.tolist() == [[[1, 2]]] and mask.full_kv_num_blocks is mask.full_q_indices is None
 
 
 def test_pytorchs_mask_is_accepted(backend):

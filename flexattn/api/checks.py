@@ -141,10 +141,11 @@ def check_mask(
             f"query is on {query.device} and block_mask on {blocks.device}; use block_mask.to(query.device)"
         )
     batch, heads = (own_shape[0], own_shape[1]) if len(own_shape) > 2 else (1, 1, *own_shape)[-3:-1]
-    if (batch != 1 and batch != shape[0]) or (heads != 1 and heads != shape[1]):
+    has_spare_heads = heads > shape[1] and mask._states is not None and blocks.stride(1) == 0  # all are alike
+    if (batch != 1 and batch < shape[0]) or (heads != 1 and heads != shape[1] and not has_spare_heads):
         raise ValueError(
             f"block_mask has batch size and heads {(batch, heads)}, but query has {tuple(shape[:2])}; "
-            "each must be the same or 1"
+            "each must be the same or 1, though the batch may be larger"
         )
 
 

@@ -93,6 +93,9 @@ Prepared = tuple[AttentionBody, tuple[Tensor, Tensor, Tensor]]
 _NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
 _NO_EXTRAS = Extras()
 
+#: PyTorch takes a mask with blocks of this size, such as its empty one, for any lengths.
+_ANY_LENGTH = (2**30, 2**30)
+
 
 def prepare(query: Tensor, key: Tensor, value: Tensor, keywords: Keywords) -> Prepared:
     """For `flex_attention`."""
@@ -198,6 +201,9 @@ def _prepare(
     if block_mask is not None:
         mask = block_mask if isinstance(block_mask, (BlockMask, VarlenBlockMask)) else adopt(block_mask)
         mask._settle()
+        if mask.BLOCK_SIZE == _ANY_LENGTH and isinstance(mask, BlockMask):
+            mask = mask._copy()
+            mask.seq_lengths = (shape[2], key.shape[2])
         checks.check_mask(mask, query, key, align, offsets)
         mask = mask._as_settled(query)
         mask_mod = mask._mask_mod
@@ -210,7 +216,7 @@ def _prepare(
         query, scale = query * scale, 1.0
     is_bare = sink is None and type(dropout_p) in (int, float) and dropout_p == 0
     extras = paging if is_bare else _extras(query, offsets, paging, sink, dropout_p)
-    request = Request(_masking(mask, align), mask_mod is not None, encoded_options, offsets, extras)
+    request = Request(_masking(mask, align, shape), mask_mod is not None, encoded_options, offsets, extras)
     body = AttentionBody(score_mod, mask_mod, scale, request, is_direct)
     if mask is not None and (is_direct or not torch.compiler.is_compiling()):
         body.builds = mask._kept_builds()
@@ -226,12 +232,16 @@ def _as_scale(scale: Any, query: Tensor) -> Any:
     return float(scale)
 
 
-def _masking(mask: BlockMask | VarlenBlockMask | None, align: str | None) -> Masking:
+def _masking(mask: BlockMask | VarlenBlockMask | None, align: str | None, shape: Sequence[int]) -> Masking:
     if mask is None:
         return Masking((), (128, 128), align == "bottom_right", (True, True), GIVEN, None)
     size, bottom_right = mask.BLOCK_SIZE, (align or mask.align) == "bottom_right"
     size = (operator.index(size[0]), operator.index(size[1]))
-    return Masking(mask._tensors(), size, bottom_right, mask._open, mask._origin, mask.kv_block_sizes)
+    blocks = mask._tensors()
+    own = blocks[0].shape
+    if len(own) > 2 and (own[0] > shape[0] > 0 or own[1] > shape[1] > 0):  # a mask for more serves with its first
+        blocks = [tensor[: shape[0], : shape[1]] if tensor.ndim > 2 else tensor for tensor in blocks]
+    return Masking(blocks, size, bottom_right, mask._open, mask._origin, mask.kv_block_sizes)
 
 
 def _extras(query: Tensor, offsets: Offsets | None, paging: Extras, sink: Tensor | None, dropout_p: float) -> Extras:

@@ -18,6 +18,13 @@ def _rounding(op: str) -> Callable[[Node], Node]:
     return lambda x: x.apply(op) if x.dtype.is_floating_point else x
 
 
+def _round(x: Node, decimals: int = 0) -> Node:
+    if not decimals:
+        return _rounding("round")(x)
+    unit = 10.0 ** abs(decimals)
+    return (x * unit).apply("round") / unit if decimals > 0 else (x / unit).apply("round") * unit
+
+
 def _power_of_two(node: Node) -> int | None:
     value = node.detail
     if node.op == "constant" and not node.dtype.is_floating_point and value > 0 and value & (value - 1) == 0:
@@ -115,6 +122,14 @@ def _clamp(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
     return x if max is None else minimum(x, max)
 
 
+def _hypot(x: Node, y: Node) -> Node:
+    """The squares could overflow. An infinity wins over NaN."""
+    x, y = x.apply("abs"), y.apply("abs")
+    large, ratio = maximum(x, y), minimum(x, y) / maximum(x, y)
+    result = large.eq(0).where(large, large * (ratio * ratio + 1).apply("sqrt"))
+    return (x.eq(torch.inf) | y.eq(torch.inf)).where(torch.inf, result)
+
+
 def _shrink_backward(grad: Node, x: Node, threshold: Node) -> Node:
     return (x.apply("abs") <= threshold).where(0, grad)
 
@@ -139,7 +154,7 @@ RULES: dict[str, Callable[..., Node]] = {
     "rsqrt": lambda x: 1 / x.apply("sqrt"),
     "sigmoid": lambda x: 1 / ((-x).apply("exp") + 1),
     "atan2": lambda x, y: x.apply("atan2", y),
-    "hypot": lambda x, y: (x * x + y * y).apply("sqrt"),
+    "hypot": _hypot,
     "copysign": lambda x, y: _signbit(y).where(-x.apply("abs"), x.apply("abs")),
     "maximum": maximum,
     "minimum": minimum,
@@ -153,7 +168,8 @@ RULES: dict[str, Callable[..., Node]] = {
     "bitwise_not": operator.invert,
     **dict.fromkeys(("bitwise_left_shift", "__lshift__"), _shift("shift_left")),
     **dict.fromkeys(("bitwise_right_shift", "__rshift__"), _shift("shift_right")),
-    **{name: _rounding(name) for name in ("floor", "ceil", "round", "trunc")},
+    **{name: _rounding(name) for name in ("floor", "ceil", "trunc")},
+    "round": _round,
     **{name: _unary(name) for name in (*op_table.MATH, "sqrt", "exp", "exp2", "tanh")},
 }
 

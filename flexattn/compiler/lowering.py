@@ -168,7 +168,7 @@ class _Lowering:
             common = torch.result_type(examples[0], examples[-1])
             operands = (self.cast(self.cast(arg, common), _working_dtype(common)) for arg in args)
             return self.each(aten_rules.PREDICATES[name], *operands)
-        if name in aten_rules.RULES and "decimals" not in kwargs:
+        if name in aten_rules.RULES:
             working = dtype if name.startswith("bitwise") else _working_dtype(dtype)
             return self.pointwise(aten_rules.RULES[name], args, kwargs, working)
         return self.lower_vector_operator(name, node, args, kwargs, dtype)
@@ -194,11 +194,15 @@ class _Lowering:
                 total = self.each(lambda element: element / len(parts), total)
             return total.view(node.meta["val"].shape)
         if name in ("cumsum", "cumprod"):
+            if not args[0].ndim:
+                return args[0]
             parts = self.cast(args[0], working).unbind(dims)
             return torch.stack([self.fold(_REDUCTIONS[name[3:]], parts[: n + 1]) for n in range(len(parts))], dims)
         if name in ("mm", "bmm"):
             left, right = self.cast(args[0], working).unsqueeze(-1), self.cast(args[1], working).unsqueeze(-3)
             return self.fold(operator.add, self.each(operator.mul, left, right).unbind(-2))
+        if name == "scatter" and not args[0].ndim:
+            return args[3]
         if name == "scatter" and args[2].shape[args[1]] == 1:  # the backward of `max` along a dimension
             target, dim, index, source = args
             return torch.cat(

@@ -125,11 +125,8 @@ def _attend(
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     add_mask, block_mask, mask_mod = _masking(attention_mask, causal, shape)
     offsets = None if cu_seq_lens_q is None and cu_seq_lens_k is None else (cu_seq_lens_q, cu_seq_lens_k)
-    if (model := getattr(block_mask, "_of_model", None)) is not None:
-        packed = _packed_models_mask(model, offsets, position_ids if causal else None, query, key)
-        block_mask = block_mask if packed is None else packed
-    elif offsets is not None and block_mask is not None:
-        block_mask = packed_rows.cut_users_mask(adopt(block_mask), _starts(offsets, query, key), query, key)
+    if block_mask is not None:
+        block_mask = _within_sequences(adopt(block_mask), offsets, position_ids if causal else None, query, key)
     elif offsets is not None:
         mask_mod = all_of([mask_mod, packed_rows.same_sequence(_starts(offsets, query, key))])
     cap = None if softcap is None else mods.soft_cap(softcap)
@@ -152,6 +149,19 @@ def _masking(
     if mask is None and causal and shape[2] > 1:  # transformers' rule for a model that builds no mask
         return None, None, masks.causal
     return None, mask, None
+
+
+def _within_sequences(mask: BlockMask, offsets: Any, positions: Tensor | None, query: Tensor, key: Tensor) -> BlockMask:
+    """The mask, cut into the sequences that are packed in its rows."""
+    if mask._sliced_from is not None:  # Gemma 4's last layers keep only the last queries, but all marks of sequences
+        whole, tokens = mask._sliced_from
+        sides = [x[:, :, :1].expand(-1, -1, n, -1) for x, n in zip((query, key), whole.seq_lengths, strict=True)]
+        packed = _within_sequences(whole, offsets, positions, *sides)
+        return mask if packed is whole else packed[tokens]
+    if (model := getattr(mask, "_of_model", None)) is not None:
+        cut = _packed_models_mask(model, offsets, positions, query, key)
+        return mask if cut is None else cut
+    return mask if offsets is None else packed_rows.cut_users_mask(mask, _starts(offsets, query, key), query, key)
 
 
 def _starts(offsets: tuple[Tensor | None, Tensor | None], query: Tensor, key: Tensor) -> Tensor:

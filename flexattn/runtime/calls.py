@@ -13,6 +13,7 @@ from flexattn.sparsity import agreement
 from flexattn.sparsity.agreement import Masking
 from flexattn.sparsity.builds import Builds
 from flexattn.sparsity.offsets import Offsets
+from flexattn.tracing import term_values
 from flexattn.tracing.program import Mods
 
 Tensor = torch.Tensor
@@ -40,6 +41,9 @@ def make_call(
     (masking, has_mask_mod, options, offsets, extras), (query, key, value) = request, tensors
     if torch_private.in_forward_mode():
         tangents.refuse(tensors, mods.captures, extras)
+    if mods.refusals is not None:
+        reaches = term_values.reaches_of(query, key, offsets, extras, masking.bottom_right)
+        mods = term_values.computed_ahead(mods, reaches, offsets is not None, query.device)
     mask, scale = masking.blocks, None if PRESCALED in options else scale
     if has_mask_mod and extras.page_table is None:
         if needs_blocks:

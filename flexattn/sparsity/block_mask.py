@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import inspect
 import math
-import numbers
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.nn.attention.flex_attention import BlockMask as TorchBlockMask
 
-from flexattn.compiler import lowering
+from flexattn import torch_private
 from flexattn.errors import require
-from flexattn.sparsity import display, states, storage
-from flexattn.sparsity.base_mask import MaskMod, Settings, unassigned_mask_mod
+from flexattn.sparsity import display, for_pytorch, slicing, states, storage
+from flexattn.sparsity.base_mask import MaskMod, Settings
 from flexattn.sparsity.builds import GIVEN, UNSETTLED
 from flexattn.sparsity.handed_out import HandedOut, cannot_look, lists_of
 from flexattn.sparsity.sizes import as_lengths, as_pair
 from flexattn.sparsity.states import Lists, count_blocks
+from flexattn.torch_private import Reader, pytree
 
 #: How many fields that only steer PyTorch's kernels the installed release has in `as_tuple`.
 _STEERING_FIELDS = sum(name.startswith("dq_") for name in inspect.signature(TorchBlockMask).parameters)
@@ -48,11 +47,11 @@ _assignable: Callable[..., Any] = _Assignable  # so that a field can have its va
 
 def _list(side: str, position: int) -> Any:
     return _Assignable(
-        lambda mask: mask._lists_of(side)[position], lambda mask, tensor: mask._assign_list(side, position, tensor)
+        lambda mask: mask._read_list(side, position), lambda mask, tensor: mask._assign_list(side, position, tensor)
     )
 
 
-class BlockMask(storage.StorableMask):
+class BlockMask(storage.StorableMask, TorchBlockMask):
     """A block-sparse mask. Make one with `create_block_mask`, `from_kv_blocks` or `from_block_map`.
 
     A pair is visible if its block is listed as full, or is listed as partial and `mask_mod` is true there. A built
@@ -66,6 +65,7 @@ class BlockMask(storage.StorableMask):
     _lists: Lists
     _handed_out: dict[str, HandedOut]  # by side, "kv" or "q". Copies share the dict, so it is replaced and not changed.
     _separates_full = True
+    _sliced_from: tuple[BlockMask, tuple[Any, ...]] | None = None  # by tokens
     _has_q_lists: bool
     _seq_lengths: tuple[int, int]
     BLOCK_SIZE: tuple[int, int]
@@ -204,7 +204,11 @@ class BlockMask(storage.StorableMask):
         self._set_states(blocks, UNSETTLED if self._may_change() else self._origin)
         self._seq_lengths, self._handed_out = lengths, {}
 
-    mask_mod: MaskMod = _assignable(lambda mask: mask._mask_mod, _assign_mask_mod)
+    def _read_mask_mod(self) -> MaskMod:
+        """PyTorch's context parallelism builds its masks from the mod alone."""
+        return for_pytorch.whole_mod(self) if torch_private.mask_reader() is Reader.CONTEXT else self._mask_mod
+
+    mask_mod: MaskMod = _assignable(_read_mask_mod, _assign_mask_mod)
     seq_lengths: tuple[int, int] = _assignable(lambda mask: mask._seq_lengths, _assign_seq_lengths)
 
     @property
@@ -252,7 +256,9 @@ class BlockMask(storage.StorableMask):
         )
 
     def as_tuple(self, flatten: bool = True) -> tuple[Any, ...]:
-        """The fields in the order of the installed PyTorch's `BlockMask.as_tuple`."""
+        """The fields in the order of the installed PyTorch's `BlockMask.as_tuple`, and with its meaning."""
+        if torch.compiler.is_compiling() or torch_private.mask_reader() or for_pytorch.differs(self):
+            return self.to_torch().as_tuple(flatten)  # type: ignore[call-overload]
         lists = (*self._lists_of("kv"), *self._lists_of("q"), *[None] * _STEERING_FIELDS)
         if flatten:
             return (*self._seq_lengths, *lists, *self.BLOCK_SIZE, self._mask_mod)
@@ -260,40 +266,32 @@ class BlockMask(storage.StorableMask):
 
     def to_torch(self) -> TorchBlockMask:
         """The same mask for PyTorch's own `flex_attention`."""
-        mask_mod, shift, counts, width = self._mask_mod, self._shift(), self.kv_block_sizes, self.BLOCK_SIZE[1]
-        shifted = (lambda b, h, q_idx, kv_idx: mask_mod(b, h, q_idx + shift, kv_idx)) if shift else mask_mod
-        blocks, whole = self._block_states(), shifted
-        if self._is_its_mod() and not torch.compiler.is_compiling():
-            _, settings, mods = self._traced()
-            if mods and any(map(operator.and_, settings["open"], lowering.indices_read(mods.program))):
-                blocks = torch.full_like(blocks, states.PARTIAL)  # PyTorch would use one entry's blocks for all
-        if counts is not None:
-            blocks = states.demote_short(blocks, counts, width)
-            whole = lambda b, h, q, kv: (kv % width < counts[kv // width]) & shifted(b, h, q, kv)
-        fields: Any = (*states.as_lists(blocks), *states.as_lists(blocks.mT), self.BLOCK_SIZE, whole)
-        return TorchBlockMask(self._seq_lengths, *fields)
+        return for_pytorch.converted(self)
 
     def __getitem__(self, index: Any) -> BlockMask:
-        """Choose batch entries, heads and query blocks. Assign the result's `mask_mod` before using it."""
-        rows = self._rows_shape()
+        """Choose batch entries, heads and query blocks, and then assign the result's `mask_mod`.
+
+        `mask[:, :, queries, keys]`, with two slices, chooses tokens instead, and its result is ready for use.
+        """
         keys = index if isinstance(index, tuple) else (index,)
-        if len(keys) > len(rows):
-            raise IndexError("a BlockMask is indexed by batch entry, head and query block, and by nothing more")
-        keys = tuple(_keeping_dimension(key, size) for key, size in zip(keys, rows, strict=False))
+        return (slicing.by_blocks if len(keys) <= len(self._rows_shape()) else slicing.by_tokens)(self, keys)
 
-        def choose(tensor: torch.Tensor) -> torch.Tensor:
-            for dimension, key in enumerate(keys):
-                tensor = tensor[(slice(None),) * dimension + (key,)]
-            return tensor
+    def _flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        return for_pytorch.flatten(self)
 
-        part = self._for_call()._up_to_date()._map(choose)
-        q_len, kv_len = self._seq_lengths
-        if len(keys) == len(rows):
-            chosen = part._rows_shape()[-1]
-            has_last = rows[-1] - 1 in range(rows[-1])[keys[-1]][-1:] if isinstance(keys[-1], slice) else rows[-1] == 1
-            q_len = chosen * self.BLOCK_SIZE[0] - (rows[-1] * self.BLOCK_SIZE[0] - q_len if has_last else 0)
-        part._seq_lengths, part.align, part._mask_mod = (q_len, kv_len), None, unassigned_mask_mod
-        return part
+    def _flatten_with_keys(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        leaves, context = self._flatten()
+        return tuple((pytree.SequenceKey(place), leaf) for place, leaf in enumerate(leaves)), context
+
+    @classmethod
+    def _unflatten(cls, leaves: Any, context: Any) -> Any:
+        return for_pytorch.unflatten(cls, leaves, context)
+
+    def _as_leaf(self) -> TorchBlockMask:
+        mask = self.to_torch()
+        self._read_list("kv", 0)  # which raises if PyTorch cannot have the mask
+        mask.mask_mod = for_pytorch.whole_mod(self)
+        return mask
 
     def _adjust(self, new_q_len: int, new_kv_len: int) -> BlockMask:
         """The mask's upper left corner. That is the mask for the new lengths only if the mod ignores the lengths."""
@@ -369,6 +367,11 @@ class BlockMask(storage.StorableMask):
         more = (0, columns - self._states.shape[3], 0, rows - self._states.shape[2])
         return states.on_stored(lambda own: torch.nn.functional.pad(own, more), self._states)
 
+    def _read_list(self, side: str, position: int) -> torch.Tensor | None:
+        if (reader := torch_private.mask_reader()) is None:
+            return self._lists_of(side)[position]
+        return for_pytorch.list_for(reader, self, side, position)
+
     def _lists_of(self, side: str) -> Lists:
         if side == "q" and side in self._handed_out and self._handed_out[side].was_assigned:
             return self._handed_out[side].lists  # the others may be yet to follow
@@ -383,7 +386,7 @@ class BlockMask(storage.StorableMask):
         if side in self._handed_out and self._handed_out[side].blocks.shape == blocks.shape:
             self._handed_out[side].follow(blocks, now._tensors())
         else:
-            has_full = self._states is not None or self._lists[2] is not None
+            has_full = self._separates_full if self._states is not None else self._lists[2] is not None
             self._handed_out = {**self._handed_out, side: HandedOut(lists_of(blocks, has_full), blocks, now._tensors())}
         return self._handed_out[side].lists
 
@@ -449,16 +452,6 @@ def _agree(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     if first.shape[-2:] != second.shape[-2:]:
         raise ValueError(_DISAGREEMENT)
     return ((first == states.HIDDEN) == (second == states.HIDDEN)).all()
-
-
-def _keeping_dimension(key: Any, size: int) -> Any:
-    if not isinstance(key, int) and isinstance(key, numbers.Integral):  # one of numpy's
-        key = operator.index(key)
-    if isinstance(key, int):
-        if not -size <= key < size:
-            raise IndexError(f"index {key} is out of range for a BlockMask dimension of size {size}")
-        return slice(key % size, key % size + 1)
-    return key.reshape(-1) if isinstance(key, torch.Tensor) else key
 
 
 def adopt(mask: BlockMask | TorchBlockMask) -> BlockMask:

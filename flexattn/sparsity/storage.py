@@ -12,7 +12,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn.attention.flex_attention import BlockMask as TorchBlockMask
 
+from flexattn import torch_private
 from flexattn.sparsity import stored_checks, work_lists
 from flexattn.sparsity.base_mask import BaseMask, MaskMod, Settings, unassigned_mask_mod
 from flexattn.sparsity.builds import UNSETTLED
@@ -25,11 +27,25 @@ from flexattn.tracing.stored_mod import StoredMod
 class StorableMask(BaseMask):
     def __getstate__(self) -> dict[str, Any]:
         tensors, description = _take_apart(self)
-        return {"tensors": tensors, "description": description}
+        state = {"tensors": tensors, "description": description}
+        attributes = {name: value for name, value in vars(self).items() if self._is_users(name) and _is_data(value)}
+        return state | {"attributes": attributes} if attributes else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         stored_checks.check(type(self).__name__, state)
         self._restore(*_read(state["tensors"], state["description"]))
+        vars(self).update({name: x for name, x in state.get("attributes", {}).items() if self._is_users(name)})
+
+    def _is_users(self, name: str) -> bool:
+        own = ("BLOCK_SIZE", "align", *self._FIELDS)
+        return not name.startswith("_") and name not in own and not hasattr(type(self), name)
+
+
+def _is_data(value: Any) -> bool:
+    """Whether `torch.load(weights_only=True)` takes it."""
+    if type(value) in (tuple, list, dict):
+        return all(map(_is_data, value.items() if type(value) is dict else value))
+    return value is None or type(value) in (bool, int, float, str, *TENSOR_TYPES)
 
 
 def _take_apart(mask: BaseMask) -> tuple[list[torch.Tensor], str]:
@@ -85,11 +101,13 @@ def _outline(description: str) -> str:
     return json.dumps(settings, sort_keys=True)
 
 
-def _flatten(mask: BaseMask) -> tuple[list[Any], Any]:
+def flatten(mask: BaseMask) -> tuple[list[Any], Any]:
     if torch.compiler.is_dynamo_compiling():  # which cannot run the tracer, and follows the closure by itself
         mask = mask._for_call()
         tensors, settings = mask._parts()
         return tensors, (tuple(settings.items()), mask._mask_mod, mask._origin)
+    if torch_private.mask_reader() is torch_private.Reader.CONTEXT and isinstance(mask, TorchBlockMask):
+        return [mask._as_leaf()], None  # type: ignore[attr-defined]  # in torch 2.11 it takes any mask for a leaf
     tensors, description = _take_apart(mask)
     work_lists.hand_over(mask._states)
     context = _Context(description)
@@ -98,13 +116,15 @@ def _flatten(mask: BaseMask) -> tuple[list[Any], Any]:
 
 
 def _flatten_with_keys(mask: BaseMask) -> tuple[list[Any], Any]:
-    tensors, context = _flatten(mask)
+    tensors, context = flatten(mask)
     return [(pytree.SequenceKey(position), tensor) for position, tensor in enumerate(tensors)], context
 
 
-def _unflatten(cls: type[BaseMask], leaves: Any, context: Any) -> BaseMask:
+def unflatten(cls: type[BaseMask], leaves: Any, context: Any) -> BaseMask:
     """In a graph the blocks are taken as they come, since each call flattens its mask anew."""
     leaves = list(leaves)
+    if context is None:
+        return leaves[0]
     if not isinstance(context, str):
         mask = cls._from_parts(leaves, dict(context[0]), context[1])
         mask._origin = context[2]
@@ -130,7 +150,7 @@ def register(cls: type[StorableMask]) -> None:
     """Let `torch.load(weights_only=True)` and PyTorch's pytrees take a mask."""
     cls.__module__ = "flexattn"  # the name in saved files, wherever the class may move
     torch.serialization.add_safe_globals([cls])
-    name, unflatten = f"flexattn.{cls.__name__}", functools.partial(_unflatten, cls)
+    name, restore = f"flexattn.{cls.__name__}", functools.partial(unflatten, cls)
     pytree.register_pytree_node(
-        cls, _flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=_flatten_with_keys
+        cls, flatten, restore, serialized_type_name=name, flatten_with_keys_fn=_flatten_with_keys
     )

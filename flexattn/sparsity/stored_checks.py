@@ -28,6 +28,8 @@ def check(kind: str, state: Any) -> None:
         settings = json.loads(description)
         program.check_format(settings["format"], FORMAT, "BlockMask")
         _require(all(isinstance(tensor, torch.Tensor) for tensor in tensors), "it holds something that is no tensor")
+        attributes = state.get("attributes", {})
+        _require(type(attributes) is dict and all(type(name) is str for name in attributes), "it has odd attributes")
         count = settings["block_tensors"]
         _require(type(count) is int and 0 < count <= len(tensors), f"it has no {count!r} tensors of its own")
         _check_settings(settings)

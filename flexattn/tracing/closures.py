@@ -20,6 +20,7 @@ from flexattn.tracing import user_mods, vocabulary
 _ATTRIBUTES = frozenset(
     [*map(vocabulary.short_name, vocabulary.FUNCTIONS), *vocabulary.DTYPES]
     + "shape size ndim dtype device Tensor nn functional special linalg inf nan pi e __getitem__".split()
+    + "T as_tensor bucketize embedding gather index_select isin normalize one_hot searchsorted take".split()
 )
 _FIXTURES = {
     id(fixture)

@@ -39,7 +39,9 @@ def traced(trace: Trace, anchor: torch.Tensor, things: tuple[Any, ...], is_direc
         return trace(anchor, *things)[0]
     if known:
         mods, places = known[0]
-        return Mods(mods.program, [tensors[place] for place in places], mods.ints, mods.floats) if places else mods
+        if not places:
+            return mods
+        return Mods(mods.program, [tensors[place] for place in places], mods.ints, mods.floats, (), (), mods.refusals)
     mods, is_pure = trace(anchor, *things)
     described = {id(tensor): place for place, tensor in enumerate(tensors)}
     if is_pure and all(id(capture) in described for capture in mods.captures):

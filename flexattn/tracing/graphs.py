@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from flexattn import torch_private
 from flexattn.errors import ModError
+from flexattn.tracing.decomposition import pure_graph
 from flexattn.tracing.program import Program
 from flexattn.tracing.replay import LiftedReplay, clamp_passes_gradient_at_bound, selected
 from flexattn.tracing.validation import checked_program
@@ -107,13 +107,7 @@ def _capture(program: Program, wide_ints: tuple[bool, ...], learnable: tuple[boo
         [torch.zeros((), dtype=torch.int64 if wide else torch.int32) for wide in wide_ints],
         [torch.zeros((), dtype=torch.float64) for _ in range(program.floats)],
     )
-    module = make_fx(mods, _decompositions(), tracing_mode="fake")(*examples)
-    if any(node.op == "call_function" and node.is_impure() for node in module.graph.nodes):
-        # Some of PyTorch's own backward formulas work in place.
-        module = make_fx(torch.func.functionalize(module), _decompositions(), tracing_mode="fake")(*examples)
-    module.graph.eliminate_dead_code()
-    module.recompile()
-    return Graph(module, tuple(slots))
+    return Graph(pure_graph(mods, _decompositions(), examples), tuple(slots))
 
 
 def _as_indices(entries: Sequence[Any]) -> list[torch.Tensor]:
@@ -133,7 +127,7 @@ def _as_indices(entries: Sequence[Any]) -> list[torch.Tensor]:
 def _decompositions() -> dict[Any, Any]:
     beyond_core = (
         "elu gelu leaky_relu hardtanh relu _softmax _log_softmax linalg_vector_norm logit_backward hypot copysign "
-        "ldexp isinf fmax fmin"
+        "ldexp isinf fmax fmin addmm"
     )
     table = torch_private.decompositions(getattr(aten, name) for name in beyond_core.split())
     # These only move or fill elements, which lowering does directly.

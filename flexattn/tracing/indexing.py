@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -58,8 +59,6 @@ def index(recorder: Recorder, target: torch.Tensor, key: Any) -> Value:
     keys[gap : gap + 1] = [slice(None)] * missing
 
     chosen = [item for item in keys if item is not None]
-    if any(isinstance(item, Value) and item.ndim for item in chosen) and not _indices_lead(keys):
-        recorder.refuse("a vector index after a slice is not supported", "put the indexed dimensions first")
     recorder.resolve_custom_gradient(value)
     if value.window is not None and not value.window.cropped and not value.window.index_shape:
         result = _narrow(value.window, chosen).as_value(recorder)
@@ -73,6 +72,11 @@ def index(recorder: Recorder, target: torch.Tensor, key: Any) -> Value:
     for place, item in enumerate(kept):
         if item is None:
             result = recorder.call("Tensor.unsqueeze", (result, vector_dimensions + place), {})
+    if vector_dimensions and (before := _kept_before_vectors(keys)):
+        moved = range(vector_dimensions, vector_dimensions + before)
+        result = recorder.call(
+            "Tensor.permute", (result, (*moved, *range(moved.start), *range(moved.stop, result.ndim))), {}
+        )
     return result
 
 
@@ -88,9 +92,14 @@ def _as_key(recorder: Recorder, item: Any) -> Any:
     return item
 
 
-def _indices_lead(keys: list[Any]) -> bool:
-    is_index = [item is not None and not isinstance(item, slice) for item in keys]
-    return is_index == sorted(is_index, reverse=True)
+def _kept_before_vectors(keys: list[Any]) -> int:
+    """Vector indices that stand together leave their dimensions in their place. Otherwise those come first."""
+    kinds = "".join("v" if isinstance(item, Value) else "k" for item in keys if _leaves_dimensions(item))
+    return 0 if "k" in kinds.strip("k") else kinds.index("v")
+
+
+def _leaves_dimensions(item: Any) -> bool:
+    return item is None or isinstance(item, slice) or (isinstance(item, Value) and item.ndim > 0)
 
 
 def _narrow(window: Window, keys: list[Any]) -> Window:
@@ -110,13 +119,20 @@ def _narrow(window: Window, keys: list[Any]) -> Window:
 
 def _index_vector(recorder: Recorder, vector: Value, keys: list[Any]) -> Value:
     """Index a vector that the mod computed."""
+    if vectors := [key for key in keys if isinstance(key, Value) and key.ndim]:
+        shape = tuple(torch.broadcast_shapes(*(key.value_shape for key in vectors)))
+        spread = [key.expand(shape).reshape(-1) if isinstance(key, Value) and key.ndim else None for key in keys]
+        rows = (
+            [key if flat is None else flat[n] for key, flat in zip(keys, spread, strict=True)]
+            for n in range(math.prod(shape))
+        )
+        stacked: Any = torch.stack([_index_vector(recorder, vector, row) for row in rows])
+        return stacked.reshape((*shape, *stacked.shape[1:]))
     static = tuple(slice(None) if isinstance(key, Value) else key for key in keys)
     result: Value = recorder.call("operator.getitem", (vector, static), {})
     kept = [key for key in keys if isinstance(key, (Value, slice))]
     for place, key in reversed(list(enumerate(kept))):
         if isinstance(key, Value):
-            if key.ndim:
-                recorder.refuse("a vector cannot index a computed vector", "index the captured tensor itself")
             rows = recorder.call(
                 "Tensor.permute", (result, (place, *(d for d in range(result.ndim) if d != place))), {}
             )

@@ -26,6 +26,14 @@ FORMAT = 2
 #: The most characters of a program. That is about 70,000 steps.
 LONGEST_TEXT = 4 << 20
 
+#: A kernel unrolls vectors, so each element costs registers and compile time.
+MAX_VECTOR = 256
+
+#: Of a vector or a weight in a term that is computed ahead: see `terms`
+MAX_TERM = 2**20
+
+IGNORED_KEYWORDS = ("device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad")
+
 #: Steps that are not PyTorch functions.
 READ = "read"  # (capture, one index or slice for each dimension)
 PICK = "pick"  # (vector, index): an element chosen at run time
@@ -82,6 +90,8 @@ class Mods:
     floats: Sequence[float]
     origins: Sequence[Any] = ()  # of the captures, as `Watch.origin` gives them; absent where each is its own
     constants: Sequence[int | None] = ()  # in a planner's: for each int, its value if that is compiled in
+    # If they may have terms to compute ahead: each step that is too large for a kernel, and the error if it is in none
+    refusals: Sequence[tuple[int, str]] | None = None
 
     def check_operands(self) -> None:
         program = parse(self.program)
@@ -125,6 +135,46 @@ def parse(text: str) -> Program:
         )
     except (KeyError, TypeError, AttributeError, RecursionError, json.JSONDecodeError) as error:
         raise ValueError(f"the mod program is damaged: {error!r}") from error
+
+
+def text_of(program: Program) -> str:
+    """Of one in the present format."""
+    names = vocabulary.DTYPE_NAMES
+    fields = {
+        "format": FORMAT,
+        "score_dtype": names[program.score_dtype],
+        "captures": [[names[dtype], ndim] for dtype, ndim in program.captures],
+        "ints": program.ints,
+        "floats": program.floats,
+        "steps": [
+            [
+                step.function,
+                _as_json(step.args),
+                {k: _as_json(v) for k, v in step.kwargs.items()},
+                step.dtype and names[step.dtype],
+            ]
+            for step in program.steps
+        ],
+        "score": _as_json(program.score),
+        "mask": _as_json(program.mask),
+        "default_dtype": names[program.default_dtype],
+    }
+    return json.dumps(fields, separators=(",", ":"))
+
+
+def _as_json(argument: Any) -> Any:
+    match argument:
+        case Ref(kind, index):
+            return f"{kind}{index}"
+        case tuple():
+            return [*map(_as_json, argument)]
+        case torch.dtype():
+            return {"dtype": vocabulary.DTYPE_NAMES[argument]}
+        case str():
+            return {"word": argument}
+        case slice():
+            return {"slice": [argument.start, argument.stop, argument.step]}
+    return argument
 
 
 def fits_64_bits(number: int) -> bool:

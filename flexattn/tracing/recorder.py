@@ -12,17 +12,14 @@ import torch
 
 from flexattn import torch_private
 from flexattn.errors import ModError
-from flexattn.tracing import custom_gradient, indexing, program, result_types, vocabulary
+from flexattn.tracing import custom_gradient, decomposition, indexing, program, result_types, vocabulary
 from flexattn.tracing.indexing import Span, Window
-from flexattn.tracing.value import Value
+from flexattn.tracing.program import IGNORED_KEYWORDS, MAX_TERM, MAX_VECTOR
+from flexattn.tracing.value import Value, ValuesFirst
 from flexattn.tracing.watch import Watch
-
-#: Vectors are unrolled, so each element costs registers and compile time.
-MAX_VECTOR = 256
 
 #: Exponents that stay in the program's text, where they become a few products or a root.
 _PLAIN_EXPONENTS = (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4)
-IGNORED_KEYWORDS = ("device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad")
 _LIBRARY_FOLDERS = (Path(__file__).parents[1], Path(torch.__file__).parent)
 
 
@@ -38,6 +35,7 @@ class Recorder:
         self._grad_was_enabled = torch.is_grad_enabled()
         self._versions: dict[int, tuple[torch.Tensor, int | None]] = {}  # by id: as the mod first read each tensor
         self._watch: Watch | None = None
+        self._refusals: list[tuple[int, str]] | None = None  # as `Mods` has them, once there is a vector
         self.ran_operators = False  # on ordinary tensors; it is known once `watching` has ended
 
     @contextlib.contextmanager
@@ -45,7 +43,7 @@ class Recorder:
         """Run the mods, and `finish`, inside it."""
         self._watch = watch = Watch(self.refuse)
         try:
-            with torch_private.in_this_thread(self._watch):
+            with torch_private.in_this_thread(self._watch), ValuesFirst():
                 yield
         finally:
             self.ran_operators = watch.ran_operators
@@ -70,10 +68,18 @@ class Recorder:
         if any(torch_private.version(tensor) != version for tensor, version in self._versions.values()):
             self.refuse("a mod writes to a tensor that it has read", "compute a new tensor in its place")
         origins = self._watch.origin(self.captures) if self._watch else ()
-        return program.Mods(text, self.captures, self.ints, self.floats, origins)
+        if self._refusals:
+            in_mask = program.parse(text).steps_behind([program.parse(text).mask])
+            if errors := [error for step, error in self._refusals if step in in_mask]:
+                raise ModError(errors[0])
+        refusals = None if score is None else self._refusals
+        return program.Mods(text, self.captures, self.ints, self.floats, origins, refusals=refusals)
 
     def refuse(self, cause: str, mend: str) -> NoReturn:
-        raise ModError(f"{self.location or _user_line()}: {cause}; {mend}")
+        raise ModError(self._error(cause, mend))
+
+    def _error(self, cause: str, mend: str) -> str:
+        return f"{self.location or _user_line()}: {cause}; {mend}"
 
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Record a call of the vocabulary's function `name`."""
@@ -94,7 +100,7 @@ class Recorder:
         try:
             result, is_view = result_types.infer(name, args, kwargs, lifts)
         except (RuntimeError, TypeError, IndexError, ValueError) as error:
-            self.refuse(f"`{short}` fails here", str(error).partition("\n")[0])
+            self.refuse(f"`{name}` fails here", str(error).partition("\n")[0])
         is_single = isinstance(result, result_types.ResultType)
         if is_single:
             parts = [self.append(name, arguments, result.dtype, result.shape, keywords)]
@@ -108,19 +114,25 @@ class Recorder:
         return parts[0] if is_single else type(result)(parts)
 
     def update(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
-        """Record an in-place call: from now on its first argument stands for the result."""
-        target = args[0]
+        """Record an in-place call."""
+        return self.overwrite(args[0], self.call(name, args, kwargs))
+
+    def overwrite(self, target: torch.Tensor, result: Any) -> Value:
+        """From now on `target` stands for the result."""
         if not isinstance(target, Value):
             self.refuse("a mod cannot write to a tensor that it captures", "write `x = x + y` in place of `x += y`")
-        result = self.call(name, args, kwargs)
         if result.dtype != target.dtype:
             if not torch.can_cast(result.dtype, target.dtype):
                 self.refuse(f"{result.dtype} cannot be written into {target.dtype}", "do not work in place")
             result = result.to(target.dtype)
-        target.reference, target.window = result.reference, None
+        target.reference, target.window = self._reference(result), None
         if target.writes is not None:
             target.writes[0] = target.writes_seen = target.writes[0] + 1
         return target
+
+    def decompose(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Record a call of any other function."""
+        return decomposition.call(self, function, args, kwargs)
 
     def index(self, target: torch.Tensor, key: Any) -> Value:
         return self._detached_under_no_grad(indexing.index(self, target, key))
@@ -130,13 +142,21 @@ class Recorder:
     ) -> Value:
         if dtype not in vocabulary.DTYPE_NAMES:
             self.refuse(f"{dtype} is not supported in a mod", f"use one of {', '.join(vocabulary.DTYPES)}")
-        if shape and not 0 < math.prod(shape) <= MAX_VECTOR:
-            self.refuse(
-                f"a tensor of shape {shape} is used whole, and a mod computes on 1 to {MAX_VECTOR} elements",
-                "index it with b, h, q_idx or kv_idx",
-            )
+        if shape:
+            self._note_vector(shape)
         self.steps.append(f'["{name}",{arguments},{{{keywords}}},"{vocabulary.DTYPE_NAMES[dtype]}"]')
         return Value.create(self, f'"v{len(self.steps) - 1}"', dtype, shape)
+
+    def _note_vector(self, shape: tuple[int, ...]) -> None:
+        self._refusals = self._refusals or []
+        if not 0 < math.prod(shape) <= MAX_VECTOR:
+            error = self._error(
+                f"a tensor of shape {shape} is used whole, and a mod computes on 1 to {MAX_VECTOR} elements at a pair",
+                "index it with b, h, q_idx or kv_idx",
+            )
+            if not 0 < math.prod(shape) <= MAX_TERM:
+                raise ModError(error)
+            self._refusals.append((len(self.steps), error))
 
     def as_value(self, tensor: torch.Tensor | int) -> Value:
         if not isinstance(tensor, torch.Tensor):

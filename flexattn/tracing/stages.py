@@ -23,7 +23,7 @@ from flexattn.tracing import fingerprints
 from flexattn.tracing.program import Mods
 from flexattn.tracing.recorder import Recorder
 from flexattn.tracing.user_mods import Parameters, run_mask_mod, run_score_mod
-from flexattn.tracing.value import Value, ValuesFirst
+from flexattn.tracing.value import Value
 
 Tensor = torch.Tensor
 
@@ -39,8 +39,6 @@ class Recording:
         self.groups: Sequence[str] | None = None  # the process groups that share the call, if its indices are global
 
     def __enter__(self) -> "Recording":
-        if torch.compiler.is_exporting():
-            self._while_recording.enter_context(ValuesFirst())
         if torch_private.saved_tensor_hooks() is not None:
             # A custom backward is recorded at once, and unpacking what it saved would set off a checkpoint's replay.
             self._while_recording.enter_context(torch.autograd.graph.saved_tensors_hooks(_set_aside, lambda x: x))

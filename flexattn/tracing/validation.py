@@ -11,8 +11,19 @@ import torch
 
 from flexattn import torch_private
 from flexattn.tracing import result_types, vocabulary
-from flexattn.tracing.program import COTANGENT, CUSTOM_GRADIENT, PICK, READ, Program, Ref, Step, parse, references
-from flexattn.tracing.recorder import IGNORED_KEYWORDS, MAX_VECTOR
+from flexattn.tracing.program import (
+    COTANGENT,
+    CUSTOM_GRADIENT,
+    IGNORED_KEYWORDS,
+    MAX_VECTOR,
+    PICK,
+    READ,
+    Program,
+    Ref,
+    Step,
+    parse,
+    references,
+)
 from flexattn.tracing.result_types import ResultType
 
 #: Functions whose literal ints say how much they make
@@ -22,7 +33,7 @@ _SIZED = frozenset("new_zeros new_ones new_full expand chunk".split())
 @functools.lru_cache(maxsize=1024)
 def checked_program(text: str) -> Program:
     program = parse(text)
-    types = _Types(program)
+    types = Types(program, MAX_VECTOR)
     try:
         for step in program.steps:
             types.results.append(types.of_step(step))
@@ -33,9 +44,9 @@ def checked_program(text: str) -> Program:
     return program
 
 
-class _Types:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+class Types:
+    def __init__(self, program: Program, largest: int) -> None:
+        self.program, self.largest = program, largest
         self.results: list[Any] = []  # a `ResultType` for each step, or a tuple of them
         self.parameters = [ResultType(dtype, ()) for dtype in (program.score_dtype, *[program.index_dtype] * 4)]
 
@@ -67,7 +78,7 @@ class _Types:
         _require(isinstance(found, ResultType) == (step.dtype is not None), "its results are miscounted")
         if step.dtype is None:
             return found
-        _require(0 < math.prod(found.shape) <= MAX_VECTOR, f"a result has shape {found.shape}")
+        _require(0 < math.prod(found.shape) <= self.largest, f"a result has shape {found.shape}")
         _require(found.dtype.is_floating_point == step.dtype.is_floating_point, f"its result is not {step.dtype}")
         return ResultType(step.dtype, found.shape)
 
@@ -91,7 +102,7 @@ class _Types:
             _require(all(isinstance(arg, (ResultType, int, float)) for arg in args), f"`{name}` is given a list")
         if name in _SIZED:
             sizes = [max(1, abs(size)) for size in torch_private.pytree.tree_leaves(given) if type(size) is int]
-            _require(math.prod(sizes) <= MAX_VECTOR**2, f"`{name}` makes too much")
+            _require(math.prod(sizes) <= self.largest**2, f"`{name}` makes too much")
         kwargs = {key: self.of(argument) for key, argument in step.kwargs.items()}
         return result_types.infer(step.function, args, kwargs, lifts=name in vocabulary.LIFTING)[0]
 

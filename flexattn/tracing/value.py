@@ -54,16 +54,12 @@ class Value(torch.Tensor):
         recorder = next(values_in((*args, *kwargs.values()))).recorder
         if func is torch.Tensor.__getitem__:
             return recorder.index(*args)
-        if func is torch.nn.functional.embedding and kwargs["padding_idx"] is None and kwargs["max_norm"] is None:
-            return recorder.index(args[1], args[0])
         if func in vocabulary.NAMES:
             return recorder.call(vocabulary.NAMES[func], args, kwargs)
         name = getattr(func, "__name__", repr(func))
         if f"Tensor.{name[:-1]}" in vocabulary.FUNCTIONS and name.endswith("_"):
             return recorder.update(f"Tensor.{name[:-1]}", args, kwargs)
-        if name == "__get__":
-            name = func.__self__.__name__
-        recorder.refuse(f"`{name}` is not supported in a mod", "use pointwise operations, indexing or small reductions")
+        return recorder.decompose(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -72,7 +68,7 @@ class Value(torch.Tensor):
         if func in (torch.ops.aten.detach.default, torch.ops.aten.view.default, torch.ops.aten.alias.default):
             with torch.no_grad():
                 return Value.create(value.recorder, value.reference, value.dtype, value.value_shape, value.window)
-        value.recorder.refuse(f"`{func}` is not supported in a mod", "to change a dtype, use `.to(dtype)`")
+        value.recorder.refuse(f"`{func}` is not supported in a mod", "call it as a function of `torch`")
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
@@ -148,12 +144,16 @@ class Value(torch.Tensor):
     __int__ = __float__ = __index__ = tolist = item
 
 
+_PASSING_OVER = (torch.Tensor.__getitem__, torch.as_tensor, torch.tensor)
+
+
 class ValuesFirst(torch.overrides.TorchFunctionMode):
-    """Keeps indexing by a `Value` away from outer modes: that of `torch.export` would ask for the index's number."""
+    """Hands a `Value` the calls that it would not get: PyTorch's constructors pass it over, and the mode of
+    `torch.export` would ask an index for its number."""
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.__getitem__ and any(True for _ in values_in(args)):
-            return Value.__torch_function__(func, types, args)
+        if func in _PASSING_OVER and any(True for _ in values_in(args)):
+            return Value.__torch_function__(func, types, args, kwargs)
         return func(*args, **(kwargs or {}))
 
 

@@ -1,4 +1,4 @@
-"""The PyTorch functions that a mod may call, and the name that each has in a program.
+"""The functions that a program's steps may be, by name. `decomposition` reduces whatever else a mod calls to these.
 
 A program may come from a file, so its names are only ever looked up here. The names are part of the stored format:
 add to them freely, and never remove one.
@@ -62,7 +62,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     for name in _SHORT_NAMES
     if callable(getattr(namespace, name, None)) and (prefix, name[:2]) != ("operator", "__")
 }
-NAMES: dict[Any, str] = {function: name for name, function in FUNCTIONS.items()}
+
+#: What is recorded as it is. `linalg.norm` is decomposed, since some of its orders take an SVD.
+NAMES: dict[Any, str] = {function: name for name, function in FUNCTIONS.items() if name != "linalg.norm"}
 
 #: The only strings that a function above takes.
 WORDS = frozenset({"floor", "trunc", "none", "tanh", "fro"})

@@ -26,11 +26,7 @@ class Watch(torch_private.TorchDispatchMode):
             return NotImplemented
         if not isinstance(func, torch_private.OpOverload):
             return func(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in func.tags and not _is_idle_dropout(func, args):
-            self.refuse(
-                f"`{func.overloadpacket.__name__}` would draw once for all pairs, since a mod is traced once",
-                "pass `dropout_p` to drop weights, or draw a tensor before the call and index it in the mod",
-            )
+        refuse_random(func, args, self.refuse)
         made = func(*args, **kwargs)
         if torch_private.writes_in_place(func):
             self._origins.clear()
@@ -43,6 +39,14 @@ class Watch(torch_private.TorchDispatchMode):
         if isinstance(thing, (tuple, list)):
             return tuple(map(self.origin, thing))
         return self._origins.get(id(thing), (None, thing))[1]
+
+
+def refuse_random(op: Any, args: Sequence[Any], refuse: Callable[[str, str], NoReturn]) -> None:
+    if torch.Tag.nondeterministic_seeded in op.tags and not _is_idle_dropout(op, args):
+        refuse(
+            f"`{op.name()}` would draw once for all pairs, since a mod is traced once",
+            "pass `dropout_p` to drop weights, or draw a tensor before the call and index it in the mod",
+        )
 
 
 def _is_idle_dropout(func: Any, args: Sequence[Any]) -> bool:
