@@ -103,7 +103,9 @@ def test_flattening_by_hand(kind, cls):
     mask = KINDS[kind]()
     mask.note = "mine"
     leaves, context = mask._flatten()
-    assert context == KINDS[kind]()._flatten()[1] and len(mask._flatten_with_keys()[0]) == len(leaves)
+    assert len(mask._flatten_with_keys()[0]) == len(leaves)
+    if kind in ("causal", "bottom right") or torch.__version__ >= "2.16":  # before, PyTorch compares captured tensors
+        assert context == KINDS[kind]()._flatten()[1]
     for given in (leaves, tuple(leaf.clone() if torch.is_tensor(leaf) else leaf for leaf in leaves)):
         again = cls._unflatten(given, context)
         check(inputs(), block_mask=again, truth={"block_mask": mask})

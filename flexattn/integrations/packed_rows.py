@@ -27,10 +27,12 @@ class ModelMask:
     is_plain: bool  # transformers has laid nothing over its causal pattern, such as the sequences that it found itself
     packed: tuple[list[Any], BlockMask | None] | None = None  # the first layer's marks of sequences, and its mask
 
-    def build(self, shape: tuple[int, int, int], device: Any, *mods: MaskMod) -> BlockMask:
+    def visible(self, *mods: MaskMod) -> Any:
         real = self.real
-        visible: Any = all_of([*mods, None if real is None else lambda b, h, q_idx, kv_idx: real[b, kv_idx]])
-        mask = create_block_mask(visible, shape[0], None, *shape[1:], device)
+        return all_of([*mods, None if real is None else lambda b, h, q_idx, kv_idx: real[b, kv_idx]])
+
+    def build(self, shape: tuple[int, int, int], device: Any, *mods: MaskMod) -> BlockMask:
+        mask = create_block_mask(self.visible(*mods), shape[0], None, *shape[1:], device)
         mask._origin = FROZEN  # nothing changes within a step, so the layers need not look
         return mask
 

@@ -10,6 +10,7 @@ from flexattn import masks, mods
 from flexattn.adapters.combining import all_of, in_turn
 from flexattn.adapters.sdpa import mods_of
 from flexattn.api.attention import flex_attention
+from flexattn.api.mask_building import create_mask
 from flexattn.api.preparation import ScoreMod
 from flexattn.api.weights import attention_weights
 from flexattn.errors import require
@@ -31,6 +32,10 @@ _CANNOT_HONOUR = {
 }
 
 
+#: These compute on their mask, so they get eager attention's. Doge would drop a `BlockMask` without a word.
+_NEED_A_TENSOR = ("deepseek_v4", "doge", "t5gemma2")
+
+
 def register() -> None:
     """Add "flexattn" to transformers' registries of attention functions and of masks. Calling it again is harmless."""
     AttentionInterface.register("flexattn", _attend)
@@ -50,17 +55,19 @@ def _build_mask(
     local_size: int | None = None,
     config: Any = None,
     device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
     **_: Any,
-) -> BlockMask | None:
+) -> BlockMask | Tensor | None:
     """Runs once a step for each kind of layer. `attention_mask` is (B, tokens so far), and false at padding."""
     if isinstance(attention_mask, BlockMask):  # the user's own, or one that `generate` had built ahead
         return attention_mask
+    needs_tensor = getattr(config, "model_type", "").startswith(_NEED_A_TENSOR)
     if allow_is_bidirectional_skip and attention_mask is None and local_size is None:
         return None
     if attention_mask is not None and _pads_no_key(attention_mask, kv_offset, kv_length):
         attention_mask = None
     is_one_token = q_length == 1 and isinstance(q_offset, int) and isinstance(kv_offset, int)
-    if allow_is_causal_skip and attention_mask is None and local_size is None and is_one_token:
+    if allow_is_causal_skip and attention_mask is None and local_size is None and is_one_token and not needs_tensor:
         if kv_offset + kv_length == q_offset + 1:  # it sees every key
             return None
     # A static cache counts its tokens in a tensor, which it advances before the first layer attends.
@@ -72,6 +79,9 @@ def _build_mask(
     real = None if attention_mask is None else _real_keys(attention_mask, batch_size, first_kv, kv_length)
     chunk = local_size if local_size == getattr(config, "attention_chunk_size", None) else None
     model = ModelMask(in_model, real, chunk, allow_is_causal_skip)
+    if needs_tensor:
+        visible = create_mask(model.visible(in_model), batch_size, 1, q_length, kv_length, device)
+        return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
     mask: Any = model.build((batch_size, q_length, kv_length), device, in_model)
     mask._of_model = model
     return mask

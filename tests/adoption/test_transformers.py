@@ -234,6 +234,88 @@ def test_an_encoder_and_decoder_with_learned_position_biases(device):
     assert torch.equal(*(model.generate(**inputs, max_new_tokens=4, do_sample=False) for model in models))
 
 
+def gemma4(device):
+    """Its last layers take the keys of earlier ones, and only the queries whose logits are wanted."""
+    sizes = SMALL | dict(num_hidden_layers=4, global_head_dim=16, vocab_size_per_layer_input=97, sliding_window=9)
+    layers = dict(layer_types=["sliding_attention", "full_attention"] * 2, num_kv_shared_layers=2)
+    config = transformers.Gemma4TextConfig(**sizes, **layers, hidden_size_per_layer_input=8)
+    return beside_eager(AutoModelForCausalLM.from_config(config, attn_implementation="eager"), device)
+
+
+@pytest.mark.parametrize("kept", [0, 3])
+def test_shared_keys(device, kept):
+    models, inputs = gemma4(device), batch(device, "left", length=20) | {"logits_to_keep": kept}
+    assert_same(*(step(model, inputs, inputs["attention_mask"][:, -kept:]) for model in models))
+    ids = inputs["input_ids"][:1]
+    packed = {"input_ids": ids, "position_ids": torch.cat([torch.arange(14), torch.arange(6)])[None].to(device)}
+    want = models[1](ids[:, 14:]).logits[:, -3:]
+    assert_near(models[0](**packed, logits_to_keep=kept, use_cache=True).logits[:, -3:], want, TOLERANCE, 0, "packed")
+    prompt = {name: inputs[name] for name in ("input_ids", "attention_mask")}
+    assert torch.equal(*(model.generate(**prompt, max_new_tokens=3, do_sample=False) for model in models))
+
+
+def test_a_model_that_computes_on_its_mask():
+    model = AutoModelForCausalLM.from_config(transformers.DogeConfig(**SMALL), attn_implementation="eager")
+    inputs = batch("cpu", "right", length=20)
+    assert_same(*(step(one, inputs, inputs["attention_mask"]) for one in beside_eager(model, "cpu")))
+
+
+VISION = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2, patch_size=4)
+IMAGE = 96  # its token
+
+
+def with_images(counts, device):
+    inputs = batch(device, "right", length=40)
+    inputs = {"input_ids": inputs["input_ids"][:2].clamp(max=90), "attention_mask": inputs["attention_mask"][:2]}
+    for row, count in enumerate(counts):
+        inputs["input_ids"][row, 2 + row : 2 + row + count] = IMAGE
+    return inputs, (inputs["input_ids"] == IMAGE).int()
+
+
+def vit(device):
+    config = transformers.ViTConfig(**VISION, image_size=48, initializer_range=0.2)
+    return config, {"pixel_values": torch.randn(2, 3, 48, 48, device=device)}
+
+
+def gemma3(device):
+    """An image's tokens see each other in both directions."""
+    text, vision = SMALL | {"sliding_window": 9}, VISION | {"image_size": 16}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=16, image_token_index=IMAGE
+    )
+    inputs, marks = with_images((16, 16), device)
+    return config, inputs | {"token_type_ids": marks, "pixel_values": torch.randn(2, 3, 16, 16, device=device)}
+
+
+def qwen2_5_vl(device):
+    """Its tower packs the images, and cuts them into windows."""
+    text = SMALL | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+    vision = dict(depth=2, hidden_size=32, intermediate_size=32, num_heads=2, patch_size=4, out_hidden_size=64)
+    vision |= dict(window_size=16, fullatt_block_indexes=[1], initializer_range=0.2)
+    config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision, image_token_id=IMAGE)
+    inputs, marks = with_images((6, 8), device)
+    images = {"pixel_values": torch.randn(56, 96), "image_grid_thw": torch.tensor([[1, 4, 6], [1, 8, 4]])}
+    return config, inputs | {name: x.to(device) for name, x in images.items()} | {"mm_token_type_ids": marks}
+
+
+@pytest.mark.parametrize("make", [vit, gemma3, qwen2_5_vl])
+def test_vision_and_multimodal_models(device, make):
+    config, inputs = make(device)
+    models = beside_eager(AutoModel.from_config(config, attn_implementation="eager"), device)
+    assert_same(*(step(model, inputs, inputs.get("attention_mask")) for model in models))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@torch.compiler.set_stance("force_eager")  # on a CPU, PyTorch's kernel would need a C++ compiler
+@torch.no_grad()
+def test_transformers_own_flex_path_takes_our_mask():
+    (theirs, eager), inputs, prefix = small("llama", "cpu"), batch("cpu"), flexattn.masks.prefix_lm(30)
+    theirs.set_attn_implementation("flex_attention")
+    got = theirs(**inputs, attention_mask=flexattn.create_block_mask(prefix, None, None, LENGTH, LENGTH, "cpu"))
+    added = torch.where(flexattn.create_mask(prefix, 3, 1, LENGTH, LENGTH, "cpu"), 0.0, -torch.inf)
+    assert_near(got.logits, eager(**inputs, attention_mask=added).logits, TOLERANCE, 0, "logits")
+
+
 @pytest.mark.parametrize("keyword", ["indices", "block_indices", "sinks", "head_mask"])
 def test_what_cannot_be_honoured_raises(keyword):
     with pytest.raises(ValueError, match=f"LlamaAttention attends with `{keyword}`"):
