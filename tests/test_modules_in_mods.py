@@ -1,6 +1,7 @@
 """Modules, gathers and searches in a mod, and the terms that are computed ahead."""
 
 import io
+import itertools
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ CPU = on("cpu")
 
 
 def mlp(*widths):
-    layers = [part for pair in zip(widths, widths[1:], strict=False) for part in (nn.Linear(*pair), nn.Tanh())]  # noqa: RUF007
+    layers = [part for pair in itertools.pairwise(widths) for part in (nn.Linear(*pair), nn.Tanh())]
     return nn.Sequential(*layers[:-1])
 
 
@@ -74,16 +75,21 @@ def test_modules_compiled(target, make):
     check_module(make, target, attention=counted(flex_attention, target, dynamic=True)[0])
 
 
+class Biased(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.score_mod = of_the_distance()
+
+    def forward(self, *qkv):
+        return flex_attention(*qkv, self.score_mod)
+
+
 def test_modules_under_checkpointing_and_export():
     check_module(embedded, CPU, attention=lambda *a, **k: checkpoint(flex_attention, *a, **k, use_reentrant=False))
-    net, score_mod = of_the_distance()
-    net.forward, qkv = (
-        lambda *qkv: flex_attention(*qkv, lambda s, b, h, q, kv: s + net[4](net[0](q[None] - 1.0 * kv[None]))[h]),
-        CPU.qkv(),
-    )
+    model, qkv = Biased(), CPU.qkv()
     file = io.BytesIO()
-    torch.export.save(torch.export.export(net, tuple(qkv)), file)
-    torch.testing.assert_close(torch.export.load(file).module()(*qkv), net(*qkv))
+    torch.export.save(torch.export.export(model, tuple(qkv)), file)
+    torch.testing.assert_close(torch.export.load(file).module()(*qkv), model(*qkv))
 
 
 @pytest.mark.parametrize("lengths", [(30, 70), (70, 30)], ids=str)
@@ -168,11 +174,13 @@ def test_writes_to_a_vector_and_new_tensors():
         x = s.new_zeros(3)
         x[1], x[2:] = s, s * s
         x[q % 3] += 1
-        return x.cumprod(0).sum() + x.lerp_(x.flip(0), 0.25)[0] + torch.tensor([q, kv]).amax() / 9 + s.data
+        return x.cumprod(0).sum() + x.lerp_(x.flip(0), 0.25)[0] + torch.tensor([q, kv]).amax() / 9 + s.data + s // 99
 
     def plainly(s, b, h, q, kv):
         x = torch.stack([s * 0, s, s * s]) + (torch.arange(3) == q % 3)
-        return x[0] * (1 + x[1] + x[1] * x[2]) + 0.75 * x[0] + 0.25 * x[2] + q.maximum(kv) / 9 + s.detach()
+        return (
+            x[0] * (1 + x[1] + x[1] * x[2]) + 0.75 * x[0] + 0.25 * x[2] + q.maximum(kv) / 9 + s.detach() - 1 * (s < 0)
+        )
 
     check(CPU.qkv(), score_mod=score_mod, truth={"score_mod": plainly})
 

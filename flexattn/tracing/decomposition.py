@@ -14,7 +14,7 @@ from flexattn import torch_private
 from flexattn.errors import ModError
 from flexattn.torch_private import OpOverload, pytree
 from flexattn.tracing import lookups, primitives, vectors, watch
-from flexattn.tracing.result_types import ResultType
+from flexattn.tracing.value import Value
 from flexattn.tracing.worker import in_clean_thread
 
 if TYPE_CHECKING:
@@ -89,7 +89,8 @@ def _reason(error: Exception) -> str:
 def _describe(leaf: Any) -> tuple[type, Any]:
     """A kind and a content. The kind keeps 1, 1.0 and True apart."""
     if isinstance(leaf, torch.Tensor):
-        return ResultType, (leaf.dtype, tuple(map(int, leaf.shape)))
+        is_learned = leaf.is_floating_point() if isinstance(leaf, Value) else leaf.requires_grad
+        return torch.Tensor, (leaf.dtype, tuple(map(int, leaf.shape)), is_learned)
     if isinstance(leaf, slice):
         return slice, (leaf.start, leaf.stop, leaf.step)
     if isinstance(leaf, (float, torch.SymFloat)):
@@ -98,8 +99,8 @@ def _describe(leaf: Any) -> tuple[type, Any]:
 
 
 def _example(kind: type, content: Any) -> Any:
-    if kind is ResultType:
-        return torch.empty(content[1], dtype=content[0], requires_grad=content[0].is_floating_point)
+    if kind is torch.Tensor:
+        return torch.empty(content[1], dtype=content[0], requires_grad=content[2])
     if kind is float:
         return float.fromhex(content)
     return slice(*content) if kind is slice else torch.device("cpu") if kind is torch.device else content

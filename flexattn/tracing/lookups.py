@@ -43,7 +43,8 @@ def index(recorder: Recorder, input: Tensor, indices: Sequence[Tensor | None]) -
 
 
 def gather(recorder: Recorder, input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
-    source, chosen = recorder.as_value(input), recorder.as_value(index)
+    source: Tensor = recorder.as_value(input)
+    chosen = recorder.as_value(index)
     if max(source.ndim, 1) != max(chosen.ndim, 1):
         raise ValueError(f"its index has {chosen.ndim} dimensions, and its input {source.ndim}")
     source = source if source.ndim else source[None]
@@ -62,7 +63,8 @@ def index_select(recorder: Recorder, input: Tensor, dim: int, index: Tensor) -> 
 
 
 def take(recorder: Recorder, input: Tensor, index: Tensor) -> Tensor:
-    source, rest = recorder.as_value(input), recorder.as_value(index)
+    source: Tensor = recorder.as_value(input)
+    rest: Tensor = recorder.as_value(index)
     source = source if source.ndim else source[None]
     places: list[Tensor] = []
     for size in reversed(source.shape[1:]):

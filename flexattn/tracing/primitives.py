@@ -64,23 +64,23 @@ def _plain(function: Rule) -> Rule:
     return lambda recorder, *args, **kwargs: function(*args, **kwargs)
 
 
-_MAKING: dict[str, Rule] = {
-    **dict.fromkeys("zeros zeros_like new_zeros empty empty_like new_empty empty_strided empty_permuted".split(), _filled(None)),
-    **dict.fromkeys("ones ones_like new_ones".split(), _filled(None, 1)),
-    **dict.fromkeys("full full_like fill copy".split(), _filled(1)),
-    "new_full": _filled(2),
+_MAKERS: dict[str, Any] = {
+    "zeros zeros_like new_zeros empty empty_like new_empty empty_strided empty_permuted": _filled(None),
+    "ones ones_like new_ones": _filled(None, 1),
     "scalar_tensor": _filled(0),
+    "full full_like fill copy": _filled(1),
+    "new_full": _filled(2),
     "arange": _arange,
-    **dict.fromkeys("view _unsafe_view squeeze unsqueeze alias view_of collapse_view split_dim".split(), _reshaped),
-    **dict.fromkeys("_to_copy convert_element_type clone lift_fresh_copy".split(), _converted),
+    "view _unsafe_view squeeze unsqueeze alias view_of collapse_view split_dim": _reshaped,
+    "_to_copy convert_element_type clone lift_fresh_copy": _converted,
     "broadcast_in_dim": _broadcast,
-}  # fmt: skip
+}
 
 #: These rules take an example of the result first, and no keywords.
-MAKERS = frozenset(_MAKING.values())
+MAKERS = frozenset(_MAKERS.values())
 
 _RULES: dict[str, Rule] = {
-    **_MAKING,
+    **{name: rule for names, rule in _MAKERS.items() for name in names.split()},
     **lookups.OPERATORS,
     "_unsafe_index": lookups.index,
     "slice": _slice,

@@ -108,6 +108,8 @@ class Recorder:
             self.steps.append(f'["{name}",{arguments},{{{keywords}}},null]')
             whole = len(self.steps) - 1
             parts = [self.append("operator.getitem", f'["v{whole}",{n}]', *part) for n, part in enumerate(result)]
+        if short in vocabulary.FLOOR_DIVISIONS and parts[0].requires_grad:  # PyTorch has no formula for its 0
+            return parts[0].detach()
         parts = [self._detached_under_no_grad(part) for part in parts]
         for part in parts if is_view else ():
             part.shares_memory_with(args[0])

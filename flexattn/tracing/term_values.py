@@ -115,11 +115,17 @@ class _Batched(LiftedReplay):
 
 
 def _read(tensor: Tensor, entries: tuple[Any, ...]) -> Tensor:
-    """An index out of range is clamped: the kernels find out if a visible pair has it. `vmap` takes no 0-d index."""
+    """An index out of range wraps: the kernels find out if a visible pair has it.
+
+    It is an `embedding`, whose backward is repeatable on every device, and quick where many positions share a row.
+    """
     kept = [entry for entry in entries if isinstance(entry, (Tensor, slice))]
     tensor = tensor[tuple(slice(None) if isinstance(entry, Tensor) else entry for entry in entries)]
-    dims = [dim for dim, entry in enumerate(kept) if isinstance(entry, Tensor)]
-    if not dims:
+    indices = {dim: entry for dim, entry in enumerate(kept) if isinstance(entry, Tensor)}
+    if not indices:
         return tensor
-    indices = torch.broadcast_tensors(*(kept[dim].clamp(-tensor.shape[dim], tensor.shape[dim] - 1) for dim in dims))
-    return tensor.movedim(dims, list(range(len(dims))))[tuple(index[None] for index in indices)][0]
+    row: Any = 0
+    for dim, index in indices.items():
+        row = row * tensor.shape[dim] + index.long() % tensor.shape[dim]
+    rows = tensor.movedim(list(indices), list(range(len(indices)))).flatten(0, len(indices) - 1)
+    return torch.embedding(rows.reshape(rows.shape[0], -1), row).reshape((*row.shape, *rows.shape[1:]))

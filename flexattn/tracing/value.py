@@ -54,7 +54,7 @@ class Value(torch.Tensor):
         recorder = next(values_in((*args, *kwargs.values()))).recorder
         if func is torch.Tensor.__getitem__:
             return recorder.index(*args)
-        if func in vocabulary.NAMES:
+        if func in vocabulary.NAMES and not (func is torch.linalg.norm and _may_take_an_svd(*args, **kwargs)):
             return recorder.call(vocabulary.NAMES[func], args, kwargs)
         name = getattr(func, "__name__", repr(func))
         if f"Tensor.{name[:-1]}" in vocabulary.FUNCTIONS and name.endswith("_"):
@@ -155,6 +155,10 @@ class ValuesFirst(torch.overrides.TorchFunctionMode):
         if func in _PASSING_OVER and any(True for _ in values_in(args)):
             return Value.__torch_function__(func, types, args, kwargs)
         return func(*args, **(kwargs or {}))
+
+
+def _may_take_an_svd(input: torch.Tensor, ord: Any = None, *_: Any, **__: Any) -> bool:
+    return input.ndim > 1 and ord in (2, -2)
 
 
 def values_in(arguments: Sequence[Any]) -> Iterator[Value]:

@@ -15,6 +15,7 @@ COMPARISONS = frozenset(
     __eq__ __ne__ __lt__ __le__ __gt__ __ge__""".split()
 )
 POWERS = frozenset("pow __pow__".split())
+FLOOR_DIVISIONS = frozenset("floordiv floor_divide __floordiv__ __rfloordiv__".split())
 FILLS = frozenset("full_like new_full".split())
 
 #: Functions whose Python numbers are run-time operands. Anywhere else a number is part of the program's text.
@@ -62,9 +63,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     for name in _SHORT_NAMES
     if callable(getattr(namespace, name, None)) and (prefix, name[:2]) != ("operator", "__")
 }
-
-#: What is recorded as it is. `linalg.norm` is decomposed, since some of its orders take an SVD.
-NAMES: dict[Any, str] = {function: name for name, function in FUNCTIONS.items() if name != "linalg.norm"}
+NAMES: dict[Any, str] = {function: name for name, function in FUNCTIONS.items()}
 
 #: The only strings that a function above takes.
 WORDS = frozenset({"floor", "trunc", "none", "tanh", "fro"})
