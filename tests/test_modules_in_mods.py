@@ -10,9 +10,9 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import flexattn
-from flexattn import ModError, create_block_mask, create_mask, flex_attention, reference
+from flexattn import ModError, create_block_mask, create_mask, errors, flex_attention, reference
 from flexattn.runtime import execution
-from flexattn.tracing import program
+from flexattn.tracing import program, term_values
 from tests.judge import TOLERANCE, assert_near, causal, check, counted, on
 from tests.packed import check_packed, make_batch
 
@@ -51,12 +51,25 @@ def of_the_pair():
     return net, lambda s, b, h, q, kv: s + net(torch.stack([s.float().tanh(), (q + kv) / 99]))[h]
 
 
+def of_both_positions():
+    net = mlp(2, 16, 2)
+    return net, lambda s, b, h, q, kv: s + net(torch.stack([(q - kv) / (q + 1), (q % 8 - kv % 8) / 8]))[h]
+
+
 def of_the_head():
     net = nn.Sequential(nn.Embedding(2, 20), nn.Linear(20, 1), nn.Softplus())
     return net, lambda s, b, h, q, kv: s - net(h)[0] * (q - kv) / 30
 
 
-MODULES = [of_the_distance, not_finite_where_hidden, embedded, of_each_position, of_the_pair, of_the_head]
+MODULES = [
+    of_the_distance,
+    not_finite_where_hidden,
+    embedded,
+    of_each_position,
+    of_the_pair,
+    of_both_positions,
+    of_the_head,
+]
 
 
 def check_module(make, backend, **options):
@@ -113,6 +126,13 @@ def test_a_term_of_the_distance_is_no_work_for_a_pair(monkeypatch):
     monkeypatch.setattr(execution, "forward", lambda spec, *rest: specs.append(spec) or forward(spec, *rest))
     flex_attention(*CPU.qkv(), of_the_distance()[1])
     assert [step.function for step in program.parse(specs[0].program).steps] == ["operator.sub", "read", "operator.add"]
+
+
+def test_a_term_of_both_positions_warns_and_is_computed_in_parts(monkeypatch):
+    monkeypatch.setattr(term_values, "_MOST_AT_ONCE", 30_000)
+    errors._warn.cache_clear()
+    with pytest.warns(flexattn.PerformanceWarning, match="square of the length"):
+        check_module(of_both_positions, CPU, align="bottom_right")
 
 
 def test_an_index_out_of_range_in_a_term_is_an_error_at_a_visible_pair():

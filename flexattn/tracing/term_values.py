@@ -1,12 +1,13 @@
 """Computes the terms that `terms` takes out of a mod, with PyTorch's operators and autograd."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from flexattn.errors import ModError
+from flexattn.errors import ModError, warn_once
 from flexattn.runtime.spec import Extras
 from flexattn.sparsity.offsets import Offsets
 from flexattn.tracing import terms
@@ -21,6 +22,18 @@ Tensor = torch.Tensor
 Reaches = dict[str, tuple[int, int]]
 
 
+#: A step of a term makes at most this many elements at once.
+_MOST_AT_ONCE = 2**26
+
+#: Beyond this, a kernel that is slow to compile is better than a tensor for all pairs.
+_MOST_PAIRS = 2**26
+
+_QUADRATIC = (
+    "a score_mod has more vector arithmetic at each pair than a kernel can take, so that is computed ahead for all "
+    "pairs, in memory that grows with the square of the length; a term of one position or of q_idx - kv_idx would not"
+)
+
+
 def reaches_of(query: Tensor, key: Tensor, offsets: Offsets | None, extras: Extras, bottom_right: bool) -> Reaches:
     queries, keys = query.shape[2], key.shape[2] * (1 if extras.page_table is None else extras.page_table.shape[1])
     return {
@@ -33,27 +46,49 @@ def reaches_of(query: Tensor, key: Tensor, offsets: Offsets | None, extras: Extr
 
 
 def computed_ahead(mods: Mods, reaches: Reaches, is_packed: bool, device: torch.device) -> Mods:
-    split = terms.split(mods.program, is_packed)
+    learned = tuple(capture.requires_grad and torch.is_grad_enabled() for capture in mods.captures)
+    split = terms.split(mods.program, is_packed, learned)
+    if any(len(term.positions) > 1 for term in split.terms) and sum(reaches["q"]) * reaches["kv"][0] > _MOST_PAIRS:
+        split = terms.split(mods.program, is_packed, ())
     if split.too_large is not None:
         raise ModError(dict(mods.refusals or ()).get(split.too_large, "a mod reads too large a vector at each pair"))
     if not split.terms:
         return mods
     captures = list(mods.captures)
     for term in split.terms:
-        places = [_places(*reaches[axis], device) for axis in term.axes] or [torch.arange(1, device=device)]
-        columns = [column.flatten() for column in torch.meshgrid(*places, indexing="ij")]
-        evaluate = functools.partial(_evaluate, split.whole, term, mods.ints, mods.floats)
-        values = _Term.apply(evaluate, columns, *captures)
-        captures.append(values.unflatten(0, [axis.shape[0] for axis in places]) if term.axes else values[0])
+        if len(term.positions) > 1:
+            warn_once(_QUADRATIC)
+        captures.append(
+            _tensor_of(
+                term, functools.partial(_evaluate, split.whole, term, mods.ints, mods.floats), reaches, captures, device
+            )
+        )
     origins = [*mods.origins, *captures[len(mods.captures) :]] if mods.origins else captures
     kept = ([things[slot] for slot in split.slots] for things in (captures, origins))
     return Mods(split.rest, next(kept), mods.ints, mods.floats, next(kept))
 
 
+def _tensor_of(
+    term: Term, evaluate: Callable[..., Tensor], reaches: Reaches, captures: Sequence[Tensor], device: torch.device
+) -> Tensor:
+    places = [_places(*reaches[axis], device) for axis in term.slices + term.positions]
+    if not places:
+        return _Term.apply(evaluate, [_places(1, 0, device)], *captures)[0]
+    columns = [column.flatten() for column in torch.meshgrid(*places, indexing="ij")]
+    work = columns[0].shape[0] * term.width
+    is_any_length = isinstance(work, torch.SymInt) and len(term.positions) < 2  # a count of parts would be a guard
+    count = 1 if is_any_length else operator.index((work + _MOST_AT_ONCE - 1) // _MOST_AT_ONCE)
+    parts = zip(*(column.tensor_split(count) if count > 1 else [column] for column in columns), strict=True)
+    values = torch.cat([_Term.apply(evaluate, part, *captures) for part in parts])
+    values = values.unflatten(0, [axis.shape[0] for axis in places])
+    positions = range(len(term.slices), len(places))
+    return values.movedim(tuple(positions), tuple(range(-len(positions), 0))).contiguous()
+
+
 def _places(count: int, below: int, device: torch.device) -> Tensor:
-    """Those below 0 come last, where a negative index finds them. There is one too many, since `vmap` needs one."""
-    places = torch.arange(count + 1 + below, device=device)
-    return torch.where(places > count, places - (count + 1 + below), places) if below else places
+    """Those below 0 come last, where a negative index finds them. `vmap` needs at least one."""
+    places = torch.arange(torch.sym_max(count + below, 1), device=device)
+    return torch.where(places >= count, places - (count + below), places) if below else places
 
 
 class _Term(torch.autograd.Function):
@@ -64,7 +99,7 @@ class _Term(torch.autograd.Function):
     def forward(ctx: Any, evaluate: Callable[..., Tensor], columns: Sequence[Tensor], *captures: Tensor) -> Tensor:
         ctx.evaluate, ctx.columns = evaluate, columns
         ctx.save_for_backward(*captures)
-        return evaluate(columns, captures).contiguous()
+        return evaluate(columns, captures)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -89,7 +124,9 @@ def _evaluate(
     zero = columns[0].new_zeros(())
 
     def at(*place: Tensor) -> Tensor:
-        given = {"q" if axis == "distance" else axis: x for axis, x in zip(term.axes, place, strict=False)}
+        given = {
+            "q" if axis == "distance" else axis: x for axis, x in zip(term.slices + term.positions, place, strict=False)
+        }
         parameters = [None, *(given.get(name, zero) for name in ("b", "h", "q", "kv"))]
         inputs = {"a": parameters, "i": ints, "f": floats, "w": captures}
         replay = _Batched(whole, inputs, lambda slot, entries: _read(captures[slot], entries), _clamp_passes())

@@ -1,7 +1,8 @@
 """Takes out of a `score_mod` its vector arithmetic on one position, or on the distance, such as an MLP of `q - kv`.
 
 A kernel would unroll that, and sum a gradient for each weight at each pair. PyTorch instead computes such a term ahead,
-once for each position, and the program that is left reads it as one more captured tensor.
+once for each position, and the program that is left reads it as one more captured tensor. A term of both
+positions goes the same way only if no kernel could take it, since its tensor grows with the square of the length.
 """
 
 import dataclasses
@@ -21,6 +22,9 @@ _PARAMETERS = {name: Ref("a", place) for place, name in enumerate(("score", "b",
 #: A reduction of fewer elements is left to the kernel.
 _LEAST_REDUCED = 8
 
+#: With a learned matrix of this size at each pair, a backward kernel takes minutes to compile.
+_LEAST_LEARNED = 32
+
 _PRODUCTS = frozenset("linear matmul __matmul__".split())
 _SELECTIONS = frozenset("getitem select unbind split chunk".split())
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "subtract": (1, -1), "rsub": (-1, 1), "neg": (-1,), "negative": (-1,)}
@@ -36,7 +40,9 @@ _LIKE = {
 
 class Term(NamedTuple):
     steps: tuple[int, ...]  # of `Split.whole`, in order. The last gives its value.
-    axes: tuple[str, ...]  # its tensor's first dimensions: of b, h, and one position
+    slices: tuple[str, ...]  # its tensor's first dimensions, of b and h. The value's own follow,
+    positions: tuple[str, ...]  # and then these: one position, or q and kv
+    width: int  # the most elements that a step has at one place
 
 
 class Split(NamedTuple):
@@ -51,17 +57,18 @@ class Split(NamedTuple):
 class _Known:
     axes: frozenset[str]  # what it depends on
     slope: tuple[int, int] | None = None  # if it is a sum of multiples of q and of kv, and of what depends on neither
+    is_learned: bool = False  # it comes from a tensor that needs a gradient
     is_term: bool = False
 
 
 @functools.lru_cache(maxsize=256)
-def split(text: str, is_packed: bool) -> Split:
-    return _Splitter(program.parse(text), is_packed).run()
+def split(text: str, is_packed: bool, learned: tuple[bool, ...]) -> Split:
+    return _Splitter(program.parse(text), is_packed, learned).run()
 
 
 class _Splitter:
-    def __init__(self, source: Program, is_packed: bool) -> None:
-        self.source, self.is_packed = source, is_packed
+    def __init__(self, source: Program, is_packed: bool, learned: Sequence[bool]) -> None:
+        self.source, self.is_packed, self.learned = source, is_packed, {slot for slot, x in enumerate(learned) if x}
         self.types = validation.Types(source, program.MAX_TERM)
         self.steps: list[Step] = []
         self.origins: list[int] = []  # for each of those, the source's step that it is for
@@ -70,7 +77,7 @@ class _Splitter:
             self.known[_PARAMETERS[name]] = _Known(frozenset({name}), slope)
         self.copies: list[Ref] = []
         self.terms: list[Term] = []
-        self.places: dict[Ref, tuple[int, tuple[Any, ...]]] = {}  # each term's slot, and the indices to read it at
+        self.places: dict[Ref, tuple[int, tuple[Ref, ...]]] = {}  # each term's slot, and the indices to read it at
 
     def run(self) -> Split:
         in_mask = set(self.source.steps_behind([self.source.mask]))  # a mask is stored and built without a call
@@ -112,20 +119,24 @@ class _Splitter:
         terms = [ref for ref in inputs if self.known[ref].is_term]
         if step.function == PICK and step.args[0] in terms:
             return self.read(step.args[0], self.in_kernel(step.args[1]))
-        fits = "score" not in axes and len(axes & POSITIONS) <= 1 and step.function not in (READ, PICK)
-        fits &= not (
-            self.is_packed and "b" in axes and bool(axes & POSITIONS)
-        )  # each sequence would take all tokens' room
+        is_pair = len(axes & POSITIONS) > 1
+        fits = "score" not in axes and step.function not in (READ, PICK)
+        fits &= not (self.is_packed and len(axes & {"b", *POSITIONS}) > 1)  # each sequence would take all tokens' room
+        terms = [ref for ref in terms if (len(self.known[ref].axes & POSITIONS) > 1) == is_pair]
         grows = any(self.known[ref].axes == axes or _size(self.types.of(ref)) > 1 for ref in terms)
-        if fits and (grows or self.is_heavy(step, inputs)):
+        if fits and (grows or self.is_heavy(step, inputs, is_pair)):
             return self.add(step, may_be_term=True)
         return self.add(_with_refs(step, self.in_kernel))
 
-    def is_heavy(self, step: Step, inputs: Sequence[Ref]) -> bool:
+    def is_heavy(self, step: Step, inputs: Sequence[Ref], is_pair: bool) -> bool:
         name, size = vocabulary.short_name(step.function), _size(self.types.of_step(step))
         largest = max(_size(self.types.of(ref)) for ref in inputs)
-        reduces = largest >= _LEAST_REDUCED and size < largest and name not in _SELECTIONS
-        return name in _PRODUCTS or reduces or max(size, largest) > MAX_VECTOR
+        if max(size, largest) > MAX_VECTOR:
+            return True
+        if is_pair:
+            weights = (ref for ref in inputs if self.known[ref].is_learned and not self.known[ref].axes & POSITIONS)
+            return name in _PRODUCTS and any(_size(self.types.of(ref)) >= _LEAST_LEARNED for ref in weights)
+        return name in _PRODUCTS or (largest >= _LEAST_REDUCED and size < largest and name not in _SELECTIONS)
 
     def dependence(self, step: Step) -> _Known:
         if step.function in (COTANGENT, CUSTOM_GRADIENT):
@@ -134,7 +145,14 @@ class _Splitter:
         slope = self.slope(step) if axes & POSITIONS else None
         if slope and slope[0] == -slope[1]:
             axes = axes - POSITIONS | {"distance"}
-        return _Known(axes, None if step.dtype == torch.bool else slope)
+        elif len(axes & POSITIONS) > 1:
+            axes = axes - POSITIONS | {"q", "kv"}
+        is_learned = (
+            step.args[0] in self.learned
+            if step.function == READ
+            else any(self.known[ref].is_learned for ref in _inputs(step))
+        )
+        return _Known(axes, None if step.dtype == torch.bool else slope, is_learned)
 
     def slope(self, step: Step) -> tuple[int, int] | None:
         name = vocabulary.short_name(step.function)
@@ -161,18 +179,30 @@ class _Splitter:
         """The term's value from its tensor, or one element of that."""
         dtype, shape = self.types.of(ref)
         if ref not in self.places:
-            term = Term(tuple(_behind(self.steps, [ref])), tuple(sorted(self.known[ref].axes, key=_axis_order)))
-            captures = (*self.types.program.captures, (dtype, len(term.axes) + len(shape)))
+            steps, axes = tuple(_behind(self.steps, [ref])), self.known[ref].axes
+            widths = (_size(self.types.results[index]) for index in steps if self.known[Ref("v", index)].axes)
+            term = Term(
+                steps,
+                tuple(sorted(axes - POSITIONS)),
+                tuple(sorted(axes & POSITIONS, reverse=True)),
+                max(widths, default=1),
+            )
+            captures = (*self.types.program.captures, (dtype, len(axes) + len(shape)))
             self.types.program = dataclasses.replace(self.types.program, captures=captures)
             self.terms.append(term)
             self.places[ref] = len(captures) - 1, self.indices(term)
         slot, indices = self.places[ref]
-        return self.call(READ, dtype, slot, (*indices, *chosen, *(slice(0, size, 1) for size in shape[len(chosen) :])))
+        slices = len(self.known[ref].axes - POSITIONS)
+        own = (*chosen, *(slice(0, size, 1) for size in shape[len(chosen) :]))
+        return self.call(READ, dtype, slot, (*indices[:slices], *own, *indices[slices:]))
 
     def indices(self, term: Term) -> tuple[Ref, ...]:
         """The last one also makes the term's own reads, and adds 0 for each, so that a wrong index stays an error."""
         q, kv = _PARAMETERS["q"], _PARAMETERS["kv"]
-        indices = [_PARAMETERS.get(axis) or self.call("operator.sub", torch.int64, q, kv) for axis in term.axes]
+        indices = [
+            _PARAMETERS.get(axis) or self.call("operator.sub", torch.int64, q, kv)
+            for axis in term.slices + term.positions
+        ]
         for step in [self.steps[index] for index in term.steps]:
             if step.function in (READ, PICK) and self.dependence(step).axes:
                 if step.function == READ:
@@ -182,10 +212,6 @@ class _Splitter:
                 nothing = self.call("operator.xor", torch.bool, element, element)
                 indices[-1] = self.call("operator.add", torch.int64, indices[-1], nothing)
         return tuple(indices)
-
-
-def _axis_order(axis: str) -> tuple[bool, str]:
-    return axis in POSITIONS, axis
 
 
 def _is_float(found: Any) -> bool:
