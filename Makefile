@@ -30,13 +30,13 @@ test-adoption: $(VENV)/ready
 
 # What leans on PyTorch's compiler, dispatcher or private names, or on Triton's compiler. For another version of
 # those, less the slowest repeats.
-BY_VERSION := block_mask compile drop_in first_call hopper_registers mask_agreement mods offline_compilation opcheck \
-	operators package plans ragged_compile stored_formats tracing_hazards
+BY_VERSION := block_mask compile drop_in first_call hopper_registers mask_agreement mods modules_in_mods \
+	offline_compilation opcheck operators package plans pytorchs_machinery ragged_compile stored_formats tracing_hazards
 SLOW_REPEATS := test_portable_templates or cache_keys or for_wide_heads or gfx942 or 32k_tokens or see_the_whole \
 	or (test_hopper_templates and (128 or long)) or a_mesh_of_two
 test-versions: $(VENV)/ready
 	$(PYTEST) -k "not ($(SLOW_REPEATS))" $(BY_VERSION:%=tests/test_%.py) \
-		tests/adoption/test_deployment.py tests/adoption/test_distributed.py
+		tests/adoption/test_deployment.py tests/adoption/test_distributed.py tests/adoption/test_parallel_training.py
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

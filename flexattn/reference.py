@@ -191,6 +191,7 @@ def _listed_pairs(counts: Tensor, indices: Tensor, block_size: Sequence[int], sh
     in_use = torch.arange(indices.shape[-1], device=device) < counts[..., None]
     columns = torch.arange(-(-shape[3] // block_size[1]), device=device)
     listed = ((indices[..., None] == columns) & in_use[..., None]).any(-2)
+    listed = listed[: shape[0]] if listed.ndim == 4 else listed  # a mask may be for a larger batch
     return listed[..., row_of, :][..., column_of].expand(*shape)
 
 

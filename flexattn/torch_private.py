@@ -5,6 +5,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -59,9 +60,9 @@ def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def of_pytorchs_flex(name: str) -> Any:
-    """A private name of `torch.nn.attention.flex_attention`, such as `_mask_mod_signature`."""
+    """Any other name of `torch.nn.attention.flex_attention`, such as `_mask_mod_signature`."""
     names = vars(flex_attention)
-    if not name.startswith("_") or name.startswith("__") or name not in names:
+    if name.startswith("__") or name not in names or isinstance(names[name], ModuleType):
         raise AttributeError(f"module 'flexattn' has no attribute {name!r}")
     return names[name]
 

@@ -217,6 +217,7 @@ REFUSED = {
     "`mine::tanh` is": lambda s, b, h, q, kv: custom_tanh(s),
     "torch.special.airy_ai.*aten::special_airy_ai": lambda s, b, h, q, kv: torch.special.airy_ai(s),
     "aten::nonzero": lambda s, b, h, q, kv: s[None].nonzero()[0, 0],
+    "aten::view.dtype": lambda s, b, h, q, kv: s.view(torch.int32),
     "num_classes": lambda s, b, h, q, kv: F.one_hot(q).sum(),
     "would draw once": lambda s, b, h, q, kv: F.dropout(s, 0.5),
     r"shape \(300, 1\) is used whole": lambda s, b, h, q, kv: F.linear(s[None], WIDE.weight)[h],

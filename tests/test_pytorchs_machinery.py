@@ -37,6 +37,7 @@ KINDS = {
     "one entry for all": lambda device="cpu": built(documents(device), 1, device),
     "bottom right": lambda device="cpu": built(causal, 4, device, align="bottom_right"),
     "short keys": short_keys,
+    "frozen": lambda device="cpu": built(documents(device), 4, device).frozen(),
 }
 
 
@@ -83,7 +84,7 @@ def test_pytorchs_compiled_flex_takes_it(kind):
 def test_microbatches(kind):
     mask, qkv = KINDS[kind](), inputs()
     want, split = reference.flex_attention(*qkv, block_mask=mask), split_args_kwargs_into_chunks
-    if kind not in ("causal", "documents"):
+    if kind not in ("causal", "documents", "frozen"):
         with pytest.raises(ValueError, match="build it with the batch size" if "one" in kind else r"to_torch\(\)"):
             split(tuple(qkv), {"block_mask": mask}, 2)
         mask = built(documents(), 4) if "one" in kind else mask.to_torch()
@@ -104,7 +105,9 @@ def test_flattening_by_hand(kind, cls):
     mask.note = "mine"
     leaves, context = mask._flatten()
     assert len(mask._flatten_with_keys()[0]) == len(leaves)
-    if kind in ("causal", "bottom right") or torch.__version__ >= "2.16":  # before, PyTorch compares captured tensors
+    if kind in ("causal", "bottom right") or (
+        kind != "frozen" and torch.__version__ >= "2.16"
+    ):  # before, PyTorch compares captured tensors
         assert context == KINDS[kind]()._flatten()[1]
     for given in (leaves, tuple(leaf.clone() if torch.is_tensor(leaf) else leaf for leaf in leaves)):
         again = cls._unflatten(given, context)
@@ -158,6 +161,14 @@ def test_a_mask_for_a_larger_batch(backend, form):
     mask = {"built": mask, "frozen": mask.frozen(), "lists": mask.to_torch()}[form]
     for batch in (4, 3, 1):
         check(backend.qkv(batch, 2, Q_LEN, KV_LEN), block_mask=mask, truth={"block_mask": None, "mask_mod": mod})
+
+
+def test_a_compiled_call_takes_a_larger_mask_whose_lists_were_written_to():
+    mask = KINDS["documents"]()
+    counts, attend = mask.kv_num_blocks, counted(flex_attention, CPU)[0]
+    for _ in range(2):
+        check(CPU.qkv(3, 2, Q_LEN, KV_LEN), block_mask=mask, attention=attend)
+        counts.clamp_(max=1)
 
 
 def test_pytorchs_paged_attention_with_an_idle_slot():

@@ -257,7 +257,8 @@ class BlockMask(storage.StorableMask, TorchBlockMask):
 
     def as_tuple(self, flatten: bool = True) -> tuple[Any, ...]:
         """The fields in the order of the installed PyTorch's `BlockMask.as_tuple`, and with its meaning."""
-        if torch.compiler.is_compiling() or torch_private.mask_reader() or for_pytorch.differs(self):
+        is_only_read = torch.compiler.is_compiling() or torch_private.mask_reader() is not None
+        if (is_only_read and self._states is not None) or for_pytorch.differs(self):
             return self.to_torch().as_tuple(flatten)  # type: ignore[call-overload]
         lists = (*self._lists_of("kv"), *self._lists_of("q"), *[None] * _STEERING_FIELDS)
         if flatten:
@@ -433,7 +434,7 @@ class BlockMask(storage.StorableMask, TorchBlockMask):
         """A graph cannot tell whether the lists that were read have been written to, so it finds out on the device."""
         if not self._handed_out or not cannot_look():
             return self
-        slices = None if query is None else query.shape[:2]
+        slices = None if query is None else [max(x, y) for x, y in zip(query.shape[:2], self.shape, strict=False)]
         if self._states is None:
             held = self._handed_out["q"]
             require(~held.differs() | _agree(held.listed().mT, self._own_states()), _DISAGREEMENT)

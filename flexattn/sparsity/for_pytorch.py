@@ -63,6 +63,9 @@ def list_for(reader: Reader, mask: BlockMask, side: str, position: int) -> Tenso
             f"{reader.value} would lose this mask's alignment or its kv_block_sizes; give it mask.to_torch(), "
             "under which a score_mod's q_idx starts at 0"
         )
+    mask._settle()
+    if mask._states is None and side == "kv" and not differs(mask):
+        return mask._lists[position]
     blocks = _blocks(mask)
     return _lists(mask, blocks if side == "kv" else blocks.mT)[position]
 

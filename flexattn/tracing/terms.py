@@ -161,7 +161,7 @@ class _Splitter:
             signs = (1, -1)
         elif step.dtype not in _EXACT_DTYPES or "alpha" in step.kwargs:
             return None
-        if not 0 < len(signs) <= len(step.args):
+        if not signs or (name not in _SAME_NUMBER and len(signs) != len(step.args)):  # a third would be a factor
             return None
         q = kv = 0
         for sign, arg in zip(signs, step.args, strict=False):

@@ -54,7 +54,7 @@ class Value(torch.Tensor):
         recorder = next(values_in((*args, *kwargs.values()))).recorder
         if func is torch.Tensor.__getitem__:
             return recorder.index(*args)
-        if func in vocabulary.NAMES and not (func is torch.linalg.norm and _may_take_an_svd(*args, **kwargs)):
+        if func in vocabulary.NAMES and not _must_decompose(vocabulary.NAMES[func], args, kwargs):
             return recorder.call(vocabulary.NAMES[func], args, kwargs)
         name = getattr(func, "__name__", repr(func))
         if f"Tensor.{name[:-1]}" in vocabulary.FUNCTIONS and name.endswith("_"):
@@ -81,6 +81,10 @@ class Value(torch.Tensor):
     @property
     def is_cuda(self) -> bool:  # type: ignore[override]
         return self.device.type == "cuda"
+
+    @property
+    def is_cpu(self) -> bool:  # type: ignore[override]
+        return self.device.type == "cpu"
 
     @property
     def requires_grad(self) -> bool:  # type: ignore[override]
@@ -157,8 +161,14 @@ class ValuesFirst(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _may_take_an_svd(input: torch.Tensor, ord: Any = None, *_: Any, **__: Any) -> bool:
-    return input.ndim > 1 and ord in (2, -2)
+def _must_decompose(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """For the forms that no kernel has. They then work, or are refused while the user's line is known."""
+    given = (*args, *kwargs.values())
+    if name == "linalg.norm":  # these orders take a matrix's SVD
+        return given[0].ndim > 1 and (args[1] if len(args) > 1 else kwargs.get("ord")) in (2, -2)
+    if name == "Tensor.view":
+        return isinstance(given[-1], torch.dtype)
+    return name.endswith("heaviside") and given[0].requires_grad  # it has no derivative
 
 
 def values_in(arguments: Sequence[Any]) -> Iterator[Value]:

@@ -30,8 +30,10 @@ class Watch(torch_private.TorchDispatchMode):
         made = func(*args, **kwargs)
         if torch_private.writes_in_place(func):
             self._origins.clear()
-        elif isinstance(made, torch.Tensor):
-            self._origins[id(made)] = made, (func, tuple(kwargs), self.origin((*args, *kwargs.values())))
+            return made
+        for place, result in enumerate(made if isinstance(made, (tuple, list)) else (made,)):
+            if isinstance(result, torch.Tensor):
+                self._origins[id(result)] = result, (func, place, tuple(kwargs), self.origin((*args, *kwargs.values())))
         return made
 
     def origin(self, thing: Any) -> Any:

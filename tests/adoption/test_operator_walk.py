@@ -87,7 +87,9 @@ def calls(op):
 
 def compare(function, tensors):
     weights = [torch.rand(result.shape) + 0.5 for result in function(tensors)]
-    total = lambda xs: sum((x.float() * weight).sum() for x, weight in zip(function(xs), weights, strict=True))
+    is_huge = any((result.float().abs() > 1e30).any() for result in function(tensors))  # an lse of inf would be NaN
+    numbers = lambda xs: [x.float().clamp(-1e6, 1e6) if is_huge else x.float() for x in function(xs)]
+    total = lambda xs: sum((x * weight).sum() for x, weight in zip(numbers(xs), weights, strict=True))
     query, rows = torch.zeros(1, 1, 1, 8, requires_grad=True), [tensor[None] for tensor in tensors]
     score_mod = lambda s, b, h, q, kv: s + total([row[q * kv] for row in rows])
     got, want = flex_attention(query, query, query, score_mod, return_lse=True)[1].sum(), total(tensors)

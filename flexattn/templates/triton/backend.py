@@ -37,11 +37,11 @@ def backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
     tiling, work = _tiled_work(tiles.DQ, problem, mods, gradients.grad_out)
     given = {"grad_out": gradients.grad_out, **row_passes.prepare(problem, gradients, mods, work.placement)}
-    _launch(tiles.DQ, problem, tiling, work, **given, dq=gradients.dq)
+    _launch(tiles.DQ, problem, tiling, work, dq=gradients.dq, **given)
     row_passes.clear_padding(problem.steps, work.placement, [gradients.dq])
     fixed_point.choose_units(problem.steps, mods, gradients.log_sums.numel())
     tiling, work = _tiled_work(tiles.DKDV, problem, mods, gradients.grad_out)
-    _launch(tiles.DKDV, problem, tiling, work, **given, dk=gradients.dk, dv=gradients.dv)
+    _launch(tiles.DKDV, problem, tiling, work, dk=gradients.dk, dv=gradients.dv, **given)
     tabulation.finish(problem.steps, mods, gradients.captures)
     row_passes.clear_padding(problem.steps, work.placement, [gradients.dk, gradients.dv], keys=True)
 
@@ -67,7 +67,10 @@ def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel, *others: t
 
 
 def _launch(kernel: str, problem: Problem, tiling: tiles.Tiling, work: Work, **given: Any) -> None:
-    """A tensor among the `given` arguments is passed with its strides."""
+    """A tensor among the `given` arguments is passed with its strides.
+
+    A tensor must follow the last stride, or torch 2.11 with Triton 3.9 cannot tell what the kernel writes.
+    """
     given = {"query": problem.query, "key": work.key, "value": work.value, **given}
     _TEMPLATES[kernel].launch(
         problem.steps,
