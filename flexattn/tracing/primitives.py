@@ -129,6 +129,6 @@ def rule_for(op: Any) -> Rule | None:
         return _RULES[name] if namespace == "prims" and name in _PRIMS else None
     if name in _MOVES:
         return vectors.moved(op)
-    if name in _RULES or f"torch.{name}" not in vocabulary.FUNCTIONS:
+    if name in _RULES or f"torch.{name}" not in vocabulary.FUNCTIONS or name == "heaviside":  # for a derivative
         return _RULES.get(name)
     return lambda recorder, *args, **kwargs: recorder.call(f"torch.{name}", args, kwargs)
