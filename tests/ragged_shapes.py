@@ -1,10 +1,11 @@
 """A few small shapes whose every tile overhangs, for `compute-sanitizer`.
 
 Most are also given wrong values. The assertions that would end the process are turned off, since a kernel must stay
-inside its tensors until one has tripped.
+inside its tensors until one has tripped. Name groups as arguments to run only those, such as `dense packed`.
 """
 
 import itertools
+import sys
 
 import torch
 
@@ -120,4 +121,5 @@ if __name__ == "__main__":
     bounds.refuse_if_certain = torch_private.assert_on_device = lambda *_: None
     groups = (dense, windows, other_tiles, pair_biases, packed, mapped, few_queries, paged, regularised)
     for backend, cases in itertools.product(("HOPPER", "TRITON"), groups):
-        cases(backend)
+        if cases.__name__ in sys.argv or len(sys.argv) == 1:
+            cases(backend)
