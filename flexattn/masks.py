@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from flexattn.sparsity.base_mask import MaskMod
 
-__all__ = ["causal", "chunked", "documents", "neighbourhood", "prefix_lm", "sliding_window"]
+__all__ = ["causal", "chunked", "documents", "neighbourhood", "prefix_lm", "sliding_window", "tile_order"]
 
 
 def causal(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
@@ -62,25 +63,77 @@ def chunked(size: int) -> MaskMod:
     return in_chunk
 
 
-def neighbourhood(grid: Sequence[int], window: int | Sequence[int]) -> MaskMod:
+def neighbourhood(grid: Sequence[int], window: int | Sequence[int], tile: int | Sequence[int] | None = None) -> MaskMod:
     """Each token of an image or a video sees a window around itself.
 
     Args:
         grid: Such as (height, width) or (frames, height, width). The tokens are that grid, flattened.
         window: Its size along each dimension. At an edge it moves inwards, so every query sees as many keys. An even
             one has its extra position before the query.
+        tile: The tokens are in the order of `tile_order(grid, tile)`. With tiles of a block's tokens, far fewer
+            blocks are visible.
     """
-    sizes = [window] * len(grid) if isinstance(window, int) else list(window)
+    sizes = _for_each(grid, window)
     if len(sizes) != len(grid) or not all(1 <= size <= length for size, length in zip(sizes, grid, strict=True)):
         raise ValueError(f"window is {window}, but needs a size from 1 to the grid's for each dimension of {grid}")
+    lengths, sides = list(grid), None if tile is None else _tile_sides(grid, tile)
     strides = [math.prod(grid[dimension + 1 :]) for dimension in range(len(grid))]
 
     def in_neighbourhood(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         visible = b.new_ones((), dtype=torch.bool)
-        for length, size, stride in zip(grid, sizes, strides, strict=True):
+        for length, size, stride in zip(lengths, sizes, strides, strict=True):
             first = (q_idx // stride % length - size // 2).clamp(0, length - size)
             place = kv_idx // stride % length
             visible = visible & (place >= first) & (place < first + size)
         return visible
 
-    return in_neighbourhood
+    def in_tiled_neighbourhood(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        visible = b.new_ones((), dtype=torch.bool)
+        centres, places = _point(q_idx, lengths, sides, strides), _point(kv_idx, lengths, sides, strides)
+        for length, size, centre, place in zip(lengths, sizes, centres, places, strict=True):
+            first = (centre - size // 2).clamp(0, length - size)
+            visible = visible & (place >= first) & (place < first + size)
+        return visible
+
+    return in_neighbourhood if sides is None else in_tiled_neighbourhood
+
+
+def tile_order(grid: Sequence[int], tile: int | Sequence[int], device: torch.device | str | None = None) -> Tensor:
+    """The row-major positions of a grid's tokens, tile by tile: `tokens[order]` is in that order.
+
+    Tiles, and the tokens within each, come in row-major order. Those at the far edges may be smaller.
+    """
+    sides, positions = _tile_sides(grid, tile), torch.arange(math.prod(grid), device=device)
+    tiles = torch.zeros_like(positions)
+    for dimension, (length, side) in enumerate(zip(grid, sides, strict=True)):
+        tiles = tiles * length + positions // math.prod(grid[dimension + 1 :]) % length // side
+    return tiles.argsort(stable=True)
+
+
+def _for_each(grid: Sequence[int], sizes: int | Sequence[int]) -> list[int]:
+    return [sizes] * len(grid) if isinstance(sizes, int) else list(sizes)
+
+
+def _tile_sides(grid: Sequence[int], tile: int | Sequence[int]) -> list[int]:
+    sides = _for_each(grid, tile)
+    if len(sides) != len(grid) or min(sides) < 1:
+        raise ValueError(f"tile is {tile}, but needs a positive size for each dimension of {grid}")
+    return [min(side, length) for side, length in zip(sides, grid, strict=True)]
+
+
+def _point(index: Tensor, lengths: Any, sides: Any, strides: Any) -> Any:
+    """The coordinates of the token that stands at `index` in the tiles' order."""
+    rest = index % (lengths[0] * strides[0])
+    corner: Any = ()
+    extents: Any = ()
+    volume: Any = 1  # of its tile, in the dimensions so far
+    for length, side, stride in zip(lengths, sides, strides, strict=True):
+        slab = volume * side * stride
+        start, rest = rest // slab * side, rest % slab
+        extent = (length - start).clamp(max=side) if length % side else side
+        corner, extents, volume = (*corner, start), (*extents, extent), volume * extent
+    point: Any = ()
+    for start, extent in zip(corner, extents, strict=True):
+        volume = volume // extent
+        point, rest = (*point, start + rest // volume), rest % volume
+    return point

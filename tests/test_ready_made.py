@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from flexattn import and_masks, create_block_mask, create_mask, flex_attention, masks, mods
+from flexattn.templates.torch import masks as torch_masks
 from tests import expressions
 from tests.judge import check, on
 from tests.test_simplifier import half
@@ -43,6 +44,31 @@ def test_a_neighbourhood_is_the_nearest_positions_along_each_dimension(grid, win
     points = list(itertools.product(*map(range, grid)))
     got = create_mask(masks.neighbourhood(grid, window), 1, 1, len(points), len(points), "cpu")
     assert got[0, 0].tolist() == [[other in near(point) for other in points] for point in points]
+
+
+def test_tile_order():
+    assert masks.tile_order((3, 3), 2).tolist() == [0, 1, 3, 4, 2, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize(
+    ("grid", "window", "tile"), [((8, 12), (3, 4), 4), ((5, 7), (3, 5), (2, 3)), ((3, 5, 7), (2, 3, 4), (2, 9, 3))]
+)
+def test_a_tiled_neighbourhood_is_the_plain_one_in_that_order(grid, window, tile):
+    backend, order = on("cpu"), masks.tile_order(grid, tile)
+    visible = create_mask(masks.neighbourhood(grid, window), 1, 1, len(order), len(order), "cpu")[0, 0]
+    visible = visible[order][:, order]
+    mask = backend.mask(masks.neighbourhood(grid, window, tile), len(order), BLOCK_SIZE=16)
+    truth = {"block_mask": None, "mask_mod": lambda b, h, q, kv: visible[q, kv]}
+    check(backend.qkv(1, 1, len(order)), block_mask=mask, truth=truth)
+
+
+def test_analysis_decides_every_block_of_a_tiled_neighbourhood_that_is_not_partial(monkeypatch):
+    evaluated, evaluate = [], torch_masks._pair_by_pair
+    monkeypatch.setattr(torch_masks, "_pair_by_pair", lambda *args: evaluated.append(evaluate(*args)) or evaluated[-1])
+    grid, window = (8, 24, 32), (4, 12, 16)
+    mask = create_block_mask(masks.neighbourhood(grid, window, (2, 8, 8)), None, None, 6144, 6144, "cpu")
+    assert len(torch.cat(evaluated)) == mask.kv_num_blocks.sum() > 0
+    assert mask.sparsity() > create_block_mask(masks.neighbourhood(grid, window), 1, 1, 6144, 6144, "cpu").sparsity()
 
 
 def test_alibi_slopes():
@@ -103,6 +129,8 @@ def test_compiled(number):
         (masks.chunked, (0,), "size is 0"),
         (masks.neighbourhood, ((4, 4), 5), "window is 5"),
         (masks.neighbourhood, ((4, 4), (3,)), "each dimension"),
+        (masks.neighbourhood, ((4, 4), 3, (2,)), "tile is"),
+        (masks.tile_order, ((4, 4), 0), "tile is 0"),
         (mods.alibi_slopes, (0,), "heads is 0"),
         (mods.alibi, (torch.ones(2, 1),), "slopes has shape"),
         (mods.soft_cap, (0.0,), "limit is 0.0"),
