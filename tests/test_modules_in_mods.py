@@ -93,16 +93,26 @@ class Biased(nn.Module):
         super().__init__()
         self.net, self.score_mod = of_the_distance()
 
-    def forward(self, *qkv):
-        return flex_attention(*qkv, self.score_mod)
+    def forward(self, x, features):
+        by_query = lambda s, b, h, q, kv: s * (features[q].T * (q + x.shape[2]) / 99).tanh().sum()
+        return flex_attention(x, x, x, lambda s, *place: by_query(self.score_mod(s, *place), *place))
 
 
-def test_modules_under_checkpointing_and_export():
+def test_modules_under_checkpointing():
     check_module(embedded, CPU, attention=lambda *a, **k: checkpoint(flex_attention, *a, **k, use_reentrant=False))
-    model, qkv = Biased(), CPU.qkv()
-    file = io.BytesIO()
-    torch.export.save(torch.export.export(model, tuple(qkv)), file)
-    torch.testing.assert_close(torch.export.load(file).module()(*qkv), model(*qkv))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_modules_exported_for_any_length_and_saved(strict):
+    model, length, file = Biased(), torch.export.Dim("length", max=4096), io.BytesIO()
+    inputs = lambda n: (torch.randn(1, 2, n, 16), torch.randn(n, 4, 8))
+    shapes = ({2: length}, {0: length})
+    torch.export.save(torch.export.export(model, inputs(32), dynamic_shapes=shapes, strict=strict), file)
+    given, results = inputs(45), []
+    for module in (torch.export.load(file).module(), model):
+        out = module(*given)
+        results.append([out, *torch.autograd.grad(out.square().sum(), list(module.parameters()))])
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("lengths", [(30, 70), (70, 30)], ids=str)

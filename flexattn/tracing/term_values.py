@@ -1,11 +1,14 @@
 """Computes the terms that `terms` takes out of a mod, with PyTorch's operators and autograd."""
 
+import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 
 from flexattn.errors import ModError, warn_once
 from flexattn.runtime.spec import Extras
@@ -120,21 +123,45 @@ class _Term(torch.autograd.Function):
 def _evaluate(
     whole: Program, term: Term, ints: Any, floats: Any, columns: Sequence[Tensor], captures: Sequence[Tensor]
 ) -> Tensor:
-    """A distance is a query's position beside key 0."""
-    zero = columns[0].new_zeros(())
+    clamp_passes, device = _clamp_passes(), columns[0].device
 
-    def at(*place: Tensor) -> Tensor:
-        given = {
-            "q" if axis == "distance" else axis: x for axis, x in zip(term.slices + term.positions, place, strict=False)
-        }
-        parameters = [None, *(given.get(name, zero) for name in ("b", "h", "q", "kv"))]
-        inputs = {"a": parameters, "i": ints, "f": floats, "w": captures}
-        replay = _Batched(whole, inputs, lambda slot, entries: _read(captures[slot], entries), _clamp_passes())
-        replay.run(term.steps)
-        return replay.results[term.steps[-1]]
+    def at_each(ints: Sequence[int], columns: Sequence[Tensor], captures: Sequence[Tensor]) -> Tensor:
+        """A distance is a query's position beside key 0."""
+        zero, axes = columns[0].new_zeros(()), ["q" if x == "distance" else x for x in term.slices + term.positions]
 
-    with torch.autocast(zero.device.type if not zero.is_meta else "cpu", enabled=False):
+        def at(*place: Tensor) -> Tensor:
+            given = dict(zip(axes, place, strict=False))
+            parameters = [None, *(given.get(name, zero) for name in ("b", "h", "q", "kv"))]
+            inputs = {"a": parameters, "i": ints, "f": floats, "w": captures}
+            replay = _Batched(whole, inputs, lambda slot, entries: _read(captures[slot], entries), clamp_passes)
+            replay.run(term.steps)
+            return replay.results[term.steps[-1]]
+
         return torch.vmap(at)(*columns)
+
+    function = _without_vmap(at_each, ints, columns, captures) if torch.compiler.is_exporting() else at_each
+    is_cast = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    with torch.autocast(device.type, enabled=False) if is_cast else contextlib.nullcontext():
+        return function(list(ints), list(columns), list(captures))
+
+
+def _without_vmap(function: Any, ints: Sequence[int], columns: Sequence[Tensor], captures: Sequence[Tensor]) -> Any:
+    """Its plain operators. An exported program would keep `vmap` itself, which torch 2.11 cannot save.
+
+    Tracing takes equal numbers for one symbol, so each symbolic one gets a value of its own.
+    """
+    fresh = itertools.count(2**21 + 1)
+    number = lambda value: next(fresh) if isinstance(value, torch.SymInt) else value
+    numbers, length = [*map(number, ints)], number(columns[0].shape[0])
+    kinds = [([length], torch.int64)] * len(columns) + [([*map(number, x.shape)], x.dtype) for x in captures]
+    device = columns[0].device
+
+    def trace() -> torch.fx.GraphModule:
+        tensors = [torch.empty(1, dtype=dtype, device=device)[0].expand(shape) for shape, dtype in kinds]
+        return make_fx(function, tracing_mode="symbolic")(numbers, tensors[: len(columns)], tensors[len(columns) :])
+
+    with disable_proxy_modes_tracing():  # that of `torch.export` holds in every thread
+        return in_clean_thread(trace)
 
 
 @functools.cache
