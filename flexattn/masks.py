@@ -79,6 +79,7 @@ def neighbourhood(grid: Sequence[int], window: int | Sequence[int], tile: int | 
     lengths, sides = list(grid), None if tile is None else _tile_sides(grid, tile)
     strides = [math.prod(grid[dimension + 1 :]) for dimension in range(len(grid))]
 
+    # Its steps keep their order, since an exported program compares the text of a mask that it is given.
     def in_neighbourhood(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         visible = b.new_ones((), dtype=torch.bool)
         for length, size, stride in zip(lengths, sizes, strides, strict=True):

@@ -289,10 +289,7 @@ class BlockMask(storage.StorableMask, TorchBlockMask):
         return for_pytorch.unflatten(cls, leaves, context)
 
     def _as_leaf(self) -> TorchBlockMask:
-        mask = self.to_torch()
-        self._read_list("kv", 0)  # which raises if PyTorch cannot have the mask
-        mask.mask_mod = for_pytorch.whole_mod(self)
-        return mask
+        return for_pytorch.as_leaf(self)
 
     def _adjust(self, new_q_len: int, new_kv_len: int) -> BlockMask:
         """The mask's upper left corner. That is the mask for the new lengths only if the mod ignores the lengths."""

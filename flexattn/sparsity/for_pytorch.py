@@ -32,7 +32,7 @@ def converted(mask: BlockMask) -> TorchBlockMask:
 
 def differs(mask: BlockMask) -> bool:
     """Whether its own fields would mean something else to PyTorch."""
-    return bool(mask._shift()) or mask.kv_block_sizes is not None or any(_stands_for_others(mask))
+    return _has_more_fields(mask) or any(_stands_for_others(mask))
 
 
 def whole_mod(mask: BlockMask) -> MaskMod:
@@ -51,23 +51,40 @@ def whole_mod(mask: BlockMask) -> MaskMod:
     return with_blocks
 
 
+def as_leaf(mask: BlockMask) -> TorchBlockMask:
+    """For PyTorch's context parallelism, which builds its masks from the mod alone."""
+    _require_every_entry(Reader.CONTEXT, mask)
+    leaf = converted(mask)
+    leaf.mask_mod = whole_mod(mask)
+    return leaf
+
+
 def list_for(reader: Reader, mask: BlockMask, side: str, position: int) -> Tensor | None:
     """PyTorch writes to none of them, so the mask need not keep or watch them."""
-    if reader is not Reader.ATTENTION and any(_stands_for_others(mask)):
-        raise ValueError(
-            f"{reader.value} takes this mask's shape {mask.shape} at its word, but its mod reads a b or an h for which "
-            "it has one entry; build it with the batch size and the number of heads"
-        )
-    if reader in (Reader.PIPELINING, Reader.PAGING) and position and differs(mask):
+    if reader is not Reader.ATTENTION:
+        _require_every_entry(reader, mask)
+    if reader in (Reader.PIPELINING, Reader.PAGING) and position and _has_more_fields(mask):
         raise ValueError(
             f"{reader.value} would lose this mask's alignment or its kv_block_sizes; give it mask.to_torch(), "
             "under which a score_mod's q_idx starts at 0"
         )
     mask._settle()
-    if mask._states is None and side == "kv" and not differs(mask):
+    if mask._states is None and side == "kv" and not _has_more_fields(mask):
         return mask._lists[position]
     blocks = _blocks(mask)
     return _lists(mask, blocks if side == "kv" else blocks.mT)[position]
+
+
+def _has_more_fields(mask: BlockMask) -> bool:
+    return bool(mask._shift()) or mask.kv_block_sizes is not None
+
+
+def _require_every_entry(reader: Reader, mask: BlockMask) -> None:
+    if any(_stands_for_others(mask)):
+        raise ValueError(
+            f"{reader.value} takes this mask's shape {mask.shape} at its word, but its mod reads a b or an h for which "
+            "it has one entry; build it with the batch size and the number of heads"
+        )
 
 
 def flatten(mask: BlockMask) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

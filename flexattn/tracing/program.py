@@ -69,15 +69,7 @@ class Program:
 
     def steps_behind(self, roots: Sequence[Any]) -> list[int]:
         """The steps that `roots` are computed from, in order."""
-        needed = {ref.index for ref in references(roots) if ref.kind == "v"}
-        for index in reversed(range(len(self.steps))):
-            if index in needed:
-                step = self.steps[index]
-                args = step.args
-                if step.function == CUSTOM_GRADIENT:
-                    args = (args[0], args[2])
-                needed.update(ref.index for ref in references((*args, *step.kwargs.values())) if ref.kind == "v")
-        return sorted(needed)
+        return steps_behind(self.steps, roots)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +91,18 @@ class Mods:
         needed = (program.captures, program.ints, program.floats)
         if given != needed:
             raise ValueError(f"the mods were traced with (captures, ints, floats) of {needed}, but are given {given}")
+
+
+def steps_behind(steps: Sequence[Step], roots: Sequence[Any], with_backwards: bool = False) -> list[int]:
+    """`with_backwards` also takes in the steps of custom backwards."""
+    needed = {ref.index for ref in references(roots) if ref.kind == "v"}
+    for index, step in reversed(list(enumerate(steps))):
+        if index in needed:
+            args = (
+                (step.args[0], step.args[2]) if step.function == CUSTOM_GRADIENT and not with_backwards else step.args
+            )
+            needed.update(ref.index for ref in references((*args, *step.kwargs.values())) if ref.kind == "v")
+    return sorted(needed)
 
 
 def references(arguments: Sequence[Any]) -> Iterator[Ref]:

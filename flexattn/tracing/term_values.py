@@ -38,7 +38,7 @@ _QUADRATIC = (
 
 
 def reaches_of(query: Tensor, key: Tensor, offsets: Offsets | None, extras: Extras, bottom_right: bool) -> Reaches:
-    queries, keys = query.shape[2], key.shape[2] * (1 if extras.page_table is None else extras.page_table.shape[1])
+    queries, keys = query.shape[2], extras.key_room(key)
     return {
         "b": (query.shape[0] if offsets is None else offsets.sequences, 0),
         "h": (query.shape[1], 0),
@@ -61,14 +61,11 @@ def computed_ahead(mods: Mods, reaches: Reaches, is_packed: bool, device: torch.
     for term in split.terms:
         if len(term.positions) > 1:
             warn_once(_QUADRATIC)
-        captures.append(
-            _tensor_of(
-                term, functools.partial(_evaluate, split.whole, term, mods.ints, mods.floats), reaches, captures, device
-            )
-        )
+        evaluate = functools.partial(_evaluate, split.whole, term, mods.ints, mods.floats)
+        captures.append(_tensor_of(term, evaluate, reaches, captures, device))
     origins = [*mods.origins, *captures[len(mods.captures) :]] if mods.origins else captures
-    kept = ([things[slot] for slot in split.slots] for things in (captures, origins))
-    return Mods(split.rest, next(kept), mods.ints, mods.floats, next(kept))
+    captures, origins = ([things[slot] for slot in split.slots] for things in (captures, origins))
+    return Mods(split.rest, captures, mods.ints, mods.floats, origins)
 
 
 def _tensor_of(

@@ -86,7 +86,7 @@ class _Splitter:
             self.copies.append(self.add(step) if index in in_mask else self.place(self.without_likes(step)))
         score, mask = (ref and self.in_kernel(self.copy_of(ref)) for ref in (self.source.score, self.source.mask))
         whole = dataclasses.replace(self.types.program, steps=tuple(self.steps), score=score, mask=mask)
-        kept = _behind(self.steps, [score, mask])
+        kept = program.steps_behind(self.steps, [score, mask], with_backwards=True)
         large = (self.origins[index] for index in kept if _size(self.types.results[index]) > MAX_VECTOR)
         return Split(whole, tuple(self.terms), *_only(whole, kept), next(large, None))
 
@@ -179,7 +179,7 @@ class _Splitter:
         """The term's value from its tensor, or one element of that."""
         dtype, shape = self.types.of(ref)
         if ref not in self.places:
-            steps, axes = tuple(_behind(self.steps, [ref])), self.known[ref].axes
+            steps, axes = tuple(program.steps_behind(self.steps, [ref])), self.known[ref].axes
             widths = (_size(self.types.results[index]) for index in steps if self.known[Ref("v", index)].axes)
             term = Term(
                 steps,
@@ -227,15 +227,6 @@ def _inputs(step: Step) -> list[Ref]:
     return [ref for ref in references((*step.args, *step.kwargs.values())) if ref.kind in "av"]
 
 
-def _behind(steps: Sequence[Step], roots: Sequence[Ref | None]) -> list[int]:
-    """As `Program.steps_behind`, with the steps of custom backwards."""
-    needed = {ref.index for ref in references(roots) if ref.kind == "v"}
-    for index in reversed(range(max(needed, default=0) + 1)):
-        if index in needed:
-            needed.update(ref.index for ref in _inputs(steps[index]) if ref.kind == "v")
-    return sorted(needed)
-
-
 def _with_refs(step: Step, replace: Any) -> Step:
     def each(argument: Any) -> Any:
         if isinstance(argument, tuple):
@@ -247,23 +238,20 @@ def _with_refs(step: Step, replace: Any) -> Step:
 
 def _only(whole: Program, kept: Sequence[int]) -> tuple[str, tuple[int, ...]]:
     """The text of these steps, and the slots of the captures that it has."""
-    places: dict[str, dict[int, int]] = {"v": {index: place for place, index in enumerate(kept)}, "w": {}}
+    places = {index: place for place, index in enumerate(kept)}
+    slots: dict[int, int] = {}
 
     def slot(old: int) -> int:
-        return places["w"].setdefault(old, len(places["w"]))
+        return slots.setdefault(old, len(slots))
 
     def renumbered(ref: Ref) -> Ref:
-        return (
-            Ref("w", slot(ref.index))
-            if ref.kind == "w"
-            else Ref("v", places["v"][ref.index])
-            if ref.kind == "v"
-            else ref
-        )
+        if ref.kind == "w":
+            return Ref("w", slot(ref.index))
+        return Ref("v", places[ref.index]) if ref.kind == "v" else ref
 
     steps = [_with_refs(whole.steps[index], renumbered) for index in kept]
     steps = [dataclasses.replace(x, args=(slot(x.args[0]), x.args[1])) if x.function == READ else x for x in steps]
     score, mask = (ref and renumbered(ref) for ref in (whole.score, whole.mask))
-    captures = tuple(whole.captures[old] for old in places["w"])
+    captures = tuple(whole.captures[old] for old in slots)
     rest = dataclasses.replace(whole, captures=captures, steps=tuple(steps), score=score, mask=mask)
-    return program.text_of(rest), tuple(places["w"])
+    return program.text_of(rest), tuple(slots)
