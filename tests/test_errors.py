@@ -50,6 +50,7 @@ def mask(*arguments, **options):
         (lambda: flex_attention(Q, Q, Q, return_lse=True, return_aux=AuxRequest()), "both given"),
         (lambda: flex_attention(Q, Q, Q, block_mask=causal), "mask_mod="),
         (lambda: flex_attention(Q, Q, Q, block_mask=mask(1, 1, 8, 8), mask_mod=causal), "both given"),
+        (lambda: flex_attention(*[Q.repeat(2, 1, 1, 1)] * 3, block_mask=mask(3, 1, 8, 8)), r"\(3, 1\), but query has"),
         (lambda: flex_attention(Q, Q, Q, block_mask=mask(2, 3, 8, 8)), r"\(2, 3\), but query has \(2, 4\)"),
         (lambda: flex_attention(Q, Q, Q, block_mask=mask(1, 1, 8, 8), align="bottom_right"), "built with 'top_left'"),
         (lambda: flex_attention(Q, Q, Q, block_mask=mask(1, 1, 8, 8).to("meta")), r"block_mask.to\(query.device\)"),

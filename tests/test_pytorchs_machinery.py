@@ -125,6 +125,13 @@ def test_a_loop_over_its_tensor_attributes(kind, device):
     check(inputs(on(device)), block_mask=mask, truth={"block_mask": want})
 
 
+def test_full_lists_that_were_assigned_reach_pytorch():
+    mask, want = built(causal, 4, separate_full_blocks=False), built(causal, 4)
+    for name in mask._TENSOR_ATTRS[:4]:
+        setattr(mask, name, getattr(want, name))
+    check(inputs(), block_mask=mask.to_torch(), truth={"block_mask": None, "mask_mod": causal})
+
+
 def with_a_note(kind):
     torch.manual_seed(0)
     mask = KINDS[kind]()

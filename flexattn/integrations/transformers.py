@@ -32,8 +32,8 @@ _CANNOT_HONOUR = {
 }
 
 
-#: These compute on their mask, so they get eager attention's. Doge would drop a `BlockMask` without a word.
-_NEED_A_TENSOR = ("deepseek_v4", "doge", "t5gemma2")
+#: These compute on their mask, so they get eager attention's.
+_NEED_A_TENSOR = ("deepseek_v4", "t5gemma2")
 
 
 def register() -> None:
@@ -129,6 +129,8 @@ def _attend(
                 f"{type(module).__name__} attends with `{name}` ({meaning}), which flexattn's adapter does not take; "
                 "load this model with another attn_implementation"
             )
+    if type(module).__name__ == "DogeAttention":  # nothing that arrives here shows whether it has
+        raise ValueError("Doge drops a BlockMask before it attends; load this model with another attn_implementation")
     if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries
         query = query.expand(key.shape[0], -1, -1, -1)
     shape = (*query.shape[:3], key.shape[2])
@@ -163,7 +165,8 @@ def _masking(
 
 def _within_sequences(mask: BlockMask, offsets: Any, positions: Tensor | None, query: Tensor, key: Tensor) -> BlockMask:
     """The mask, cut into the sequences that are packed in its rows."""
-    if mask._sliced_from is not None:  # Gemma 4's last layers keep only the last queries, but all marks of sequences
+    # Gemma 4's last layers keep only the last queries, but all marks of sequences.
+    if mask._sliced_from is not None and mask._is_its_mod():
         whole, tokens = mask._sliced_from
         sides = [x[:, :, :1].expand(-1, -1, n, -1) for x, n in zip((query, key), whole.seq_lengths, strict=True)]
         packed = _within_sequences(whole, offsets, positions, *sides)

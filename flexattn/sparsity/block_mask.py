@@ -65,7 +65,7 @@ class BlockMask(storage.StorableMask, TorchBlockMask):
     _lists: Lists
     _handed_out: dict[str, HandedOut]  # by side, "kv" or "q". Copies share the dict, so it is replaced and not changed.
     _separates_full = True
-    _sliced_from: tuple[BlockMask, tuple[Any, ...]] | None = None  # by tokens
+    _sliced_from: tuple[BlockMask, tuple[Any, ...]] | None = None  # if it is some queries of that, with all keys
     _has_q_lists: bool
     _seq_lengths: tuple[int, int]
     BLOCK_SIZE: tuple[int, int]

@@ -16,6 +16,7 @@ from flexattn.compiler import bounds, lowering
 from flexattn.sparsity import states, storage
 from flexattn.sparsity.base_mask import MaskMod
 from flexattn.sparsity.builds import UNSETTLED
+from flexattn.sparsity.handed_out import lists_of
 from flexattn.torch_private import Reader
 
 if TYPE_CHECKING:
@@ -112,8 +113,7 @@ def _aligned_mod(mask: BlockMask) -> MaskMod:
 
 
 def _lists(mask: BlockMask, blocks: Tensor) -> states.Lists:
-    lists = states.as_lists(blocks)
-    return lists if mask._separates_full else (*lists[:2], None, None)
+    return lists_of(blocks, has_full=mask._separates_full or mask._states is None)
 
 
 def _blocks(mask: BlockMask) -> Tensor:

@@ -58,7 +58,7 @@ def by_tokens(mask: BlockMask, keys: tuple[Any, ...]) -> BlockMask:
     part._origin = UNSETTLED
     part = part._up_to_date()
     part._origin = FROZEN if mask._origin[0] == FROZEN[0] else part._origin
-    part._sliced_from = (mask, keys)
+    part._sliced_from = (mask, keys) if lengths[1] == mask._seq_lengths[1] else None
     return part
 
 

@@ -255,9 +255,33 @@ def test_shared_keys(device, kept):
 
 
 def test_a_model_that_computes_on_its_mask():
-    model = AutoModelForCausalLM.from_config(transformers.DogeConfig(**SMALL), attn_implementation="eager")
+    sizes = dict(moe_intermediate_size=32, n_routed_experts=2, num_experts_per_tok=2, q_lora_rank=16, o_lora_rank=16)
+    sizes |= SMALL | dict(num_key_value_heads=1, o_groups=2, sliding_window=5)
+    config = transformers.DeepseekV4Config(**sizes, experts_implementation="eager")
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     inputs = batch("cpu", "right", length=20)
     assert_same(*(step(one, inputs, inputs["attention_mask"]) for one in beside_eager(model, "cpu")))
+
+
+def test_a_model_that_drops_block_masks_is_refused():
+    model = AutoModelForCausalLM.from_config(transformers.DogeConfig(**SMALL), attn_implementation="flexattn")
+    for mask in (None, flexattn.create_block_mask(flexattn.masks.causal, None, None, 20, 20, "cpu")):
+        with pytest.raises(ValueError, match="Doge drops a BlockMask"):
+            model(**batch("cpu", length=20), attention_mask=mask)
+
+
+@pytest.mark.parametrize("change", ["both sides", "another mod"])
+def test_a_mask_that_the_user_sliced_is_packed_as_it_stands(change):
+    (ours, eager), ids = small("llama", "cpu"), batch("cpu", length=20)["input_ids"][:1]
+    whole = flexattn.create_block_mask(
+        flexattn.masks.causal, None, None, 30, 30 if change == "both sides" else 20, "cpu"
+    )
+    mask = whole[:, :, 10:, -20:]
+    if change == "another mod":
+        mask.mask_mod = flexattn.masks.causal
+    offsets = torch.tensor([0, 14, 20], dtype=torch.int32)
+    got = ours(ids, attention_mask=mask, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits[:, 14:]
+    assert_near(got, eager(ids[:, 14:]).logits, TOLERANCE, 0, "logits")
 
 
 VISION = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2, patch_size=4)
