@@ -40,6 +40,14 @@ def test_a_map_for_each_head(backend, size, mask_mod):
     check(backend.qkv(1, 2, 200, 300, kv_heads=1), block_mask=mask, enable_gqa=True, truth=truth)
 
 
+def test_blocks_of_64_with_heads_of_128(backend):
+    """Their backward has tiles of its own."""
+    block_map = random_map(backend, 1, 1, 3, 3) | backend.tensor([True, False, False])
+    mask = BlockMask.from_block_map(block_map, 64, seq_lengths=(150, 170))
+    truth = {"block_mask": None, "mask_mod": by_pairs(block_map, 64)}
+    check(backend.qkv(1, 1, 150, 170, 128), block_mask=mask, truth=truth)
+
+
 @pytest.mark.parametrize(
     ("width", "dim", "options"),
     [(64, 128, {}), (64, 64, {"BLOCK_N": 32, "BLOCK_N1": 32, "BLOCK_N2": 32}), (256, 16, {}), (48, 16, {})],

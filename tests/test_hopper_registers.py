@@ -39,7 +39,7 @@ def test_inner_loops_gain_no_spills(case_name):
         spills = sass.spills_in_inner_loops(sass.disassemble(kernel))
         assert len(spills) >= 2, "there is a loop for each consumer group, or for masked and unmasked tiles"
         # Of each group's three loops, the second is for extreme scores, which a soft-cap rules out.
-        if kernel.name.endswith(("backward", "dkdv")) and "softcap" not in case_name:
+        if not kernel.name.endswith("forward") and "softcap" not in case_name:
             assert len(spills) % 3 == 0 and sum(spills[1::3]) <= EXTREME_SPILLS, kernel.name
             del spills[1::3]
         assert len(spills) % 2 == 0 and not any(spills[1::2]), kernel.name

@@ -71,6 +71,11 @@ def test_float8(backend, kind):
     check_paged(queries(backend, 2, 4, 1, 32), cache, **keywords)
 
 
+def test_float8_prefill(backend):
+    cache = make_cache(backend, [150], heads=1, dims=(128, 128), dtype=torch.float8_e4m3fn)
+    check_paged(queries(backend, 1, 2, 70, 128), cache, mask_mod=causal, splits=2)
+
+
 def test_every_float8_value_is_read_exactly(backend):
     values = backend.tensor(range(256), torch.uint8).view(torch.float8_e4m3fn).expand(1, 16, 1, 256)
     cache = (torch.zeros(1, 16, 1, 16).to(values), values, backend.tensor([[0]]), backend.tensor([1]))

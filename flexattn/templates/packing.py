@@ -15,6 +15,8 @@ from flexattn.templates.problem import Blocks, Problem
 _LAY_OUT = Template(sequences.lay_out, aligned=(), asserts=True)
 _LIST_ITEMS = Template(sequences.list_items, aligned=())
 
+_WARPS = 16
+
 #: As `common.sequences` describes it. It is empty for a dense batch.
 Placement = tuple[Any, ...]
 
@@ -26,19 +28,20 @@ def lay_out(
     steps: Steps, sides: Sides, count: int, blocks: Blocks | None, tiles: tuple[int, int], key_rows: bool
 ) -> Placement:
     """`tiles` are the rows and the columns."""
-    given = placement_arguments(steps, sides, count, blocks)
-    _LAY_OUT.launch(steps, 1, None, {"num_warps": 16}, **given, TILES=tiles, KEY_ROWS=key_rows)
+    given = placement_arguments(steps, sides, count, blocks, _WARPS)
+    _LAY_OUT.launch(steps, 1, None, {"num_warps": _WARPS}, **given, TILES=tiles, KEY_ROWS=key_rows)
     return given["placement"]
 
 
-def placement_arguments(steps: Steps, sides: Sides, count: int, blocks: Blocks | None) -> dict[str, Any]:
+def placement_arguments(steps: Steps, sides: Sides, count: int, blocks: Blocks | None, warps: int) -> dict[str, Any]:
     """A new placement for `count` sequences, and what else any kernel that fills one takes."""
     built: tuple[Any, ...] = ()
     if blocks is not None:
         built = (*(tensor.contiguous() for tensor in blocks.built_for), blocks.states.shape[3])
         built += tuple(map(Literal, blocks.size))
     placement = (steps.new((sequences.PLACEMENT_FIELDS, count + 1), torch.int64), count)
-    chunk = 32 if interpreting() else 512  # the interpreter scans one element at a time
+    # A sequence for each thread: the kernel's time goes with its code's length. The interpreter scans one at a time.
+    chunk = 32 if interpreting() else 32 * warps
     return {"placement": placement, "queries": sides[0], "keys": sides[1], "built": built, "CHUNK": chunk}
 
 

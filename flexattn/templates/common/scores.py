@@ -299,11 +299,13 @@ def running_weights(scores, running, gain, MODS):
 
 
 @triton.jit
-def softmax_step(scores, running, row_sum, gain, MODS):
-    """Take one more tile into a softmax. Returns the weights, the factor for earlier ones, `running` and the sum."""
-    running, rescale = raise_maximum(tl.max(scores, 1), running, gain, MODS)
-    weights = running_weights(scores, running, gain, MODS)
-    return weights, rescale, running, row_sum * rescale + tl.sum(weights, 1)
+def add_weights(sums, weights, rescale):
+    """`sums` keeps each row's sum in parts, of which each takes every so many columns."""
+    ROWS: tl.constexpr = sums.shape[0]
+    PARTS: tl.constexpr = sums.shape[1]
+    if PARTS < weights.shape[1]:
+        weights = tl.sum(tl.reshape(weights, [ROWS, weights.shape[1] // PARTS, PARTS]), 1)
+    return sums * rescale[:, None] + weights
 
 
 @triton.jit

@@ -42,11 +42,13 @@ from flexattn.templates.common.scores import (
     Statistics,
     Tile,
     across,
+    add_weights,
     no_scores_yet,
     pair_states,
     place_of,
+    raise_maximum,
     row_maximum,
-    softmax_step,
+    running_weights,
     steady_terms,
     tile_scores,
     visible_pairs,
@@ -86,7 +88,7 @@ class OwnRows(NamedTuple):
 class Accumulator(NamedTuple):
     result: Any
     running: Any
-    row_sum: Any
+    sums: Any  # each row's sum of weights, in parts
 
 
 @record
@@ -128,8 +130,10 @@ def attention_decode(
     queries = tl.load(head_pointers(query, share.q_slab, rows.q, rows.h), mask=whole_rows(query, rows.real), other=0.0)
     own = OwnRows(terms, q, queries, head_scale(k_scales, share.kv_h))
 
-    zeros = tl.zeros([ROWS], tl.float32)
-    state = Accumulator(tl.zeros([ROWS, value[PADDED_DIM]], tl.float32), no_scores_yet(zeros, terms[GAIN], MODS), zeros)
+    # So that the loop sums within threads: columns that are 8 apart are one thread's, unless warps share the rows.
+    sums = tl.zeros([ROWS, 8 if ROWS >= 64 else TILE], tl.float32)
+    running = no_scores_yet(tl.zeros([ROWS], tl.float32), terms[GAIN], MODS)
+    state = Accumulator(tl.zeros([ROWS, value[PADDED_DIM]], tl.float32), running, sums)
     low, high = tiles_in_range(own, site, context, MODS, TILE)
     if has_states(context) or MODS[MASK] is not None:
         for start in range(low + split, high, splits * ROUND):
@@ -141,15 +145,16 @@ def attention_decode(
         turns = Turns(low + split, splits, tl.cdiv(tl.maximum(high - low - split, 0), splits))
         state = take_tiles(state, turns, Cache(key, value, pages, kv_rows), own, site, context, MODS, TILE, PRECISION)
 
-    maximum, factor = row_maximum(state.running, state.row_sum, terms[GAIN], MODS)
+    row_sum = tl.sum(state.sums, 1)
+    maximum, factor = row_maximum(state.running, row_sum, terms[GAIN], MODS)
     if MODS[READS_OUTSIDE] is not None:
         tl.device_assert(maximum != FAULTY_SCORE, "flexattn: score_mod reads a tensor out of range at a visible pair")
     factor += tl.zeros_like(maximum)
-    result, row_sum = state.result * (factor * head_scale(v_scales, share.kv_h))[:, None], state.row_sum * factor
+    result, row_sum = state.result * (factor * head_scale(v_scales, share.kv_h))[:, None], row_sum * factor
     if splits == 1:
         finish_heads(out, stats, result, maximum, row_sum, rows, share.q_slab, site, sizes, PACKED)
     else:
-        places = part_rows(share, walk, split, tl.arange(0, ROWS), ROWS)
+        places = part_rows(share, walk, tl.arange(0, ROWS), ROWS) + split
         pointers = parts.results + places[:, None] * value[PADDED_DIM] + tl.arange(0, value[PADDED_DIM])
         tl.store(pointers, result, mask=rows.real[:, None])
         tl.store(parts.statistics + 2 * places, maximum, mask=rows.real)
@@ -209,7 +214,7 @@ def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.conste
 
 @triton.jit
 def take_tiles(state, turns, cache, own, site, context, MODS, TILE: tl.constexpr, PRECISION: tl.constexpr):
-    result, running, row_sum = state
+    result, running, sums = state
     # Each turn's place and pages are found a turn ahead, which lets the compiler prefetch the tiles that they name.
     first, bits = next_tile(turns, 0, turns.number if turns.chosen is None else turns.chosen, TILE)
     entries = page_entries(cache.pages, site, first, TILE)
@@ -227,10 +232,12 @@ def take_tiles(state, turns, cache, own, site, context, MODS, TILE: tl.constexpr
             visible = visible & (states != 0)
         scores = tile_scores(product, tile, states, site, without_states(context), MODS, True, False)
         scores = tl.where(visible, scores, float("-inf"))
-        weights, rescale, running, row_sum = softmax_step(scores, running, row_sum, own.terms[GAIN], MODS)
+        running, rescale = raise_maximum(tl.max(scores, 1), running, own.terms[GAIN], MODS)
+        weights = running_weights(scores, running, own.terms[GAIN], MODS)
+        sums = add_weights(sums, weights, rescale)
         result = tl.dot(weights.to(values.dtype), values, result * rescale[:, None], input_precision=PRECISION)
         first, entries = next_first, next_entries
-    return Accumulator(result, running, row_sum)
+    return Accumulator(result, running, sums)
 
 
 @triton.jit
@@ -257,20 +264,23 @@ def page_entries(pages, site, first, TILE: tl.constexpr):
 
 @triton.jit
 def load_tile(key, value, pages, rows, entries, first, site, context, DTYPE: tl.constexpr, TILE: tl.constexpr):
-    """Keys and values, and which are there. The others are 0: padding, and the keys of a page that is -1 or wrong."""
+    """Keys and values, which are 0 beyond the length, and which of the others are there.
+
+    A short block's padding is not, nor are the keys of a page that is -1 or wrong. Those are 0 too.
+    """
     kv = first + tl.arange(0, TILE)
-    present = kv < site.kv_len
+    inside, present = kv < site.kv_len, tl.full([TILE], True, tl.int1)
     if has_short_blocks(context):
         counts, width = KeyCounts(*context[KEY_COUNTS])
-        present &= kv % width < tl.load(counts + kv // width, mask=present, other=0)
+        present &= kv % width < tl.load(counts + kv // width, mask=inside, other=0)
     if is_given(pages):
         present &= (entries >= 0) & (entries < pages[CACHED_PAGES])
         keys = slot_pointers(key, entries, rows.head, first, pages[PAGE_SIZE])
         values = slot_pointers(value, entries, rows.head, first, pages[PAGE_SIZE])
     else:
         keys, values = row_pointers(key, rows, first, TILE), row_pointers(value, rows, first, TILE)
-    keys = tl.load(keys, mask=whole_rows(key, present), other=0.0)
-    values = tl.load(values, mask=whole_rows(value, present), other=0.0)
+    keys = tl.load(keys, mask=whole_rows(key, inside & present), other=0.0)
+    values = tl.load(values, mask=whole_rows(value, inside & present), other=0.0)
     # float16 holds any float8 and any weight, and takes a third of the instructions to reach.
     VALUE_DTYPE: tl.constexpr = tl.float16 if values.dtype.primitive_bitwidth == 8 and DTYPE == tl.bfloat16 else DTYPE
     return converted(keys, DTYPE), converted(values, VALUE_DTYPE), present

@@ -25,11 +25,13 @@ _MERGE = Template(merge_parts, aligned=("out", "parts"))
 
 _ROLE = codegen.Kernel(key_rows=False)
 
-#: Programs that a processor runs at once
+#: Programs that a processor runs at once. To start each kernel early, as a dependent launch, gains 1% at best.
 _RESIDENT = 2
 
 #: A split of fewer keys costs more to merge than it saves.
 _FEWEST_KEYS = 128
+
+_SHARING_WARPS = 4
 
 
 class _Sharing(NamedTuple):
@@ -48,7 +50,8 @@ def forward(problem: Problem, results: Results) -> None:
     rows = problem.query.shape[2] * (problem.query.shape[1] // kv_heads)
     mean_rows = count_blocks(rows, larger(1, problem.extent.batch) if packed else 1)
     demand = demand_of(problem, mods, _ROLE)
-    tiling = tiles.choose_for_decoding(mean_rows, problem.is_paged, target, demand, problem.tuning)
+    is_float8 = problem.key.element_size() == 1
+    tiling = tiles.choose_for_decoding(mean_rows, problem.is_paged, is_float8, target, demand, problem.tuning)
     sharing, bound = _share(problem, rows, tiling, cache["pages"]), mods.for_kernel(_ROLE)
     part_rows = larger(1, sharing.parts) * kv_heads * tiling.rows
     lanes = count_blocks(smaller(rows, tiling.rows), sharing.splits)
@@ -93,10 +96,11 @@ def _share(problem: Problem, rows: int, tiling: tiles.Tiling, pages: tuple[Any, 
         most = smaller(count_blocks(room, tiling.columns) // fewest, MOST_SPLITS)
         splits = larger(1, smaller(budget // row_tiles, most))
         return _Sharing(row_tiles * splits, row_tiles * splits * (splits > 1), splits, ())
-    given = packing.placement_arguments(problem.steps, packing.sides_of_problem(problem), sequences, problem.blocks)
+    sides = packing.sides_of_problem(problem)
+    given = packing.placement_arguments(problem.steps, sides, sequences, problem.blocks, _SHARING_WARPS)
     given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
     runs = count_blocks(room // problem.key.shape[2], PAGES_AT_ONCE.value) if pages else 0
-    _SHARE_OUT.launch(problem.steps, 1 + sequences * runs, None, {"num_warps": 4}, **given)
+    _SHARE_OUT.launch(problem.steps, 1 + sequences * runs, None, {"num_warps": _SHARING_WARPS}, **given)
     return _Sharing(row_tiles + budget, budget * (budget > 1), 2, given["placement"])
 
 

@@ -188,8 +188,10 @@ def head_pointers(tensor, slab, q, h):
 
 
 @triton.jit
-def part_rows(share, walk, splits, offsets, ROWS: tl.constexpr):
-    return ((share.first_part + splits).to(tl.int64) * walk.kv_heads + share.kv_h) * ROWS + offsets
+def part_rows(share, walk, offsets, ROWS: tl.constexpr):
+    """Where the first split leaves these rows. The others follow it, so the merge reads at constant distances."""
+    first = tl.cast(share.first_part, tl.int64) * walk.kv_heads * ROWS
+    return first + (share.kv_h.to(tl.int64) * ROWS + offsets) * share.splits
 
 
 @triton.jit
@@ -211,12 +213,12 @@ def merge_parts(out, stats, parts, sizes, walk, placement, ROWS: tl.constexpr, P
         maximum, row_sum = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
         result = tl.zeros([1, out[PADDED_DIM]], tl.float32)
         for first in range(0, share.splits, CHUNK):
-            splits = first + tl.arange(0, CHUNK)
-            rows, there = part_rows(share, walk, splits, offset, ROWS), splits < share.splits
-            maxima = tl.load(parts.statistics + 2 * rows, mask=there, other=float("-inf"))
-            sums = tl.load(parts.statistics + 2 * rows + 1, mask=there, other=0.0)
-            pointers = parts.results + rows[:, None] * out[PADDED_DIM] + tl.arange(0, out[PADDED_DIM])
-            results = tl.load(pointers, mask=there[:, None], other=0.0)
+            row, splits = part_rows(share, walk, offset, ROWS) + first, tl.arange(0, CHUNK)
+            statistics, there = parts.statistics + 2 * row + 2 * splits, splits < share.splits - first
+            maxima = tl.load(statistics, mask=there, other=float("-inf"))
+            sums = tl.load(statistics + 1, mask=there, other=0.0)
+            elements = splits[:, None] * out[PADDED_DIM] + tl.arange(0, out[PADDED_DIM])
+            results = tl.load(parts.results + row * out[PADDED_DIM] + elements, mask=there[:, None], other=0.0)
             new_maximum = tl.maximum(maximum, tl.max(maxima, 0))
             base = tl.where(new_maximum == float("-inf"), 0.0, new_maximum)
             rescale, weights = tl.exp2((maximum - base) * LOG2E), tl.exp2((maxima - base) * LOG2E)

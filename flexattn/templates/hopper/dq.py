@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from flexattn.templates.common.context import SCALE
 from flexattn.templates.common.dropout import kept_pairs, less_delta
+from flexattn.templates.common.records import is_given
 from flexattn.templates.common.schedule import (
     Items,
     Schedule,
@@ -62,8 +63,6 @@ class HeldRows(NamedTuple):
 
     lse: Any
     delta: Any
-    maxima: Any  # see `Extremes`
-    extreme: Any  # whether the head has such a row
     queries: Any = None  # these two may stay in shared memory instead
     grads: Any = None
 
@@ -87,14 +86,22 @@ def hopper_dq(
 
 
 @gluon.jit
+def tile_rows():
+    return gl.arange(0, TILE, gl.SliceLayout(1, accumulator_layout(TILE)))
+
+
+@gluon.jit
 def own_tiles(shared, zero, DEPTH: gl.constexpr):
     return used_columns(matrix(shared.q.tiles, zero), DEPTH), (matrix(shared.grads, zero),)
 
 
 @gluon.jit
-def visit(state, begin, end, visits, held, shared, own, site, context, MODS, DEPTH: gl.constexpr, MASKED: gl.constexpr):
+def visit(
+    state, begin, end, visits, held, maxima, shared, own, site, context, MODS, DEPTH: gl.constexpr, MASKED: gl.constexpr
+):
+    """`maxima` points to the first row's, in the loop for a head with `Extremes`."""
     step, result, sums = state
-    lse, delta, maxima, extreme = held.lse, held.delta, held.maxima, held.extreme
+    lse, delta = held.lse, held.delta
     for position in range(begin, end):
         if held.queries is None:
             queries, grads = own_tiles(shared, unforeseen_zero(position), DEPTH)
@@ -110,15 +117,13 @@ def visit(state, begin, end, visits, held, shared, own, site, context, MODS, DEP
         product = warpgroup_mma_wait(1, deps=[product])
 
         scores = tile_scores(product, tile, entry, tile_site, context, MODS, MASKED, False)
-        if MASKED:
-            if extreme:
-                scores = less_maximum(scores, maxima[:, None], tile)
+        if maxima is not None:
+            scores = less_maximum(scores, gl.load(maxima + tile_rows())[:, None], tile)
         weights = exponential(scores, lse[:, None], tile, MODS)
         factor = gradient_factor(product, weights, tile, context, MODS, MASKED)
         d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-        if MASKED:
-            if extreme:
-                d_weights = unless_saturated(d_weights, lse[:, None])
+        if maxima is not None:
+            d_weights = unless_saturated(d_weights, lse[:, None])
         dp_less_delta = less_delta(d_weights, delta[:, None], kept, context)
         release(shared.v, step)
         sums = add_capture_gradients(sums, weights, dp_less_delta, product, tile, context, MODS, MASKED, None)
@@ -143,23 +148,28 @@ def consumer(shared, row_terms, extremes, dq, sizes, schedule, context, MODS, DE
         b, h, row_tile = item.b, item.h, item.row_tile
         visits, masked_count, count = visits_of(schedule, sizes, item, b, h, TILE, TILE, False)
         site = site_of(sizes, item, b, h)
-        rows = gl.arange(0, TILE, gl.SliceLayout(1, accumulator_layout(TILE)))
+        rows = tile_rows()
         q = down(row_tile * TILE, rows)
         own = OwnQueries(q, steady_terms(q, site, context, MODS, False), q.whole)
         terms = first_row_term(sizes, item, b, h) + (row_tile * TILE + rows)
         lse, delta = gl.load(row_terms.bases + terms), gl.load(row_terms.deltas + terms)
-        maxima, extreme = gl.load(extremes.maxima + terms), has_extremes(extremes, sizes, item, b, h)
-        masked_count = gl.where(extreme, count, masked_count)
+        extreme = has_extremes(extremes, sizes, item, b, h)
         if HELD:
             queries, grads = own_tiles(shared, 0, DEPTH)
-            held = HeldRows(lse, delta, maxima, extreme, in_registers(queries, TILE), in_registers(grads, TILE))
+            held = HeldRows(lse, delta, in_registers(queries, TILE), in_registers(grads, TILE))
             release(shared.q, turn)
         else:
-            held = HeldRows(lse, delta, maxima, extreme)
+            held = HeldRows(lse, delta)
 
         state = (step, new_accumulator(width_of(dq.block_shape)), new_sums(q, MODS))
-        state = visit(state, 0, masked_count, visits, held, shared, own, site, context, MODS, DEPTH, True)
-        state = visit(state, masked_count, count, visits, held, shared, own, site, context, MODS, DEPTH, False)
+        masked_end, extreme_end = gl.where(extreme, 0, masked_count), gl.where(extreme, count, masked_count)
+        state = visit(state, 0, masked_end, visits, held, None, shared, own, site, context, MODS, DEPTH, True)
+        if is_given(extremes.flags):
+            maxima = extremes.maxima + first_row_term(sizes, item, b, h) + row_tile * TILE
+            state = visit(
+                state, masked_end, extreme_end, visits, held, maxima, shared, own, site, context, MODS, DEPTH, True
+            )
+        state = visit(state, extreme_end, count, visits, held, None, shared, own, site, context, MODS, DEPTH, False)
         step, result, sums = state
         if not HELD:
             release_queries(shared, turn)

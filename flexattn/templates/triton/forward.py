@@ -28,6 +28,7 @@ from flexattn.templates.common.scores import (
     Statistics,
     Tile,
     across,
+    add_weights,
     down,
     finish_rows,
     no_scores_yet,
@@ -74,7 +75,7 @@ def attention_forward(
             scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, False)
             running, rescale = raise_maximum(tl.max(scores, 1), running, terms[GAIN], MODS)
             weights = running_weights(scores, running, terms[GAIN], MODS)
-            sums = sums * rescale[:, None] + tl.sum(tl.reshape(weights, [TILE_Q, TILE_KV // 8, 8]), 1)
+            sums = add_weights(sums, weights, rescale)
             weights = drop_out(weights, tile.place, site, context, MODS)
             result = tl.dot(weights.to(values.dtype), values, result * rescale[:, None], input_precision=PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)

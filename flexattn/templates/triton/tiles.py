@@ -31,6 +31,9 @@ _MEASURED_ON_HOPPER = {
     (DKDV, 256): (64, 64, 8, 2),
 }
 
+#: The same for heads of 128, where a mask's blocks allow only 64 rows. A processor holds two such programs.
+_MEASURED_FOR_64_ROWS = {DQ: (64, 64, 4, 2), DKDV: (64, 32, 4, 4)}
+
 #: Columns and stages of the decoding kernel, for half precision and heads up to 128 wide. A step over a paged cache
 #: takes wider tiles, which share out the wait for each tile's page numbers.
 _DECODING, _PAGED_STEP = (64, 3), (128, 2)
@@ -100,7 +103,9 @@ def _may_mix_swizzles(tiling: Tiling, demand: Demand) -> bool:
     return len({min(128, width * demand.itemsize) for width in widths}) > 1
 
 
-def choose_for_decoding(rows: int, is_paged: bool, target: Target, demand: Demand, tuning: Mapping[str, Any]) -> Tiling:
+def choose_for_decoding(
+    rows: int, is_paged: bool, is_float8: bool, target: Target, demand: Demand, tuning: Mapping[str, Any]
+) -> Tiling:
     """`rows` is how many a sequence has for each key head, on average."""
     height, width, _, stages = _preferred(FORWARD, target, demand)
     height = int(smaller(height, larger(_SMALLEST, 1 << (rows - 1).bit_length())))
@@ -111,6 +116,8 @@ def choose_for_decoding(rows: int, is_paged: bool, target: Target, demand: Deman
     elif target.nvidia and demand.itemsize == 2:
         width, stages = _PAGED_STEP if is_paged and height == _SMALLEST else _DECODING
     preferred = {"BLOCK_M": height, "BLOCK_N": width, "num_stages": stages}
+    if is_float8 and target.hopper and demand.itemsize == 2 and demand.key_width == demand.value_width == 128 <= rows:
+        preferred |= {"BLOCK_M": 128, "num_warps": 8}  # more rows share each tile's conversion
     return choose(FORWARD, target, demand, preferred | dict(tuning))
 
 
@@ -127,6 +134,8 @@ def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, i
         return (128, 64, 4, 1) if kernel == FORWARD else (64, 64, 4, 1)
     if target.capability[0] < 9:
         return (128, 64, 4 if width <= 64 else 8, 3) if kernel == FORWARD else (64, 64, 4, 2)
+    if width == 128 and kernel != FORWARD and demand.block_size and demand.block_size[kernel == DKDV] % 128 == 64:
+        return _MEASURED_FOR_64_ROWS[kernel]
     return _MEASURED_ON_HOPPER[kernel, max(width, 64)]
 
 
