@@ -202,3 +202,9 @@ def test_explain_tells_what_was_done(keywords, said):
 def test_full_precision_is_not_regrouped(dtype):
     report = flexattn.explain(*on("cpu", dtype).qkv(), lambda s, b, h, q, kv: s / 30 * 2 + (kv - q) * 0.1)
     assert not [note for note in report.simplifications if "gathered" in note or "log2" in note or "distances" in note]
+
+
+@pytest.mark.parametrize(("side", "tables"), [(128, 0), (30, 4)])
+def test_a_windows_end_gets_no_table_beside_its_start(side, tables):
+    """Where division is costly, each dimension has one for the start and one for the key's place."""
+    assert len(Both(mask_mod=flexattn.masks.neighbourhood((side, side), 13)).simplified.tables) == tables

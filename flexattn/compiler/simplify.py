@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Container
 from typing import NamedTuple
 
 import torch
@@ -160,11 +161,14 @@ class _Simplifier:
             return False
         if node.axes == BOTH and not self.algebra.is_diagonal(node):
             return False
-        work = [part for part in ancestors([node], lambda part: not part.axes) if part.axes and part.args]
-        return sum(map(_cost, work)) >= _WORTH_A_TABLE
+        return _work(node, ()) >= _WORTH_A_TABLE
 
     def tabulated(self, root: Node) -> Node:
-        for term in frontier([root], self.deserves_table):
+        terms = frontier([root], self.deserves_table)
+        needed = set(ancestors([root], terms.__contains__))
+        for term in terms:
+            if term.axes != BOTH and _work(term, needed - {term}) < _WORTH_A_TABLE:
+                continue  # such as a window's end, beside its start
             if term not in self.look_ups and len(self.tables) < _MOST_TABLES:
                 kind = self.kind_of((term,))
                 place = affine.stepwise(affine.Form(1, -1, 0, ()), term) if kind == BY_DIAGONAL else term.axes
@@ -172,6 +176,12 @@ class _Simplifier:
                 self.look_ups[term] = self.builder.node("table", args, term.dtype, len(self.tables))
                 self.tables.append(Table(kind, term))
         return rewrite([root], self.look_ups, self.builder)[root]
+
+
+def _work(term: Node, known: Container[Node]) -> int:
+    """About how many instructions each position takes, given the `known` nodes."""
+    parts = ancestors([term], lambda part: not part.axes or part in known)
+    return sum(_cost(part) for part in parts if part.axes and part.args and part not in known)
 
 
 def _cost(node: Node) -> int:
