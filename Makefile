@@ -33,7 +33,8 @@ test-adoption: $(VENV)/ready
 BY_VERSION := block_mask compile drop_in first_call hopper_registers mask_agreement mods modules_in_mods \
 	offline_compilation opcheck operators package plans pytorchs_machinery ragged_compile stored_formats tracing_hazards
 SLOW_REPEATS := test_portable_templates or cache_keys or for_wide_heads or gfx942 or 32k_tokens or see_the_whole \
-	or (test_hopper_templates and (128 or long)) or a_mesh_of_two or an_odd_number_of_ranks
+	or (test_hopper_templates and (128 or long or relative or regularised)) or (a_direct_launch and TRITON) \
+	or a_mesh_of_two or an_odd_number_of_ranks
 test-versions: $(VENV)/ready
 	$(PYTEST) -k "not ($(SLOW_REPEATS))" $(BY_VERSION:%=tests/test_%.py) \
 		tests/adoption/test_deployment.py tests/adoption/test_distributed.py tests/adoption/test_parallel_training.py

@@ -1,7 +1,5 @@
-import dataclasses
 import gc
 import os
-import types
 
 import pytest
 import torch
@@ -38,21 +36,9 @@ def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
     if interpreting() and has_triton():
-        patch_the_language_once()
+        from tests import interpreter
 
-
-def patch_the_language_once():
-    """The interpreter patches all of `triton.language` anew at each call of a helper, which is most of its time."""
-    from triton.runtime import interpreter
-
-    from flexattn.templates.common import scores
-
-    for function in (scores.tile_scores, scores.tl.sum):
-        interpreter._patch_lang(function.fn)
-    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # its checks assert nothing anyway
-    interpreter._patch_lang = lambda function: types.SimpleNamespace(restore=lambda: None)
+        interpreter.speed_up()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,6 +1,7 @@
 """Compiles the kernels that a call would launch, for a GPU that is not there."""
 
 import contextlib
+import io
 import re
 import subprocess
 import tempfile
@@ -10,7 +11,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
+from triton.backends.nvidia.compiler import CUDABackend, get_ptxas
 
 from flexattn.compiler import target
 from flexattn.runtime import launches, plans, selection
@@ -23,6 +24,9 @@ CARDS = {
     "sm100": (GPUTarget("cuda", 100, 32), (10, 0), 227 * 1024),
     "gfx942": (GPUTarget("hip", "gfx942", 64), (9, 4), 64 * 1024),
 }
+
+#: What ptxas said of each PTX that this process has assembled
+REPORTS = {}
 
 
 @contextlib.contextmanager
@@ -59,17 +63,35 @@ def compiling(card, backend):
     def compile_only(kernel, programs, arguments, options):
         kernels.append(kernel.run(*arguments, grid=(programs,), warmup=True, **options, enable_fp_fusion=True))
 
-    with pretending(card, backend), mock.patch.object(launches, "run", compile_only):
+    def assemble(self, ptx, *arguments, make_cubin=CUDABackend.make_cubin):
+        with triton.knobs.nvidia.scope(), contextlib.redirect_stdout(io.StringIO()) as report:
+            triton.knobs.nvidia.dump_ptxas_log = True
+            cubin = make_cubin(self, ptx, *arguments)
+        REPORTS[ptx] = report.getvalue()
+        return cubin
+
+    with (
+        pretending(card, backend),
+        mock.patch.object(launches, "run", compile_only),
+        mock.patch.object(CUDABackend, "make_cubin", assemble),
+    ):
         yield kernels
 
 
 def serialises_wgmma(kernel):
     """Whether ptxas reports that it had to wait for each wgmma instruction."""
+    report = REPORTS.get(kernel.asm["ptx"]) or assemble_again(kernel)
+    assert "registers" in report
+    return "serialized" in report
+
+
+def assemble_again(kernel):
+    """For one that came from Triton's cache."""
     with tempfile.NamedTemporaryFile("w", suffix=".ptx") as source:
         source.write(kernel.asm["ptx"])
         source.flush()
         command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", source.name, "-o", "/dev/null"]
-        return "serialized" in subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        return subprocess.run(command, capture_output=True, text=True, check=True).stderr
 
 
 def swizzles(kernel):
