@@ -53,6 +53,7 @@ benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.ragged
 	$(BIN)/python -m benchmarks.masks
 	$(BIN)/python -m benchmarks.biases
+	$(BIN)/python -m benchmarks.vision
 	$(BIN)/python -m benchmarks.decoding
 	$(BIN)/python -m benchmarks.dropout
 	$(BIN)/python -m benchmarks.accuracy

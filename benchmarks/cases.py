@@ -24,6 +24,7 @@ class Case:
     mask_reads_batch: bool = False
     flash_options: dict[str, Any] = dataclasses.field(default_factory=dict)  # the mods, as FlashAttention takes them
     documents: tuple[int, ...] = ()  # likewise: the lengths of a packed batch
+    window: int | None = None  # likewise: how far back a query sees
 
     @property
     def shapes(self) -> list[tuple[int, int, int, int]]:
@@ -59,7 +60,7 @@ def make_cases(device: str) -> dict[str, Case]:
         "causal-8k": Case((2, 16, 8192, 128), causal),
         "causal-2k": Case((8, 16, 2048, 128), causal),
         "causal-8k-d64": Case((2, 32, 8192, 64), causal),
-        "window-16k": Case((1, 16, 16384, 128), window),
+        "window-16k": Case((1, 16, 16384, 128), window, window=1024),
         "docs-32k": Case((1, 16, 32768, 128), in_document, documents=DOCUMENT_LENGTHS),
         "alibi-8k": Case((2, 16, 8192, 128), causal, lambda s, b, h, q, kv: s + slope[h] * (kv - q)),
         "softcap-8k": Case((2, 16, 8192, 128), causal, soft_cap, flash_options={"softcap": 30.0}),
