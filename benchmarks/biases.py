@@ -10,7 +10,7 @@ from torch.nn.attention import flex_attention as torch_flex
 
 import flexattn
 from benchmarks.cases import Case
-from benchmarks.harness import TOLERANCE, configure, describe_machine, in_parallel, inputs_of, median_times
+from benchmarks.harness import check_all, configure, describe_machine, in_parallel, inputs_of, median_times
 
 SHAPE = (2, 16, 4096, 64)
 _, HEADS, LENGTH, _ = SHAPE
@@ -83,9 +83,7 @@ def measure(name: str) -> list[float]:
     exact, actions = truth(name, inputs, table), make_actions("none", "flexattn", inputs, table)[1:]
     for contender in CONTENDERS:
         forward, backward = make_actions(name, contender, inputs, table)
-        for got, want in zip((forward(), *backward()), exact, strict=True):
-            if not (error := float((got.detach() - want).norm() / want.norm())) < TOLERANCE:
-                raise RuntimeError(f"{contender} is wrong for {name}: an error of {error:.2e} in {tuple(want.shape)}")
+        check_all(f"{contender}, for {name},", (forward(), *backward()), exact)
         actions += [forward, backward]
     return median_times(actions[:-1]) + median_times(actions[-1:], 1) if name in SLOW else median_times(actions)
 

@@ -2,12 +2,11 @@
 
 import importlib
 import importlib.util
-import itertools
 
 import torch
 
 from benchmarks.cases import Case
-from benchmarks.harness import Attention
+from benchmarks.harness import Attention, offsets_of, on_packed
 
 _MODULE = "fa3_fwd_interface"
 
@@ -20,11 +19,6 @@ def make_forward(case: Case, device: str) -> Attention | None:
     flash, options = importlib.import_module(_MODULE), {"causal": case.mask_mod is not None, **case.flash_options}
     if not case.documents:
         return lambda *qkv: flash.flash_attn_func(*(x.transpose(1, 2) for x in qkv), **options).transpose(1, 2)
-    offsets = torch.tensor([0, *itertools.accumulate(case.documents)], dtype=torch.int32, device=device)
+    offsets = offsets_of(case.documents, device)
     layout = (offsets, offsets, max(case.documents), max(case.documents))
-
-    def packed(*qkv: torch.Tensor) -> torch.Tensor:
-        out = flash.flash_attn_varlen_func(*(x[0].transpose(0, 1) for x in qkv), *layout, **options)
-        return out.transpose(0, 1)[None]
-
-    return packed
+    return on_packed(lambda *qkv: flash.flash_attn_varlen_func(*qkv, *layout, **options))

@@ -3,12 +3,9 @@
 import argparse
 import dataclasses
 import importlib
-import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import torch
 
 from benchmarks.cases import Case
 from benchmarks.harness import (
@@ -20,6 +17,8 @@ from benchmarks.harness import (
     in_parallel,
     inputs_of,
     median_times,
+    offsets_of,
+    on_packed,
     results_of,
     truth_of_last_head,
 )
@@ -37,15 +36,10 @@ def make_flash(flash: Any, case: Case, device: str) -> Attention:
     options = {"causal": case.mask_mod is not None, "window_size": (case.window, None), **case.flash_options}
     if not case.documents:
         return lambda *qkv: flash.flash_attn_func(*(x.transpose(1, 2) for x in qkv), **options)[0].transpose(1, 2)
-    offsets = torch.tensor([0, *itertools.accumulate(case.documents)], dtype=torch.int32, device=device)
+    offsets = offsets_of(case.documents, device)
     options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), offsets)
     options |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(case.documents))
-
-    def packed(*qkv: torch.Tensor) -> torch.Tensor:
-        out, _ = flash.flash_attn_varlen_func(*(x.squeeze(0).transpose(0, 1) for x in qkv), **options)
-        return out.transpose(0, 1).unsqueeze(0)
-
-    return packed
+    return on_packed(lambda *qkv: flash.flash_attn_varlen_func(*qkv, **options)[0])
 
 
 def make_actions(flash: Any, case: Case, device: str, tolerance: float = TOLERANCE) -> list[Callable[[], object]]:

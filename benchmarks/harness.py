@@ -1,6 +1,7 @@
 """Checks a contender against float64, and times it."""
 
 import concurrent.futures
+import itertools
 import multiprocessing
 import random
 import statistics
@@ -49,6 +50,20 @@ def inputs_of(case: Case, device: str) -> list[torch.Tensor]:
     layout = (0, 2, 1, 3) if case.tokens_first else (0, 1, 2, 3)
     tensors = [torch.empty_permuted(shape, layout, dtype=case.dtype, device=device).normal_() for shape in case.shapes]
     return [tensor.requires_grad_(n < 3) for n, tensor in enumerate(tensors)]
+
+
+def offsets_of(lengths: Sequence[int], device: str) -> torch.Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def on_packed(attend: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """`attend` takes and returns (tokens, heads, head dim). Any arguments ahead of q, k and v pass through."""
+
+    def with_heads_first(*arguments: Any) -> torch.Tensor:
+        qkv = (x.squeeze(0).transpose(0, 1) for x in arguments[-3:])
+        return attend(*arguments[:-3], *qkv).transpose(0, 1).unsqueeze(0)
+
+    return with_heads_first
 
 
 def results_of(attention: Attention, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -135,6 +150,14 @@ def times_in_a_row(actions: Sequence[Callable[[], object]], calls: int, device: 
         return wall_time(many, 1, torch.get_device_module(device).synchronize) / calls
 
     return [statistics.median(spans) for spans in shuffled_rounds(actions, each_of_many, rounds)]
+
+
+def check_all(
+    contender: str, results: Sequence[torch.Tensor], truth: Sequence[torch.Tensor], tolerance: float = TOLERANCE
+) -> None:
+    for got, want in zip(results, truth, strict=True):
+        if not (error := float((got.detach() - want).norm() / want.norm())) < tolerance:
+            raise RuntimeError(f"{contender} is wrong: an error of {error:.2e} in {tuple(want.shape)}")
 
 
 def check_last_head(

@@ -25,6 +25,8 @@ from benchmarks.harness import (
     in_parallel,
     inputs_of,
     median_times,
+    offsets_of,
+    on_packed,
     results_of,
     truth_of_last_head,
 )
@@ -74,13 +76,9 @@ def pytorch(build_mask: Callable[[], Any], choices: Sequence[dict[str, int]]) ->
     return {f"PyTorch {n}": Contender(build_mask, functools.partial(attend, x)) for n, x in enumerate(choices)}
 
 
-def on_packed(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda mask, *qkv: attend(mask, *(x.squeeze(0).transpose(0, 1) for x in qkv)).transpose(0, 1).unsqueeze(0)
-
-
 def causal_documents(lengths: Sequence[int]) -> Race:
     total, longest = sum(lengths), max(lengths)
-    cu = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cuda")
+    cu = offsets_of(lengths, "cuda")
     document = torch.repeat_interleave(cu.diff())
 
     def ours(options: flexattn.FlexKernelOptions) -> Contender:

@@ -10,7 +10,15 @@ from torch.nn.attention import flex_attention as torch_flex
 
 import flexattn
 from benchmarks.cases import Case, causal
-from benchmarks.harness import check_last_head, configure, describe_machine, in_parallel, inputs_of, median_times
+from benchmarks.harness import (
+    check_all,
+    check_last_head,
+    configure,
+    describe_machine,
+    in_parallel,
+    inputs_of,
+    median_times,
+)
 
 Tensor = torch.Tensor
 Shape = tuple[int, int, int, int]
@@ -120,9 +128,7 @@ def checked_steps(task: Task, device: str) -> list[Action]:
     for contender in ("flexattn", task.peer):
         steps.append(make_step(task, contender, inputs, tables))
         wanted = truth(task._replace(bias=None), inputs, ()) if contender == UNBIASED else exact
-        for got, want in zip(steps[-1](), wanted, strict=True):
-            if not (error := float((got - want).norm() / want.norm())) < TOLERANCES[task.case.dtype]:
-                raise RuntimeError(f"{contender} is wrong: an error of {error:.2e} in {tuple(want.shape)}")
+        check_all(contender, steps[-1](), wanted, TOLERANCES[task.case.dtype])
     return steps
 
 
