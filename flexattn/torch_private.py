@@ -210,6 +210,14 @@ def under_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def with_vmap_allowed() -> AbstractContextManager[Any]:
+    """An operator that a dispatch mode decomposes runs with `vmap`'s dispatch keys turned off."""
+    keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.FuncTorchDynamicLayerFrontMode, keys.FuncTorchDynamicLayerBackMode, keys.FuncTorchBatched):
+        excluded = excluded.remove(key)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
 def transforms_autograd() -> bool:
     """Whether forward-mode differentiation, `torch.func` or `torch.jit.trace` is at work. None needs grad mode."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()

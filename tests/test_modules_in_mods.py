@@ -1,5 +1,6 @@
 """Modules, gathers and searches in a mod, and the terms that are computed ahead."""
 
+import dataclasses
 import io
 import itertools
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import flexattn
 from flexattn import ModError, create_block_mask, create_mask, errors, flex_attention, reference
@@ -115,6 +117,48 @@ def test_modules_exported_for_any_length_and_saved(strict):
     torch.testing.assert_close(*results)
 
 
+class Causal(nn.Module):
+    def __init__(self, make):
+        super().__init__()
+        self.net, self.score_mod = make()
+
+    def forward(self, x):
+        return flex_attention(x, x, x, self.score_mod, mask_mod=causal)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_term_that_is_not_finite_where_hidden_has_right_gradients(strict):
+    model, x, file = Causal(not_finite_where_hidden), torch.randn(1, 2, 70, 16), io.BytesIO()
+    torch.export.save(torch.export.export(model, (x,), strict=strict), file)
+    loaded = torch.export.load(file).module()
+    got = torch.autograd.grad(loaded(x).square().sum(), list(loaded.parameters()))
+    want = reference.flex_attention(x, x, x, model.score_mod, mask_mod=causal).square().sum()
+    torch.testing.assert_close(got, torch.autograd.grad(want, list(model.parameters())), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("make", [of_the_distance, of_each_position])
+def test_an_exported_term_decomposes_into_plain_operators(make):
+    model, x = Causal(make), torch.randn(2, 2, 70, 16)
+    shapes = [{2: torch.export.Dim("length", max=70)}]
+    exported = torch.export.export(model, (x[:, :, :40].clone(),), dynamic_shapes=shapes)
+    plain, want = exported.run_decompositions(), reference.flex_attention(x, x, x, model.score_mod, mask_mod=causal)
+    assert "flexattn.term" in exported.graph_module.code and "flexattn.term" not in plain.graph_module.code
+    assert_near(plain.module()(x), want, TOLERANCE[torch.float32], 0, "decomposed")
+    with torch.inference_mode(), FlopCounterMode(display=False):
+        out = exported.module()(x)
+    assert_near(out, want, TOLERANCE[torch.float32], 0, "under a dispatch mode")
+
+
+def test_a_stored_term_is_checked_before_it_runs():
+    text = program.text_of(dataclasses.replace(program.parse(EMPTY), steps=(HUGE_POWER,), score=program.Ref("v", 0)))
+    with pytest.raises(ValueError, match="damaged at step 0"):
+        torch.ops.flexattn.term([torch.arange(3)], "q", [], [], [], text)
+
+
+EMPTY = '{"format":2,"score_dtype":"float32","captures":[],"ints":0,"floats":0,"steps":[],"score":null,"mask":null}'
+HUGE_POWER = program.Step("operator.pow", (7, 10**10), {}, torch.int64)
+
+
 @pytest.mark.parametrize("lengths", [(30, 70), (70, 30)], ids=str)
 @pytest.mark.parametrize("align", ["top_left", "bottom_right"])
 def test_terms_reach_every_position(align, lengths):
@@ -148,6 +192,21 @@ def test_a_term_of_both_positions_warns_and_is_computed_in_parts(monkeypatch):
 def test_an_index_out_of_range_in_a_term_is_an_error_at_a_visible_pair():
     with pytest.raises(IndexError, match=r"index 999 in dimension 0 of a tensor of shape \(70, 300\)"):
         flex_attention(*CPU.qkv(), embedded()[1])
+
+
+def test_a_division_by_zero_in_a_term_is_an_error_only_where_it_counts():
+    net, wide, periods = mlp(1, 8, 2), nn.Linear(300, 2), torch.arange(300) + 1
+    small = lambda s, b, h, q, kv: s + net((9 // (q - kv)).float()[None])[h]
+    large = lambda s, b, h, q, kv: s + wide((periods % (periods * (q - kv) - periods * (q == kv))) / 300)[h]
+    by_zero = lambda s, b, h, q, kv: s + wide((periods // (periods * (q - kv))).float())[h]
+    guarded = lambda s, b, h, q, kv: s + net(torch.where(q == kv, 0, 9 // (q - kv)).float()[None])[h]
+    plainly = lambda s, b, h, q, kv: s + net(((q != kv) * (9 // (q - kv + (q == kv)))).float()[None])[h]
+    check(CPU.qkv(), score_mod=guarded, learnable=list(net.parameters()), truth={"score_mod": plainly})
+    check(CPU.qkv(), large, learnable=list(wide.parameters()))
+    for score_mod in (small, by_zero):
+        check(CPU.qkv(), score_mod, mask_mod=lambda b, h, q, kv: q > kv)
+        with pytest.raises(ZeroDivisionError, match="a mod divides"):
+            flex_attention(*CPU.qkv(), score_mod, mask_mod=causal)
 
 
 def on_the_grid(mod, *shape):

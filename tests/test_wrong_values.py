@@ -84,6 +84,23 @@ def test_a_read_out_of_range_is_harmless_where_something_else_hides_the_pair(bac
     check(backend.qkv(1, 2, 300), score_mod, mask, learnable=[table, heads])
 
 
+@pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod], ids=lambda f: f.__name__)
+def test_a_division_by_a_position_of_zero_raises_on_the_host(backend, divide):
+    with pytest.raises(ZeroDivisionError, match="a mod divides an integer by 0"):
+        flex_attention(*backend.qkv(), lambda s, b, h, q, kv: s + divide(q, kv))
+    with pytest.raises(ZeroDivisionError, match="a mod divides an integer by 0"):
+        backend.mask(lambda b, h, q, kv: divide(q, kv) > 1, 48)
+
+
+def test_a_division_by_zero_is_harmless_where_it_is_guarded_or_hidden(backend):
+    """The reference raises on a guarded one, so it gets divisors that are never 0."""
+    mods = lambda safe: {
+        "score_mod": lambda s, b, h, q, kv: s * torch.where(kv > 0, q // safe(kv), 1) / 9 + 7 % safe(q - kv),
+        "mask_mod": lambda b, h, q, kv: (q != kv) & ((q == 0) | (kv % safe(q) != 1)),
+    }
+    check(backend.qkv(), **mods(lambda x: x), truth=mods(lambda x: x + (x == 0)))
+
+
 def test_a_table_as_long_as_the_longest_sequence_serves_a_packed_batch(backend):
     table = backend.learnable(140)
     score_mod = lambda s, b, h, q, kv: s + table[kv] * table[q]

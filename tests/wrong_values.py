@@ -98,6 +98,27 @@ def index_in_a_paged_mask(backend):
     return lambda: flex_attention_paged(query, *cache, mask_mod=lambda b, h, q, kv: flags[kv]), cache[3], [40]
 
 
+DIVISION = "mod divides an integer by 0"
+
+
+@case(DIVISION)
+def divisor_by_head(backend):
+    qkv, widths = dense(backend), backend.tensor([3, 5])
+    return lambda: flex_attention(*qkv, lambda s, b, h, q, kv: s * (kv // widths[h] % 2)), widths, [3, 0]
+
+
+@case(DIVISION)
+def divisor_by_score(backend):
+    qkv, least = dense(backend), backend.tensor([1])
+    return lambda: flex_attention(*qkv, lambda s, b, h, q, kv: s + q % (s.abs().long() + least[0]) / 9), least, [0]
+
+
+@case(DIVISION)
+def divisor_in_a_mask(backend):
+    qkv, steps = dense(backend), backend.tensor([2] * 200)
+    return lambda: flex_attention(*qkv, mask_mod=lambda b, h, q, kv: (q - kv) % steps[q] == 0), steps, [2] * 199 + [0]
+
+
 def with_offsets(backend, wrong, **keywords):
     qkv, cu = packed(backend), backend.tensor([0, 120, 200], torch.int32)
     return lambda: flex_attention_varlen(*qkv, cu, cu, **keywords), cu, wrong

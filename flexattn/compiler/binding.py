@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from flexattn.compiler import affine, codegen, folding, lowering, narrowing, simplify, writer
+from flexattn.compiler.bounds import Faults
 from flexattn.compiler.codegen import Kernel, ModSource
 from flexattn.compiler.extent import Extent
 from flexattn.compiler.ir import LoweredMods, Node, ancestors
@@ -41,14 +42,14 @@ class CallMods:
     dialect: Dialect
     extent: Extent
     buffers: dict[str, Mapping[int, torch.Tensor]]  # by the kind of operand, and its slot
-    score_fault: Node | None = None  # for a forward to look for: see `templates.read_checks`
+    faults: Faults | None = None  # for a forward to look for: see `templates.read_checks`
 
     def bind(self, source: ModSource) -> BoundMods:
         return BoundMods(source, tuple(self._argument(operand) for operand in source.operands))
 
     def for_kernel(self, kernel: Kernel) -> BoundMods:
-        proofs = self.proofs(kernel)
-        return self.bind(codegen.for_attention(self.simplified, self.dialect, kernel, proofs, self.score_fault))
+        proofs, fault = self.proofs(kernel), self.faults and self.faults.of_score
+        return self.bind(codegen.for_attention(self.simplified, self.dialect, kernel, proofs, fault))
 
     def proofs(self, kernel: Kernel) -> Proofs:
         indices = indices_in_loop(self.simplified, kernel)

@@ -8,15 +8,13 @@ from typing import NamedTuple
 from flexattn.compiler import intervals, simplify
 from flexattn.compiler.bounds import Faults
 from flexattn.compiler.ir import BOTH, COMPUTED, Node, ancestors, frontier
-from flexattn.compiler.ranges import Ranges
+from flexattn.compiler.ranges import NEVER_NEGATIVE, Ranges
 from flexattn.compiler.simplify import Gradient, Simplified
 from flexattn.compiler.writer import Dialect, Operand, Proofs, Scope, Writer, by_tile, decisive, type_name
 
 #: The most values that are kept in registers across a kernel's loop: of terms, and of sums for captured gradients
 _MOST_HOISTED = 12
 _MOST_CARRIED = 4
-
-_NEVER_NEGATIVE = dict.fromkeys(("b", "h", "kv"), (0, 2**31 - 1))
 
 _PLACE = "b, h, q, q_base, q_step, kv, kv_base, kv_step = place"
 _TILE = "terms, place, scale, operands, INSIDE: tl.constexpr"
@@ -49,7 +47,7 @@ def _source(scope: Scope, functions: dict[str, str], *constants: object) -> ModS
 @functools.lru_cache(maxsize=256)
 def for_mask(mask: Node, dialect: Dialect) -> ModSource:
     """As `templates.common.classify` takes it."""
-    scope = Scope(dialect, Ranges(_NEVER_NEGATIVE))
+    scope = Scope(dialect, Ranges(NEVER_NEGATIVE))
     verdict = intervals.over_blocks(mask)
     pairs, blocks = Writer(scope, decisive([mask])), Writer(scope, decisive(verdict))
     summarisers = {}
@@ -82,11 +80,11 @@ def for_faults(faults: Faults, dialect: Dialect) -> ModSource:
         "mask_fault": faults.of_mask,
         "score_fault": faults.of_score,
     }
-    scope, functions = Scope(dialect, Ranges(_NEVER_NEGATIVE)), {}
+    scope, functions = Scope(dialect, Ranges(NEVER_NEGATIVE)), {}
     for name, root in roots.items():
         writer = Writer(scope, decisive([root]))
         functions[name] = writer.function(f"{name}(b, h, q, kv, operands)", writer.value(root)) if root else ""
-    return _source(scope, functions)
+    return _source(scope, functions, faults.divides)
 
 
 @functools.lru_cache(maxsize=256)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 COMPARISONS = ("eq", "ne", "lt", "le")
+INTEGER_DIVISIONS = ("quotient", "residue")
 
 Axes = frozenset[str]
 UNIFORM: Axes = frozenset()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from flexattn.compiler import ranges
-from flexattn.compiler.ir import Builder, LoweredMods, Node, ReadGradient, ancestors
+from flexattn.compiler.ir import INTEGER_DIVISIONS, Builder, LoweredMods, Node, ReadGradient, ancestors
 from flexattn.compiler.lowering import SMALL_INT
 from flexattn.compiler.ranges import Range, Ranges
 from flexattn.tracing.worker import in_clean_thread
@@ -25,7 +25,7 @@ class _DividingRanges(Ranges):
     """A division by 0 has no result to keep. Bounds checks cannot rest on that, so `Ranges` knows nothing here."""
 
     def combine(self, op: str, args: Sequence[Range]) -> Range | None:
-        if op in ("quotient", "residue") and args[1][0] <= 0:
+        if op in INTEGER_DIVISIONS and args[1][0] <= 0:
             largest = max(map(abs, args[0]))
             return -largest, largest
         return super().combine(op, args)

@@ -11,6 +11,9 @@ from flexattn.compiler.ir import Node, ancestors
 
 Range = tuple[int, int]
 
+#: What holds of the parameters in every call
+NEVER_NEGATIVE: dict[str, Range] = dict.fromkeys(("b", "h", "kv"), (0, 2**31 - 1))
+
 
 @functools.cache
 def of_dtype(dtype: torch.dtype) -> Range:
@@ -33,6 +36,10 @@ class Ranges:
             if node not in self._known and not node.dtype.is_floating_point:
                 self._known[node] = self._find(node, {})
         return self._known[root]
+
+    def may_be_zero(self, node: Node) -> bool:
+        low, high = self[node]
+        return low <= 0 <= high
 
     def _find(self, node: Node, assumed: Mapping[Node, Range]) -> Range:
         if node in assumed:

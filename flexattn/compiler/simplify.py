@@ -9,7 +9,17 @@ import torch
 
 from flexattn.compiler import affine, folding
 from flexattn.compiler.affine import REACH, Interval
-from flexattn.compiler.ir import BOTH, COMPUTED, Builder, LoweredMods, Node, ancestors, frontier, rewrite
+from flexattn.compiler.ir import (
+    BOTH,
+    COMPUTED,
+    INTEGER_DIVISIONS,
+    Builder,
+    LoweredMods,
+    Node,
+    ancestors,
+    frontier,
+    rewrite,
+)
 from flexattn.compiler.op_table import OPS
 from flexattn.compiler.ranges import Range, Ranges
 from flexattn.tracing.worker import in_clean_thread
@@ -187,6 +197,6 @@ def _work(term: Node, known: Container[Node]) -> int:
 def _cost(node: Node) -> int:
     if node.op == "read":  # on a diagonal, its index is wrapped and checked for each pair
         return _WORTH_A_TABLE if node.axes == BOTH else 3
-    if node.op in ("quotient", "residue"):
+    if node.op in INTEGER_DIVISIONS:
         return 3 if node.args[1].op == "constant" else _WORTH_A_TABLE
     return _WORTH_A_TABLE if node.op in OPS and OPS[node.op].costly else 1

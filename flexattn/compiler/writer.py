@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from flexattn.compiler.ir import BOTH, COMPARISONS, UNIFORM, Axes, Node, ancestors
+from flexattn.compiler.ir import BOTH, COMPARISONS, INTEGER_DIVISIONS, UNIFORM, Axes, Node, ancestors
 from flexattn.compiler.op_table import OPS
 from flexattn.compiler.ranges import Ranges
 from flexattn.tracing.vocabulary import DTYPE_NAMES
@@ -181,6 +181,9 @@ class Writer:
             return f"({op.triton.format(*args)}).to(tl.int32) != 0"  # it would spread a scalar's truth as a float
         if node.op == "mul" and nvidia and node in self.exact and node.dtype in _UNFUSED_PRODUCT:
             return _UNFUSED_PRODUCT[node.dtype].format(*args)  # fused, `q * 0.1 - kv * 0.1` is not 0 on the diagonal
+        if node.op in INTEGER_DIVISIONS and self.scope.signs.may_be_zero(node.args[1]):
+            # Hidden pairs are computed too, and LLVM may take it that no divisor is 0.
+            args = [args[0], self.assign(f"{args[1]} + ({args[1]} == 0).to({type_name(node.dtype)})")]
         if node.dtype != torch.float32:
             return op.triton.format(*args)
         if not self.dialect.fast_math or node in self.exact:

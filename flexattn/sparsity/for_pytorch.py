@@ -136,7 +136,7 @@ def _stands_for_others(mask: BlockMask) -> list[bool]:
     _, settings, mods = mask._traced()
     if mods is None:
         return []
-    indexed = bounds.accesses(lowering.outline(mods.program).mask)
+    indexed = [access for access in bounds.accesses(lowering.outline(mods.program).mask) if not access.is_divisor]
     shapes = [capture.shape for capture in mods.captures]
     single = {_parameter(access.place) for access in indexed if access.shape(shapes)[access.dimension] == 1}
     reads = map(operator.and_, settings["open"], lowering.indices_read(mods.program))

@@ -1,6 +1,6 @@
-"""Fails a call whose mods read out of range: on the host where shapes prove it, and otherwise on the GPU.
+"""Fails a call whose mods read out of range or divide an integer by 0: on the host where shapes prove it, or later.
 
-A read that ranges prove to be inside costs nothing. The rest get a kernel of their own, so that the attention kernels
+What ranges prove to be safe costs nothing. The rest get a kernel of their own, so that the attention kernels
 stay as they are. Only an index that needs the score, and any in the decoding kernel's `score_mod`, is checked in those.
 """
 
@@ -52,17 +52,18 @@ def before_forward(problem: Problem, mods: CallMods, results: Results, decodes: 
             placement = packing.lay_out(problem.steps, sides, extent.batch, blocks, (_TILE, _TILE), False)
         faults = bounds.faults(lowered.mask, of_mask, ahead)
         _launch(problem.steps, faults, problem.mods, extent, blocks, placement, results.out, problem.window)
-    return dataclasses.replace(mods, score_fault=bounds.faults(None, (), in_kernel).of_score)
+    return dataclasses.replace(mods, faults=bounds.faults(None, (), in_kernel) if in_kernel else None)
 
 
 def after_forward(steps: Steps, mods: CallMods, results: Results) -> None:
     """An assertion is a call, which a kernel that shares out its registers cannot hold."""
-    if mods.score_fault is not None:
-        steps.do(_require_no_fault, results.max_scores)
+    if mods.faults is not None:
+        steps.do(_require_no_fault, results.max_scores, mods.faults.divides)
 
 
-def _require_no_fault(max_scores: torch.Tensor) -> None:
-    require((max_scores != FAULTY_SCORE.value).all(), "score_mod reads a tensor out of range at a visible pair")
+def _require_no_fault(max_scores: torch.Tensor, divides: bool) -> None:
+    cause = "divides an integer by 0, or " * divides + "reads a tensor out of range"
+    require((max_scores != FAULTY_SCORE.value).all(), f"score_mod {cause} at a visible pair")
 
 
 def after_building(steps: Steps, mask: Node, mods: Mods, extent: Extent, blocks: Blocks) -> None:

@@ -2,21 +2,23 @@
 
 import contextlib
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 
+from flexattn import torch_private
+from flexattn.compiler import bounds
 from flexattn.errors import ModError, warn_once
-from flexattn.runtime.spec import Extras
+from flexattn.runtime.spec import MODS_SCHEMA, Extras
+from flexattn.sparsity.classification import flat_mods, nested_mods
 from flexattn.sparsity.offsets import Offsets
 from flexattn.tracing import terms
-from flexattn.tracing.program import Mods, Program, Step, references
+from flexattn.tracing.program import Mods, Program, Step, parse, references
 from flexattn.tracing.replay import LiftedReplay, Replay, clamp_passes_gradient_at_bound
 from flexattn.tracing.terms import Term
+from flexattn.tracing.validation import checked_program
 from flexattn.tracing.worker import in_clean_thread
 
 Tensor = torch.Tensor
@@ -61,25 +63,27 @@ def computed_ahead(mods: Mods, reaches: Reaches, is_packed: bool, device: torch.
     for term in split.terms:
         if len(term.positions) > 1:
             warn_once(_QUADRATIC)
-        evaluate = functools.partial(_evaluate, split.whole, term, mods.ints, mods.floats)
-        captures.append(_tensor_of(term, evaluate, reaches, captures, device))
+        own = Mods(term.program, [captures[slot] for slot in term.slots], mods.ints, mods.floats)
+        captures.append(_tensor_of(term, own, reaches, device))
     origins = [*mods.origins, *captures[len(mods.captures) :]] if mods.origins else captures
     captures, origins = ([things[slot] for slot in split.slots] for things in (captures, origins))
     return Mods(split.rest, captures, mods.ints, mods.floats, origins)
 
 
-def _tensor_of(
-    term: Term, evaluate: Callable[..., Tensor], reaches: Reaches, captures: Sequence[Tensor], device: torch.device
-) -> Tensor:
+def _tensor_of(term: Term, mods: Mods, reaches: Reaches, device: torch.device) -> Tensor:
+    """A distance is a query's position beside key 0."""
+    axes = " ".join("q" if axis == "distance" else axis for axis in term.slices + term.positions)
+    function = _OPERATOR if torch.compiler.is_exporting() else _values
+    values_at = lambda columns: function(list(columns), axes, *flat_mods(mods))
     places = [_places(*reaches[axis], device) for axis in term.slices + term.positions]
     if not places:
-        return _Term.apply(evaluate, [_places(1, 0, device)], *captures)[0]
+        return values_at([_places(1, 0, device)])[0]
     columns = [column.flatten() for column in torch.meshgrid(*places, indexing="ij")]
     work = columns[0].shape[0] * term.width
     is_any_length = isinstance(work, torch.SymInt) and len(term.positions) < 2  # a count of parts would be a guard
     count = 1 if is_any_length else operator.index((work + _MOST_AT_ONCE - 1) // _MOST_AT_ONCE)
     parts = zip(*(column.tensor_split(count) if count > 1 else [column] for column in columns), strict=True)
-    values = torch.cat([_Term.apply(evaluate, part, *captures) for part in parts])
+    values = torch.cat([values_at(part) for part in parts])
     values = values.unflatten(0, [axis.shape[0] for axis in places])
     positions = range(len(term.slices), len(places))
     return values.movedim(tuple(positions), tuple(range(-len(positions), 0))).contiguous()
@@ -89,6 +93,28 @@ def _places(count: int, below: int, device: torch.device) -> Tensor:
     """Those below 0 come last, where a negative index finds them. `vmap` needs at least one."""
     places = torch.arange(torch.sym_max(count + below, 1), device=device)
     return torch.where(places >= count, places - (count + below), places) if below else places
+
+
+def _values(
+    columns: list[Tensor], axes: str, captures: list[Tensor], ints: list[int], floats: list[float], text: str
+) -> Tensor:
+    """At each place in the `columns`, of which there is one for each word in `axes`."""
+    return _Term.apply(functools.partial(_evaluate, parse(text), axes.split(), ints, floats), columns, *captures)
+
+
+def _stored_values(columns: list[Tensor], axes: str, *flat: Any) -> Tensor:
+    mods = nested_mods(*flat)
+    checked_program(mods.program, is_term=True)
+    mods.check_operands()
+    with torch_private.with_vmap_allowed():
+        return _values(columns, axes, *flat)
+
+
+# An exported program keeps no `autograd.Function`, but keeps this operator. A compiler sees its plain operators.
+_library = torch.library.Library("flexattn", "FRAGMENT")
+_library.define(f"term(Tensor[] columns, str axes, {MODS_SCHEMA}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+_library.impl("term", torch_private.outside_dynamo(_stored_values), "CompositeImplicitAutograd")
+_OPERATOR = torch.ops.flexattn.term.default
 
 
 class _Term(torch.autograd.Function):
@@ -118,47 +144,21 @@ class _Term(torch.autograd.Function):
 
 
 def _evaluate(
-    whole: Program, term: Term, ints: Any, floats: Any, columns: Sequence[Tensor], captures: Sequence[Tensor]
+    term: Program, axes: Sequence[str], ints: Any, floats: Any, columns: Sequence[Tensor], captures: Sequence[Tensor]
 ) -> Tensor:
-    clamp_passes, device = _clamp_passes(), columns[0].device
+    clamp_passes, device, zero = _clamp_passes(), columns[0].device, columns[0].new_zeros(())
 
-    def at_each(ints: Sequence[int], columns: Sequence[Tensor], captures: Sequence[Tensor]) -> Tensor:
-        """A distance is a query's position beside key 0."""
-        zero, axes = columns[0].new_zeros(()), ["q" if x == "distance" else x for x in term.slices + term.positions]
+    def at(*place: Tensor) -> Tensor:
+        given = dict(zip(axes, place, strict=False))
+        parameters = [None, *(given.get(name, zero) for name in ("b", "h", "q", "kv"))]
+        inputs = {"a": parameters, "i": ints, "f": floats, "w": captures}
+        replay = _Batched(term, inputs, lambda slot, entries: _read(captures[slot], entries), clamp_passes)
+        replay.run(range(len(term.steps)))
+        return replay.value(term.score)
 
-        def at(*place: Tensor) -> Tensor:
-            given = dict(zip(axes, place, strict=False))
-            parameters = [None, *(given.get(name, zero) for name in ("b", "h", "q", "kv"))]
-            inputs = {"a": parameters, "i": ints, "f": floats, "w": captures}
-            replay = _Batched(whole, inputs, lambda slot, entries: _read(captures[slot], entries), clamp_passes)
-            replay.run(term.steps)
-            return replay.results[term.steps[-1]]
-
-        return torch.vmap(at)(*columns)
-
-    function = _without_vmap(at_each, ints, columns, captures) if torch.compiler.is_exporting() else at_each
     is_cast = device.type != "meta" and torch.is_autocast_enabled(device.type)
     with torch.autocast(device.type, enabled=False) if is_cast else contextlib.nullcontext():
-        return function(list(ints), list(columns), list(captures))
-
-
-def _without_vmap(function: Any, ints: Sequence[int], columns: Sequence[Tensor], captures: Sequence[Tensor]) -> Any:
-    """Its plain operators. An exported program would keep `vmap` itself, which torch 2.11 cannot save.
-
-    Tracing takes equal numbers for one symbol, so each symbolic one gets a value of its own.
-    """
-    fresh = itertools.count(2**21 + 1)
-    number = lambda value: next(fresh) if isinstance(value, torch.SymInt) else value
-    numbers, length = [*map(number, ints)], number(columns[0].shape[0])
-    kinds = [([length], torch.int64)] * len(columns) + [([*map(number, x.shape)], x.dtype) for x in captures]
-    device = columns[0].device
-
-    def trace() -> torch.fx.GraphModule:
-        tensors = [torch.empty(1, dtype=dtype, device=device)[0].expand(shape) for shape, dtype in kinds]
-        return make_fx(function, tracing_mode="symbolic")(numbers, tensors[: len(columns)], tensors[len(columns) :])
-
-    with disable_proxy_modes_tracing():  # that of `torch.export` holds in every thread
-        return in_clean_thread(trace)
+        return torch.vmap(at)(*columns)
 
 
 @functools.cache
@@ -168,8 +168,18 @@ def _clamp_passes() -> bool:
 
 class _Batched(LiftedReplay):
     def call(self, step: Step) -> Any:
+        if (divisor := terms.divisor_of(step)) is not None:
+            step = self._with_safe_divisor(step, divisor)
         has_lifted = any(ref.kind == "w" for ref in references((*step.args, *step.kwargs.values())))
         return super().call(step) if has_lifted else Replay.call(self, step)
+
+    def _with_safe_divisor(self, step: Step, divisor: Any) -> Step:
+        """0 becomes 1: the kernels find out if a visible pair has it."""
+        if isinstance(value := self.value(divisor), Tensor):
+            return terms.with_refs(step, lambda ref: value.masked_fill(value == 0, 1) if ref == divisor else ref)
+        if value == 0:
+            bounds.refuse_division()
+        return step
 
     def pick(self, vector: Tensor, index: Tensor) -> Tensor:
         return _read(vector, (index,))

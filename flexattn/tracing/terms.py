@@ -8,7 +8,7 @@ positions goes the same way only if no kernel could take it, since its tensor gr
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,7 @@ _PRODUCTS = frozenset("linear matmul __matmul__".split())
 _SELECTIONS = frozenset("getitem select unbind split chunk".split())
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "subtract": (1, -1), "rsub": (-1, 1), "neg": (-1,), "negative": (-1,)}
 _SAME_NUMBER = frozenset("to type type_as int long float double clone unsqueeze reshape view getitem".split())
+_DIVISIONS = vocabulary.FLOOR_DIVISIONS | frozenset("div divide remainder mod fmod __mod__ __rmod__".split())
 _EXACT_DTYPES = (torch.int32, torch.int64, torch.float32, torch.float64)
 
 #: Where a function takes a tensor of which only the shape or the dtype counts
@@ -39,14 +40,16 @@ _LIKE = {
 
 
 class Term(NamedTuple):
-    steps: tuple[int, ...]  # of `Split.whole`, in order. The last gives its value.
+    program: str  # its `score` is the term's value, which may be a vector
+    slots: tuple[int, ...]  # the captures that it reads
     slices: tuple[str, ...]  # its tensor's first dimensions, of b and h. The value's own follow,
     positions: tuple[str, ...]  # and then these: one position, or q and kv
     width: int  # the most elements that a step has at one place
 
 
 class Split(NamedTuple):
-    whole: Program  # its captures are the mods' own, and then one for each term
+    """The slots count the mods' own captures, and then one for each term."""
+
     terms: tuple[Term, ...]
     rest: str  # the program for the kernels
     slots: tuple[int, ...]  # the captures that it reads
@@ -59,6 +62,7 @@ class _Known:
     slope: tuple[int, int] | None = None  # if it is a sum of multiples of q and of kv, and of what depends on neither
     is_learned: bool = False  # it comes from a tensor that needs a gradient
     is_term: bool = False
+    divides: bool = False  # it comes from a division of integers by a tensor
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,13 +86,13 @@ class _Splitter:
     def run(self) -> Split:
         in_mask = set(self.source.steps_behind([self.source.mask]))  # a mask is stored and built without a call
         for index, step in enumerate(self.source.steps):
-            step = _with_refs(step, self.copy_of)
+            step = with_refs(step, self.copy_of)
             self.copies.append(self.add(step) if index in in_mask else self.place(self.without_likes(step)))
         score, mask = (ref and self.in_kernel(self.copy_of(ref)) for ref in (self.source.score, self.source.mask))
         whole = dataclasses.replace(self.types.program, steps=tuple(self.steps), score=score, mask=mask)
         kept = program.steps_behind(self.steps, [score, mask], with_backwards=True)
         large = (self.origins[index] for index in kept if _size(self.types.results[index]) > MAX_VECTOR)
-        return Split(whole, tuple(self.terms), *_only(whole, kept), next(large, None))
+        return Split(tuple(self.terms), *_only(whole, kept), next(large, None))
 
     def copy_of(self, ref: Ref) -> Ref:
         return self.copies[ref.index] if ref.kind == "v" else ref
@@ -126,7 +130,7 @@ class _Splitter:
         grows = any(self.known[ref].axes == axes or _size(self.types.of(ref)) > 1 for ref in terms)
         if fits and (grows or self.is_heavy(step, inputs, is_pair)):
             return self.add(step, may_be_term=True)
-        return self.add(_with_refs(step, self.in_kernel))
+        return self.add(with_refs(step, self.in_kernel))
 
     def is_heavy(self, step: Step, inputs: Sequence[Ref], is_pair: bool) -> bool:
         name, size = vocabulary.short_name(step.function), _size(self.types.of_step(step))
@@ -152,7 +156,8 @@ class _Splitter:
             if step.function == READ
             else any(self.known[ref].is_learned for ref in _inputs(step))
         )
-        return _Known(axes, None if step.dtype == torch.bool else slope, is_learned)
+        divides = divisor_of(step) in _inputs(step) or any(self.known[ref].divides for ref in _inputs(step))
+        return _Known(axes, None if step.dtype == torch.bool else slope, is_learned, divides=divides)
 
     def slope(self, step: Step) -> tuple[int, int] | None:
         name = vocabulary.short_name(step.function)
@@ -181,8 +186,9 @@ class _Splitter:
         if ref not in self.places:
             steps, axes = tuple(program.steps_behind(self.steps, [ref])), self.known[ref].axes
             widths = (_size(self.types.results[index]) for index in steps if self.known[Ref("v", index)].axes)
+            alone = dataclasses.replace(self.types.program, steps=tuple(self.steps), score=ref, mask=None)
             term = Term(
-                steps,
+                *_only(alone, steps),
                 tuple(sorted(axes - POSITIONS)),
                 tuple(sorted(axes & POSITIONS, reverse=True)),
                 max(widths, default=1),
@@ -190,28 +196,47 @@ class _Splitter:
             captures = (*self.types.program.captures, (dtype, len(axes) + len(shape)))
             self.types.program = dataclasses.replace(self.types.program, captures=captures)
             self.terms.append(term)
-            self.places[ref] = len(captures) - 1, self.indices(term)
+            self.places[ref] = len(captures) - 1, self.indices(term, steps)
         slot, indices = self.places[ref]
         slices = len(self.known[ref].axes - POSITIONS)
         own = (*chosen, *(slice(0, size, 1) for size in shape[len(chosen) :]))
         return self.call(READ, dtype, slot, (*indices[:slices], *own, *indices[slices:]))
 
-    def indices(self, term: Term) -> tuple[Ref, ...]:
-        """The last one also makes the term's own reads, and adds 0 for each, so that a wrong index stays an error."""
+    def indices(self, term: Term, steps: Sequence[int]) -> tuple[Ref, ...]:
+        """The last one also computes what may fail in the term, and adds 0 for each, so that it stays an error."""
         q, kv = _PARAMETERS["q"], _PARAMETERS["kv"]
         indices = [
             _PARAMETERS.get(axis) or self.call("operator.sub", torch.int64, q, kv)
             for axis in term.slices + term.positions
         ]
-        for step in [self.steps[index] for index in term.steps]:
-            if step.function in (READ, PICK) and self.dependence(step).axes:
-                if step.function == READ:
-                    first = (slice(x.start, x.start + 1, 1) if isinstance(x, slice) else x for x in step.args[1])
-                    step = dataclasses.replace(step, args=(step.args[0], tuple(first)))
-                element = self.call("Tensor.any", torch.bool, self.add(step))
-                nothing = self.call("operator.xor", torch.bool, element, element)
-                indices[-1] = self.call("operator.add", torch.int64, indices[-1], nothing)
+        for value in (value for index in steps if indices for value in self.may_fail(index)):
+            element = self.call("Tensor.any", torch.bool, value)
+            nothing = self.call("operator.xor", torch.bool, element, element)
+            indices[-1] = self.call("operator.add", torch.int64, indices[-1], nothing)
         return tuple(indices)
+
+    def may_fail(self, index: int) -> Iterator[Ref]:
+        """Values for the kernel, which read out of range or divide by 0 where this step of a term does."""
+        step = self.steps[index]
+        if step.function in (READ, PICK) and self.dependence(step).axes:
+            if step.function == READ:
+                first = (slice(x.start, x.start + 1, 1) if isinstance(x, slice) else x for x in step.args[1])
+                step = dataclasses.replace(step, args=(step.args[0], tuple(first)))
+            yield self.add(step)
+        elif self.known[Ref("v", index)].is_term:
+            yield from (ref for ref in _inputs(step) if self.known[ref].divides and not self.known[ref].is_term)
+            if (divisor := divisor_of(step)) in _inputs(step):
+                is_safe = self.in_kernel(self.place(Step("Tensor.all", (divisor,), {}, torch.bool)))
+                one = self.call("Tensor.long", torch.int64, is_safe)
+                yield self.call("operator.floordiv", torch.int64, one, one)
+
+
+def divisor_of(step: Step) -> Any:
+    """None unless the step divides integers."""
+    name = vocabulary.short_name(step.function)
+    if name not in _DIVISIONS or step.dtype is None or step.dtype.is_floating_point:
+        return None
+    return step.kwargs["other"] if "other" in step.kwargs else step.args[not name.startswith("__r")]
 
 
 def _is_float(found: Any) -> bool:
@@ -227,7 +252,7 @@ def _inputs(step: Step) -> list[Ref]:
     return [ref for ref in references((*step.args, *step.kwargs.values())) if ref.kind in "av"]
 
 
-def _with_refs(step: Step, replace: Any) -> Step:
+def with_refs(step: Step, replace: Any) -> Step:
     def each(argument: Any) -> Any:
         if isinstance(argument, tuple):
             return tuple(map(each, argument))
@@ -249,7 +274,7 @@ def _only(whole: Program, kept: Sequence[int]) -> tuple[str, tuple[int, ...]]:
             return Ref("w", slot(ref.index))
         return Ref("v", places[ref.index]) if ref.kind == "v" else ref
 
-    steps = [_with_refs(whole.steps[index], renumbered) for index in kept]
+    steps = [with_refs(whole.steps[index], renumbered) for index in kept]
     steps = [dataclasses.replace(x, args=(slot(x.args[0]), x.args[1])) if x.function == READ else x for x in steps]
     score, mask = (ref and renumbered(ref) for ref in (whole.score, whole.mask))
     captures = tuple(whole.captures[old] for old in slots)

@@ -15,6 +15,7 @@ from flexattn.tracing.program import (
     COTANGENT,
     CUSTOM_GRADIENT,
     IGNORED_KEYWORDS,
+    MAX_TERM,
     MAX_VECTOR,
     PICK,
     READ,
@@ -31,13 +32,17 @@ _SIZED = frozenset("new_zeros new_ones new_full expand chunk".split())
 
 
 @functools.lru_cache(maxsize=1024)
-def checked_program(text: str) -> Program:
+def checked_program(text: str, is_term: bool = False) -> Program:
+    """A term's steps may give `MAX_TERM` elements, and its score may be a vector."""
     program = parse(text)
-    types = Types(program, MAX_VECTOR)
+    types = Types(program, MAX_TERM if is_term else MAX_VECTOR)
     try:
         for step in program.steps:
             types.results.append(types.of_step(step))
-        types.check_results()
+        if is_term:
+            _require(isinstance(types.of(program.score), ResultType), "a term has no value")
+        else:
+            types.check_results()
     except (ValueError, TypeError, LookupError, RuntimeError, AttributeError, OverflowError) as error:
         reason = str(error).partition("\n")[0]
         raise ValueError(f"the mod program is damaged at step {len(types.results)}: {reason}") from error

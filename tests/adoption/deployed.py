@@ -1,4 +1,4 @@
-"""A model to package: documents with a learned bias and a sink, a step of decoding, and a packed batch."""
+"""A model to package: documents with a learned bias and a sink, a step of decoding with a term, and a packed batch."""
 
 import torch
 
@@ -11,10 +11,11 @@ class Deployed(torch.nn.Module):
         bias, cap = mods.relative_bias(table), mods.soft_cap(3.5)
         score_mod = lambda s, b, h, q, kv: cap(bias(s + table[h, ids[kv]], b, h, q, kv), b, h, q, kv)
         documents = flexattn.and_masks(masks.causal, masks.documents(ids))
+        term = lambda s, b, h, q, kv: s + (table[h, :12] * ((q - kv) // 7) / 50).tanh().mean()
         packed = [tensor[0].transpose(0, 1) for tensor in (q, k, v)]
         return (
             library.flex_attention(q, k, v, score_mod, mask_mod=documents, sink=sink),
-            library.flex_attention(q[:, :, :1], k, v, mask_mod=masks.sliding_window(100), align="bottom_right"),
+            library.flex_attention(q[:, :, :1], k, v, term, mask_mod=masks.sliding_window(100), align="bottom_right"),
             library.flex_attention_varlen(*packed, offsets, offsets, mask_mod=masks.causal),
         )
 

@@ -82,6 +82,7 @@ def main():
     PythonWrapperCodegen.generate_and_run_autotune_block = compile_without_launching
     AotCodeCompiler.compile = print_and_stop
     cpp_wrapper_cpu.id = lambda thing: 0 if inspect.ismethod(thing) else id(thing)  # as may happen by chance
+    torch._inductor.config.joint_graph_constant_folding = False  # it would make tensors on the GPU
     has_triton.cache_clear()
     with FakeTensorMode():
         given = deployed.inputs(300, "cpu", torch.bfloat16)

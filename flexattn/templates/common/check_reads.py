@@ -1,4 +1,4 @@
-"""The kernel that asserts that the mods read inside their tensors, as `compiler.bounds` describes it.
+"""The kernel that asserts that the mods read inside their tensors and divide by no 0, as `compiler.bounds` has it.
 
 It runs only where the host could not prove that. It goes through tiles as `classify` goes through blocks. Without
 states in the `context`, the mask's mod alone says what is visible.
@@ -24,6 +24,7 @@ ANY_OUTSIDE = tl.constexpr(0)
 IS_VISIBLE = tl.constexpr(1)
 MASK_FAULT = tl.constexpr(2)
 SCORE_FAULT = tl.constexpr(3)
+DIVIDES = tl.constexpr(4)  # whether a divisor is among what is checked
 
 
 @triton.jit
@@ -47,8 +48,12 @@ def check_reads(result, placement, sizes, window, context, MODS):
             chosen = tl.max(tl.where(pending & (column < chosen), column, -1))
     found = tl.max(faults)
     tl.store(result, 0, mask=found > 0)
-    tl.device_assert(found < 2, "flexattn: mask_mod reads a tensor out of range, at a pair that nothing else hides")
-    tl.device_assert(found < 1, "flexattn: score_mod reads a tensor out of range at a visible pair")
+    if MODS[DIVIDES]:
+        tl.device_assert(found < 2, "flexattn: mask_mod divides an integer by 0, or reads a tensor out of range")
+        tl.device_assert(found < 1, "flexattn: score_mod divides an integer by 0, or reads a tensor out of range")
+    else:
+        tl.device_assert(found < 2, "flexattn: mask_mod reads a tensor out of range, at a pair that nothing else hides")
+        tl.device_assert(found < 1, "flexattn: score_mod reads a tensor out of range at a visible pair")
 
 
 @triton.jit

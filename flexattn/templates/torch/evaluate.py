@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from flexattn.compiler import bounds
-from flexattn.compiler.ir import LoweredMods, Node, ancestors
+from flexattn.compiler.ir import INTEGER_DIVISIONS, LoweredMods, Node, ancestors
 from flexattn.compiler.op_table import OPS
 from flexattn.sparsity.states import FULL, HIDDEN, PARTIAL
 from flexattn.tracing.program import Mods
@@ -18,12 +18,12 @@ class Evaluator:
         self.roots, self.mods, self.device = roots, mods, device
         self.order = ancestors(roots)
         self.last_use = {arg: node for node in self.order for arg in node.args if arg not in roots}
-        self.strays: list[
-            tuple[torch.Tensor, torch.Tensor, int, Sequence[int]]
-        ] = []  # (where, index, dimension, shape)
+        # Of the last call. A stray is where a read is out of range, with its index, dimension and shape.
+        self.strays: list[tuple[torch.Tensor, torch.Tensor, int, Sequence[int]]] = []
+        self.divided_by_zero = False
 
     def __call__(self, parameters: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
-        self.strays = []
+        self.strays, self.divided_by_zero = [], False
         values: dict[Node, torch.Tensor] = {}
         for node in self.order:
             values[node] = self._compute(node, [values[arg] for arg in node.args], parameters)
@@ -32,20 +32,33 @@ class Evaluator:
                     values.pop(arg, None)
         return [values[root] for root in self.roots]
 
-    def check_reads(self, visible: torch.Tensor | None) -> None:
-        """Raise if the last call read outside a capture at a visible pair."""
+    def check_score(self, parameters: Mapping[str, torch.Tensor], visible: torch.Tensor | None) -> None:
+        """Raise if the last call met a fault, as `bounds` defines it."""
+        self._refuse_strays(visible)
+        if self.divided_by_zero:
+            divisors = tuple(access for access in bounds.accesses(self.roots[0]) if access.is_divisor)
+            if self._where(bounds.faults(None, (), divisors).of_score, parameters, visible).any():
+                bounds.refuse_division()
+
+    def check_mask(self, parameters: Mapping[str, torch.Tensor], applies: torch.Tensor | None = None) -> None:
+        if self.strays or self.divided_by_zero:
+            faults = bounds.faults(self.roots[0], bounds.accesses(self.roots[0]), ())
+            if (faulty := self._where(faults.of_mask, parameters, applies)).any():
+                self._refuse_strays(faulty)
+                bounds.refuse_division()
+
+    def _where(
+        self, fault: Node | None, parameters: Mapping[str, torch.Tensor], counts: torch.Tensor | None
+    ) -> torch.Tensor:
+        assert fault is not None
+        (faulty,) = Evaluator([fault], self.mods, self.device)(parameters)
+        return faulty if counts is None else faulty & counts
+
+    def _refuse_strays(self, counts: torch.Tensor | None) -> None:
         for outside, index, dimension, shape in self.strays:
-            wrong = outside if visible is None else outside & visible
+            wrong = outside if counts is None else outside & counts
             if wrong.any():
                 bounds.refuse(int(index.expand(wrong.shape)[wrong][0]), dimension, shape)
-
-    def check_mask_reads(self, parameters: Mapping[str, torch.Tensor], applies: torch.Tensor | None = None) -> None:
-        """Likewise for a mask, whose reads also count where they hide a pair."""
-        if self.strays:
-            fault = bounds.faults(self.roots[0], bounds.accesses(self.roots[0]), ()).of_mask
-            assert fault is not None
-            (faulty,) = Evaluator([fault], self.mods, self.device)(parameters)
-            self.check_reads(faulty if applies is None else faulty & applies)
 
     def _compute(self, node: Node, args: list[torch.Tensor], parameters: Mapping[str, torch.Tensor]) -> torch.Tensor:
         match node.op:
@@ -66,6 +79,8 @@ class Evaluator:
                 return self._read(node.detail, args)
             case "within":
                 self._note_outside(args[0], 0, (int(args[1]),))
+            case op if op in INTEGER_DIVISIONS:
+                self.divided_by_zero |= not args[1].all()
         return OPS[node.op].torch(*args)
 
     def _note_outside(self, index: torch.Tensor, dimension: int, shape: Sequence[int]) -> torch.Tensor | None:
@@ -104,11 +119,11 @@ class Scorer:
         if states is not None and self.mask_mod:
             partial = states == PARTIAL
             visible = (partial & self.mask_mod(parameters)[0]) | (states == FULL)
-            self.mask_mod.check_mask_reads(parameters, partial)
+            self.mask_mod.check_mask(parameters, partial)
         scores = parameters["score"]
         if self.score_mod:
             scores = self.score_mod(parameters)[0].expand_as(scores)
-            self.score_mod.check_reads(visible)
+            self.score_mod.check_score(parameters, visible)
         return scores if visible is None else torch.where(visible, scores, -torch.inf)
 
 

@@ -62,7 +62,7 @@ def _pair_by_pair(evaluate: Evaluator, parameters: dict[str, torch.Tensor], quer
     lowest, highest = [], []
     for q in queries.split(max(1, TILE_ELEMENTS // parameters["kv"].numel()), 1):
         (visible,) = evaluate(parameters | {"q": q})
-        evaluate.check_mask_reads(parameters | {"q": q})
+        evaluate.check_mask(parameters | {"q": q})
         pairs = visible.expand(torch.broadcast_shapes(visible.shape, (len(q), 1, 1))).flatten(1).view(torch.uint8)
         lowest.append(pairs.amin(1))
         highest.append(pairs.amax(1))
