@@ -114,6 +114,12 @@ def divisor_by_score(backend):
 
 
 @case(DIVISION)
+def divisor_in_decoding(backend):
+    (q, k, v), widths = dense(backend), backend.tensor([3, 5])
+    return lambda: flex_attention(q[:, :, :1], k, v, lambda s, b, h, q, kv: s + kv % widths[h]), widths, [3, 0]
+
+
+@case(DIVISION)
 def divisor_in_a_mask(backend):
     qkv, steps = dense(backend), backend.tensor([2] * 200)
     return lambda: flex_attention(*qkv, mask_mod=lambda b, h, q, kv: (q - kv) % steps[q] == 0), steps, [2] * 199 + [0]

@@ -1,7 +1,8 @@
 """The decoding kernel. It needs no work list: each program finds which of its own key tiles are visible.
 
 `splits` describes most arguments. `context` always has the states, if there are any. Without them the mod decides.
-`scales` are those of the keys and of the values, each (pointer, stride) or absent.
+`scales` are those of the keys and of the values, each (pointer, stride) or absent. `DIVIDES` says that a
+divisor is among what the kernel checks.
 """
 
 from typing import Any, NamedTuple
@@ -114,7 +115,7 @@ class Cache(NamedTuple):
 @triton.jit
 def attention_decode(
     query, key, value, out, stats, parts, pages, scales, sizes, walk, placement, context,
-    ROWS: tl.constexpr, TILE: tl.constexpr, PACKED: tl.constexpr, PRECISION: tl.constexpr, MODS,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PACKED: tl.constexpr, PRECISION: tl.constexpr, DIVIDES: tl.constexpr, MODS,
 ):  # fmt: skip
     stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
     sequences = Sequences(*placement)
@@ -147,7 +148,9 @@ def attention_decode(
 
     row_sum = tl.sum(state.sums, 1)
     maximum, factor = row_maximum(state.running, row_sum, terms[GAIN], MODS)
-    if MODS[READS_OUTSIDE] is not None:
+    if DIVIDES:
+        tl.device_assert(maximum != FAULTY_SCORE, "flexattn: score_mod divides an integer by 0, or reads out of range")
+    elif MODS[READS_OUTSIDE] is not None:
         tl.device_assert(maximum != FAULTY_SCORE, "flexattn: score_mod reads a tensor out of range at a visible pair")
     factor += tl.zeros_like(maximum)
     result, row_sum = state.result * (factor * head_scale(v_scales, share.kv_h))[:, None], row_sum * factor

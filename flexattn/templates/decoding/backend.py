@@ -76,6 +76,7 @@ def forward(problem: Problem, results: Results) -> None:
         context=scheduling.context_of(problem, bound.operands, looks_up_states=True),
         TILE=tiling.columns,
         PRECISION=precision_of(problem),
+        DIVIDES=mods.faults is not None and mods.faults.divides,
         **shared,
     )
     if sharing.parts:
