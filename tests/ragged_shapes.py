@@ -68,6 +68,17 @@ def pair_biases(backend):
         assert bias.grad.isfinite().all()
 
 
+def summed_biases(backend):
+    """Over the batch, by groups of keys, for few elements and by query. Each table ends too early."""
+    shared, grouped, small, gains = (
+        torch.randn(x).cuda().requires_grad_() for x in ((60, 99), (3, 50, 9), (9,), (50,))
+    )
+    labels = torch.randint(-12, 12, (5, 70, 131)).cuda()
+    bias = lambda b, q, kv: shared[q, kv] + grouped[b, q, kv // 12] + small[labels[b, q, kv]]
+    score_mod = lambda s, b, h, q, kv: s * gains[q] + bias(b, q, kv)
+    run("summed", flex_attention, (5, 2, 70), (5, 1, 131), backend, (24, 24), score_mod=score_mod)
+
+
 def packed(backend):
     """With few keys and with many, which get different tiles, and with offsets that are wrong in every way."""
     values = [[0, 0, 1, 131], [0, 70, 70, 129], [90, 2**31 - 1, -(2**31), 100], [-5, 131, 7, 10**6]]
@@ -119,7 +130,8 @@ if __name__ == "__main__":
     launcher._ASSERTING.clear()
     script.Script._with_one_scratch = lambda self, lines, last: lines  # so that each buffer has bounds of its own
     bounds.refuse_if_certain = torch_private.assert_on_device = lambda *_: None
-    groups = (dense, windows, other_tiles, pair_biases, packed, mapped, few_queries, paged, regularised)
+    groups = (dense, windows, other_tiles, pair_biases, summed_biases)
+    groups += (packed, mapped, few_queries, paged, regularised)
     for backend, cases in itertools.product(("HOPPER", "TRITON"), groups):
         if cases.__name__ in sys.argv or len(sys.argv) == 1:
             cases(backend)

@@ -19,7 +19,15 @@ def test_head_dims(backend, dims):
     check(backend.qkv(1, 1, 150, dim=dims[0], value_dim=dims[1]), mask_mod=causal)
 
 
-@pytest.mark.parametrize("dims", [(192, 128), (256, 256)], ids=str)
+@pytest.mark.hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("dims", [(48, 72), (72, 48), (96, 96)], ids=str)
+def test_head_dims_in_two_slices(dims, deterministic):
+    check(on("cuda").qkv(1, 2, 300, dim=dims[0], value_dim=dims[1]), mask_mod=causal, deterministic=deterministic)
+
+
+@pytest.mark.parametrize("dims", [(136, 160), (192, 128), (256, 256)], ids=str)
 def test_wide_heads(backend, dims):
     check(backend.qkv(1, 1, 70, dim=dims[0], value_dim=dims[1]), mask_mod=causal)
 

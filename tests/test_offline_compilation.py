@@ -29,7 +29,7 @@ from flexattn import (
 )
 from flexattn.runtime.environment import environment_of
 from flexattn.templates import checksums
-from tests import offline, test_operators, wrong_values
+from tests import offline, test_captured_gradients, test_operators, wrong_values
 from tests.judge import Backend, causal, listed_causal
 from tests.test_tracing_hazards import by_dual
 
@@ -63,6 +63,14 @@ def regularised(q, k, v):
     """Dropout, a sink, and captured gradients in fixed point."""
     score_mod, sink = mods.relative_bias(torch.zeros(4, 65, requires_grad=True)), torch.zeros(4, requires_grad=True)
     return flex_attention(q, k, v, score_mod, enable_gqa=True, sink=sink, dropout_p=0.1, deterministic=True)
+
+
+def rerouted(q, k, v):
+    """Gradients that are summed over the batch, by groups of keys, and for few elements."""
+    tables = [torch.zeros(shape, requires_grad=True) for shape in test_captured_gradients.TABLES]
+    score_mod = test_captured_gradients.of_every_route(tables, "cpu")
+    q, k, v = (tensor[:, :2, :160].repeat(2, 1, 1, 1) for tensor in (q, k, v))
+    return flex_attention(q, k, v, score_mod)
 
 
 def too_few_heads(q, k, v):
@@ -117,6 +125,8 @@ def compile_and_check(card, backend, attention, *shape):
         ("sm90", plain, torch.float16, 256),
         ("sm80", mapped, torch.float16, 64),
         ("sm86", relative, torch.float16, 128),
+        ("sm86", rerouted, torch.float16, 128),
+        ("sm90", plain, torch.float32, 128),
         ("gfx942", regularised, torch.float16, 16),
         ("gfx942", packed, torch.float16, 64),
         ("gfx942", demanding, torch.float16, 80),

@@ -38,6 +38,11 @@ def small_blocks_and_a_checked_read(backend):
     check(backend.qkv(1, 1, 40), lambda s, b, h, q, kv: s + bias[places[kv]], mask)
 
 
+def a_shared_bias(backend):
+    table = backend.learnable(40, 40)
+    check(backend.qkv(4, 1, 40), lambda s, b, h, q, kv: s + table[q, kv], learnable=[table])
+
+
 def packed(backend):
     check_packed(make_batch(backend, [70, 0, 30], tail=3), mask_mod=causal)
 
@@ -46,7 +51,8 @@ def paged(backend):
     check_paged(queries(backend, 2, 4, 1, 16), make_cache(backend, [200, 37]), mask_mod=causal)
 
 
-CALLS = [documents_with_a_learned_bias, wide_heads_under_lists, small_blocks_and_a_checked_read, packed, paged]
+CALLS = [documents_with_a_learned_bias, wide_heads_under_lists, small_blocks_and_a_checked_read]
+CALLS += [a_shared_bias, packed, paged]
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -28,7 +28,9 @@ _SUMMED = {
     simplify.BY_KEY: "summed for each key, in registers",
     simplify.BY_DIAGONAL: "summed along each diagonal, and then added where the diagonal reads",
     simplify.BY_PAIR: "written a tile at a time, one element for each pair",
-    simplify.GENERAL: "added pair by pair, with atomics",
+    simplify.GENERAL: "summed for each element if a tile reads few, and else added pair by pair, with atomics",
+    simplify.BY_KEY_GROUP: "summed for each query and group of keys, by a matrix product",
+    simplify.OVER_BATCH: "summed over the batch in registers, in a pass of its own",
 }
 
 
@@ -71,8 +73,10 @@ def explain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: 
     ints = binding.runtime_ints(mods.ints)
     target = target_of(query.device) if query.is_cuda else _EXAMPLE_TARGET
     gradients = {slot: capture for slot, capture in enumerate(mods.captures) if learnable[slot]}
-    extent = problem_of(Immediate(query.device), spec, environment, operands, backward=True).extent
-    compiled = binding.for_call(mods, target, operands.query.dtype, extent, gradients)
+    problem = problem_of(Immediate(query.device), spec, environment, operands, backward=True)
+    if problem.repeatable:  # only the buffers' dtype counts here
+        gradients = {slot: torch.empty(0, dtype=torch.int64) for slot in gradients}
+    compiled = binding.for_call(mods, target, operands.query.dtype, problem.extent, gradients, problem.may_walk_batch)
     kernel = Kernel(key_rows=True, gluon=backward.name == "HOPPER")
     captures = [
         f"tensor {slot}: {capture.dtype} {tuple(capture.shape)}{', gets a gradient' if learnable[slot] else ''}"
@@ -100,8 +104,11 @@ def _sources(mods: CallMods, kernel: Kernel) -> Iterator[ModSource]:
     if mods.simplified.tables:
         yield codegen.for_tables(mods.simplified, mods.dialect)
     yield codegen.for_attention(mods.simplified, mods.dialect, kernel, mods.proofs(kernel))
-    if any(gradient.kind == simplify.BY_DIAGONAL for gradient in mods.simplified.gradients):
-        yield codegen.for_diagonals(mods.simplified, mods.dialect)
+    for other in (Kernel(key_rows=False), Kernel(key_rows=False, over_batch=True)):
+        if mods.simplified.has_gradient(*other.gradient_kinds):
+            yield codegen.for_attention(mods.simplified, mods.dialect, other, mods.proofs(other))
+    if any(gradient.has_sums for gradient in mods.simplified.gradients):
+        yield codegen.for_sums(mods.simplified, mods.dialect)
 
 
 def _simplifications(mods: CallMods) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from flexattn.compiler import affine, codegen, folding, lowering, narrowing, simplify, writer
+from flexattn.compiler import affine, codegen, folding, lowering, narrowing, simplify, summing, writer
 from flexattn.compiler.bounds import Faults
 from flexattn.compiler.codegen import Kernel, ModSource
 from flexattn.compiler.extent import Extent
@@ -95,7 +95,12 @@ def bound(generate: Callable[[Root, Dialect], ModSource], root: Root, mods: Mods
 
 
 def for_call(
-    mods: Mods, target: Target, dtype: torch.dtype, extent: Extent, gradients: Mapping[int, torch.Tensor] | None = None
+    mods: Mods,
+    target: Target,
+    dtype: torch.dtype,
+    extent: Extent,
+    gradients: Mapping[int, torch.Tensor] | None = None,
+    may_walk_batch: Callable[[], bool] = lambda: False,
 ) -> CallMods:
     """With `gradients`, a buffer for each learnable capture, the backward is included. No table is made yet.
 
@@ -110,6 +115,7 @@ def for_call(
     dialect = _dialect(mods, (lowered.score, lowered.mask), target, premises.fast_math)
     fixed_point = any(buffer.dtype == torch.int64 for buffer in (gradients or {}).values())
     dialect = dataclasses.replace(dialect, fixed_point=fixed_point, bounded=_is_bounded(simplified, mods.floats))
+    simplified = summing.rerouted(simplified, [x.shape for x in mods.captures], may_walk_batch, not fixed_point)
     return CallMods(mods, lowered, simplified, dialect, extent, {"gradient": gradients or {}})
 
 

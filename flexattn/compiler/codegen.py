@@ -5,21 +5,15 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flexattn.compiler import intervals, simplify
+from flexattn.compiler import gradient_code, intervals, simplify
 from flexattn.compiler.bounds import Faults
 from flexattn.compiler.ir import BOTH, COMPUTED, Node, ancestors, frontier
 from flexattn.compiler.ranges import NEVER_NEGATIVE, Ranges
-from flexattn.compiler.simplify import Gradient, Simplified
-from flexattn.compiler.writer import Dialect, Operand, Proofs, Scope, Writer, by_tile, decisive, type_name
+from flexattn.compiler.simplify import Simplified
+from flexattn.compiler.writer import PLACE, TILE, Dialect, Operand, Proofs, Scope, Writer, decisive, type_name
 
-#: The most values that are kept in registers across a kernel's loop: of terms, and of sums for captured gradients
+#: The most terms that are kept in registers across a kernel's loop
 _MOST_HOISTED = 12
-_MOST_CARRIED = 4
-
-_PLACE = "b, h, q, q_base, q_step, kv, kv_base, kv_step = place"
-_TILE = "terms, place, scale, operands, INSIDE: tl.constexpr"
-_CAPTURE_GRADIENTS = f"capture_gradients(sums, product, grad, live, {_TILE}, ADD_DIAGONALS: tl.constexpr)"
-_CARRIED_GRADIENTS = "carried_gradients(sums, place, operands)"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,6 +27,15 @@ class Kernel(NamedTuple):
     key_rows: bool  # it keeps its keys, and streams through the queries
     gluon: bool = False  # each load stays in the layout of the scores, where plain Triton would choose one for it
     spare_tiles: float = 0  # the registers that it has for loads issued ahead of the product, in tiles of float32
+    over_batch: bool = False  # it is the pass for the gradients of that kind
+
+    @property
+    def gradient_kinds(self) -> tuple[str, ...]:
+        """Those that it sums, if it is part of a backward."""
+        if not self.key_rows:
+            return (simplify.OVER_BATCH if self.over_batch else simplify.BY_KEY_GROUP,)
+        by_position = (simplify.BY_QUERY, simplify.BY_KEY, simplify.BY_DIAGONAL, simplify.BY_PAIR)
+        return simplify.CONSTANT, *by_position, simplify.GENERAL
 
     @property
     def streamed(self) -> str:
@@ -100,17 +103,17 @@ def for_tables(mods: Simplified, dialect: Dialect) -> ModSource:
 
 
 @functools.lru_cache(maxsize=256)
-def for_diagonals(mods: Simplified, dialect: Dialect) -> ModSource:
-    """Adds each diagonal's sum to the element that the diagonal reads."""
+def for_sums(mods: Simplified, dialect: Dialect) -> ModSource:
+    """Adds each diagonal's or query's sum to the element that it reads."""
     writer = _position_writer(dialect, [index for gradient in mods.gradients for index in gradient.indices])
     _move_to(writer, simplify.BY_DIAGONAL)
     for number, gradient in enumerate(mods.gradients):
-        if gradient.kind == simplify.BY_DIAGONAL:
+        if gradient.has_sums:
             total = f"tl.load({writer.origin('sums', number, gradient.indices)} + position)"
             shared = [name for name in "bh" if not any(name in index.inputs for index in gradient.indices)]
             once = f"tl.where({' + '.join(['position * 0', *shared])} == 0, {total}, 0)"
-            _add_to_gradient(writer, gradient, writer.assign(once))
-    return _source(writer.scope, {"add_diagonals": writer.function("add_diagonals(b, h, position, operands)")})
+            gradient_code.add_to_gradient(writer, gradient, writer.assign(once))
+    return _source(writer.scope, {"hand_out": writer.function("hand_out(b, h, position, operands)")})
 
 
 def _position_writer(dialect: Dialect, roots: Sequence[Node]) -> Writer:
@@ -137,12 +140,12 @@ def for_attention(
         "last_visible": stages.function("last_visible", "", mask.last),
         "mask_mod": stages.function("mask_mod", "", mask.rest),
         "score_gradient": stages.function("score_gradient", "product, grad, ", mods.score_gradient),
-        "capture_gradients": stages.measure_gradients() or stages.capture_gradients(),
-        "carried_gradients": stages.report_sizes() or stages.carried_gradients(),
+        "capture_gradients": (summing := stages.summing()).in_loop,
+        "carried_gradients": summing.after_loop,
         "score_fault": stages.fault(score_fault),
     }
-    carried = len(stages.measured or stages.carried)
-    constants = (carried, mods.linear, mods.base_2, kernel.gluon, _keeps_zeros(mods.score_gradient), dialect.bounded)
+    keeps_zeros = _keeps_zeros(mods.score_gradient)
+    constants = (summing.carried, mods.linear, mods.base_2, kernel.gluon, keeps_zeros, dialect.bounded, summing.columns)
     return _source(stages.scope, functions, *constants)
 
 
@@ -165,6 +168,13 @@ def loads_in_loop(mods: Simplified, kernel: Kernel) -> list[Node]:
     return [node for node in nodes if node.op in ("read", "table") and kernel.streamed in node.axes]
 
 
+def _final_loads(mods: Simplified, kernel: Kernel) -> set[Node]:
+    """The loop's loads that no index needs. The pipeliner would run any other for a tile that is not there."""
+    loads = loads_in_loop(mods, kernel)
+    indices = [index for load in loads for index in load.args] + [i for x in mods.gradients for i in x.indices]
+    return set(loads) - set(ancestors(indices))
+
+
 def hoisted(mods: Simplified, kernel: Kernel) -> list[Node]:
     """The terms that are the same in each tile of a kernel's loop."""
     steady = frontier(mods.roots(kernel.streamed), lambda node: kernel.streamed not in node.axes)
@@ -179,11 +189,8 @@ class _Stages:
         self.scope = Scope(dialect, Ranges(mods.premises.positions()), [table.term for table in mods.tables])
         if kernel.gluon:  # a kept query is not its base and step, if it overhangs
             self.scope.stepwise = BOTH if kernel.key_rows else frozenset({"kv"})
-        self.gradients = list(enumerate(mods.gradients)) if kernel.key_rows else []
-        steady = (gradient for _, gradient in self.gradients if gradient.kind in (simplify.CONSTANT, simplify.BY_KEY))
-        self.carried = list(dict.fromkeys(steady))[:_MOST_CARRIED]
-        measures = dialect.fixed_point and not kernel.key_rows
-        self.measured = sorted({gradient.slot for gradient in mods.gradients}) if measures else []  # by slot
+        elif dialect.target == "cuda":
+            self.scope.in_place = _final_loads(mods, kernel)
         self.terms: list[Node] = []
         # The backward recomputes the score, and must round it exactly as the forward did.
         sure = decisive([mods.score, *mods.masks[kernel.streamed]])
@@ -194,7 +201,7 @@ class _Stages:
     def writer(self, proofs: Proofs | None) -> Writer:
         given = {node: f"terms[{number}]" for number, node in enumerate(self.terms)}
         writer = Writer(self.scope, self.exact, given, proofs)
-        writer.lines.append(_PLACE)
+        writer.lines.append(PLACE)
         return writer
 
     def hoist(self) -> str:
@@ -216,101 +223,22 @@ class _Stages:
                     early[load], room = None, room - size
         self.terms += early
         results = f"terms + ({', '.join(map(writer.value, early))},)"
-        return writer.function(f"fetch({_TILE})", results) if early else ""
+        return writer.function(f"fetch({TILE})", results) if early else ""
 
     def function(self, name: str, computed: str, root: Node | None) -> str:
         writer = self.writer(self.proofs)
-        return "" if root is None else writer.function(f"{name}({computed}{_TILE})", writer.value(root))
+        return "" if root is None else writer.function(f"{name}({computed}{TILE})", writer.value(root))
 
     def fault(self, root: Node | None) -> str:
         """From the IR as it was before simplifying, which still has the score."""
         if root is None:
             return ""
         writer = Writer(self.scope, decisive([root]))
-        writer.lines += [_PLACE, "score = product * scale"]
-        return writer.function(f"score_fault(product, {_TILE})", writer.value(root))
+        writer.lines += [PLACE, "score = product * scale"]
+        return writer.function(f"score_fault(product, {TILE})", writer.value(root))
 
-    def capture_gradients(self) -> str:
-        """The tile has keys down its rows."""
-        writer, sums = self.writer(self.proofs), [f"sums[{n}]" for n in range(max(1, len(self.carried)))]
-        # If what `terms` holds placed a gradient, Inductor would take every capture to be written.
-        placer = Writer(self.scope, decisive(i for _, g in self.gradients for i in g.indices), None, self.proofs)
-        placer.lines = writer.lines
-        for number, gradient in self.gradients:
-            value = writer.assign(f"{writer.value(gradient.value)}.to(tl.float32)")
-            if self.scope.dialect.fixed_point:
-                value = writer.assign(f"{value} * tl.load({writer.operand('unit', gradient.slot)})")
-            finite = gradient.value.op == "parameter" or self.mods.base_2  # where a weight is 0 in an unmasked tile
-            selected = f"tl.where(live, {value}, 0.0)"
-            value = writer.assign(by_tile(selected, value if finite and "grad" in gradient.value.inputs else selected))
-            if gradient in self.carried:
-                sums[self.carried.index(gradient)] += f" + tl.sum({value}, 1)[:, None]"
-            elif gradient.kind == simplify.BY_DIAGONAL:
-                writer.lines.append(f"ADD_DIAGONALS({placer.origin('sums', number, gradient.indices)}, {value}, place)")
-            else:
-                _add_tile(placer, gradient, value, owned=self.owns_its_elements(gradient))
-        return writer.function(_CAPTURE_GRADIENTS, f"({', '.join(sums)},)") if self.gradients else ""
-
-    def measure_gradients(self) -> str:
-        """In the pass for dq: sums the magnitudes of what each query will add to each capture's gradient."""
-        writer, sums = self.writer(self.proofs), {slot: f"sums[{n}]" for n, slot in enumerate(self.measured)}
-        for gradient in self.mods.gradients if sums else ():
-            size = f"tl.where(live, tl.abs({writer.value(gradient.value)}.to(tl.float32)), 0.0)"
-            sums[gradient.slot] += f" + tl.sum({size}, 1)[:, None]"
-        return writer.function(_CAPTURE_GRADIENTS, f"({', '.join(sums.values())},)") if sums else ""
-
-    def report_sizes(self) -> str:
-        """NaN counts as infinite."""
-        writer = Writer(self.scope, set())
-        for number, slot in enumerate(self.measured):
-            sizes = writer.assign(f'tl.where(sums[{number}] < float("inf"), sums[{number}], float("inf"))')
-            largest = f"tl.max(tl.max({sizes}, 1), 0).to(tl.int32, bitcast=True)"
-            writer.lines.append(f'tl.atomic_max({writer.operand("largest", slot)}, {largest}, sem="relaxed")')
-        return writer.function(_CARRIED_GRADIENTS) if self.measured else ""
-
-    def owns_its_elements(self, gradient: Gradient) -> bool:
-        """Whether no two pairs of the whole call add to one element."""
-        alone = sum(other.slot == gradient.slot for other in self.mods.gradients) == 1
-        named = {index.detail for index in gradient.indices if index.op == "parameter"}
-        return alone and len(named) == 4 and not self.mods.premises.bottom_right
-
-    def carried_gradients(self) -> str:
-        writer = Writer(self.scope, decisive(index for gradient in self.carried for index in gradient.indices))
-        writer.lines.append(_PLACE)
-        for number, gradient in enumerate(self.carried):
-            _add_tile(writer, gradient, f"sums[{number}]")
-        return writer.function(_CARRIED_GRADIENTS) if self.carried else ""
-
-
-def _add_tile(writer: Writer, gradient: Gradient, value: str, owned: bool = False) -> None:
-    """First sum along the axes on which the index stays the same."""
-    if gradient.kind == simplify.CONSTANT:
-        value = writer.assign(f"tl.sum(tl.sum({value}, 1), 0)")
-    axis = {simplify.BY_QUERY: 0, simplify.BY_KEY: 1}.get(gradient.kind)
-    _add_to_gradient(writer, gradient, value, axis, owned)
-
-
-def _add_to_gradient(
-    writer: Writer, gradient: Gradient, value: str, summed_axis: int | None = None, owned: bool = False
-) -> None:
-    """The gradient's buffer is contiguous."""
-    slot, count = gradient.slot, len(gradient.indices)
-    sizes = [
-        f"tl.cast({writer.size(slot, d, count)}, tl.int{32 << writer.dialect.wide_captures[slot]})"
-        for d in range(count)
-    ]
-    strides = [f"({' * '.join([*sizes[dimension + 1 :], '1'])})" for dimension in range(count)]
-    offsets, check, check_inside = writer.locate(slot, gradient.indices, strides)
-    offset = " + ".join(offsets or ["0"])
-    if summed_axis is not None:
-        # Down to one dimension: in a wgmma layout, Triton 3.6 repeats an atomic on a tensor of shape (1, n).
-        value = writer.assign(f"tl.sum({value}, {summed_axis})")
-        offset = writer.assign(f"tl.max(tl.where({check or True}, {offset}, -1), {summed_axis})")
-        check = check_inside = f"({offset} >= 0)"
-    address, nonzero = f"{writer.operand('gradient', slot)} + {offset}", f"({value} != 0.0)"
-    anywhere, inside = (writer.mask(f"{nonzero} & {c}" if c else nonzero, address) for c in (check, check_inside))
-    if gradient.kind == simplify.BY_PAIR and not check_inside:  # a check alone may be a scalar, which Gluon refuses
-        inside = "None"
-    value += ".to(tl.int64)" * writer.dialect.fixed_point
-    arguments = f"{address}, {value}, mask={by_tile(anywhere, inside)}"
-    writer.lines.append(f"tl.store({arguments})" if owned else f'tl.atomic_add({arguments}, sem="relaxed")')
+    def summing(self) -> gradient_code.Summing:
+        writer, is_for_dq = self.writer(self.proofs), not self.kernel.key_rows and not self.kernel.over_batch
+        if self.scope.dialect.fixed_point and is_for_dq and self.mods.gradients:
+            return gradient_code.measuring(self.mods, writer)
+        return gradient_code.adding(self.mods, self.kernel.gradient_kinds, writer, self.proofs)

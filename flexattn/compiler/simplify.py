@@ -27,6 +27,9 @@ from flexattn.tracing.worker import in_clean_thread
 #: How the index of a captured tensor's gradient depends on position
 CONSTANT, BY_QUERY, BY_KEY, BY_DIAGONAL, BY_PAIR, GENERAL = "constant", "query", "key", "diagonal", "pair", "general"
 
+#: What `summing` may make of the last two
+OVER_BATCH, BY_KEY_GROUP = "batch", "key group"
+
 #: A term gets a table if it takes about this many instructions. Each table costs memory and a load, so few are made.
 _WORTH_A_TABLE = 8
 _MOST_TABLES = 8
@@ -61,6 +64,8 @@ class Gradient(NamedTuple):
     slot: int
     indices: tuple[Node, ...]
     value: Node
+    has_sums: bool = False  # it goes to a sum for each diagonal or query, and to the capture's gradient afterwards
+    groups: int = 1  # under `BY_KEY_GROUP`: a power of two that the size of the keys' dimension does not pass
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,6 +82,9 @@ class Simplified:
     gradients: tuple[Gradient, ...]
     tables: tuple[Table, ...]
     notes: tuple[str, ...]  # on the rewrites that cannot be read off the fields above
+
+    def has_gradient(self, *kinds: str) -> bool:
+        return any(gradient.kind in kinds for gradient in self.gradients)
 
     def roots(self, axis: str) -> list[Node | None]:
         return [self.score, *self.masks[axis], self.score_gradient, *(gradient.value for gradient in self.gradients)]
@@ -114,7 +122,9 @@ class _Simplifier:
         gradients = []
         for read in mods.read_gradients:
             indices = tuple(copies[index] for index in read.indices)
-            gradients.append(Gradient(self.kind_of(indices), read.slot, indices, self.smoothed(copies[read.value])))
+            kind = self.kind_of(indices)
+            has_sums = kind in (BY_DIAGONAL, BY_QUERY) and self.algebra is not None and self.has_room(indices)
+            gradients.append(Gradient(kind, read.slot, indices, self.summand(copies[read.value]), has_sums))
         value = None if score.value is product else score.value
         rest = (score_gradient, mods.linear, tuple(gradients), tuple(self.tables), self.notes())
         return Simplified(self.premises, score.gain, value, score.moderate, masks, *rest)
@@ -148,6 +158,11 @@ class _Simplifier:
     def smoothed(self, root: Node) -> Node:
         root = self.tabulated(root)
         return self.folder.fold(root) if self.premises.fast_math else root
+
+    def summand(self, value: Node) -> Node:
+        """It is summed in float32, so it need not be rounded to a half-precision capture's dtype first."""
+        is_rounded = value.op == "cast" and value.dtype.itemsize == 2 and value.args[0].dtype == torch.float32
+        return self.smoothed(value.args[0] if is_rounded and self.premises.fast_math else value)
 
     def interval(self, mask: Node | None, axis: str) -> Interval:
         parts = self.algebra.solve(mask, axis) if self.algebra and mask else Interval(None, None, mask)

@@ -6,7 +6,7 @@ Every name in the text is made here: nothing that the user wrote is copied into 
 import dataclasses
 import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,6 +24,10 @@ TABLE_UNIT = 1024
 WIDE_SIZE = 2**30
 _FARTHEST_NARROW = 2**32 - WIDE_SIZE
 
+#: The first line of a function for a tile, and its last parameters
+PLACE = "b, h, q, q_base, q_step, kv, kv_base, kv_step = place"
+TILE = "terms, place, scale, operands, INSIDE: tl.constexpr"
+
 #: A capture's slot, one of its dimensions, and an index into it
 Index = tuple[int, int, Node]
 
@@ -32,8 +36,15 @@ _UNFUSED_PRODUCT = {
     torch.float64: 'tl.inline_asm_elementwise("mul.rn.f64 $0, $1, $2;", "=d,d,d", [{0}, {1}], tl.float64, True, 1)',
 }
 
-#: Plain Triton would give a load a layout of its own, load each diagonal many times, and convert the tile.
-_LOAD_IN_PLACE = 'tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [{0}], tl.float32, True, 1)'
+#: Plain Triton would give a load a layout of its own, load each element many times, and convert the tile.
+_LOADS_IN_PLACE = {
+    dtype: f'tl.inline_asm_elementwise("ld.global.nc.{kind} $0, [$1];", "={register},l", [{{0}}], tl.{name}, True, 1)'
+    for dtype, name, kind, register in (
+        (torch.float32, "float32", "f32", "f"),
+        (torch.bfloat16, "bfloat16", "b16", "h"),
+        (torch.float16, "float16", "b16", "h"),
+    )
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +87,7 @@ class Scope:
     signs: Ranges  # which show that an index is never negative
     tables: Sequence[Node] = ()  # each table's term
     stepwise: Axes = UNIFORM  # the positions that an address takes as base and step, so that offsets are constants
+    in_place: Container[Node] = ()  # the loads that may be bare instructions
     operands: list[Operand] = dataclasses.field(default_factory=list)
 
 
@@ -170,10 +182,11 @@ class Writer:
 
     def _look_up(self, node: Node, args: list[str]) -> str:
         address = " + ".join([self.origin("table", node.detail, [self.scope.tables[node.detail]]), *args])
-        portable = self.dialect.target == "cuda" and not self.scope.stepwise
-        # Not if it may become an index: the pipeliner would run the bare instruction for a tile that is not there.
-        in_place = portable and node.axes == BOTH and node.dtype == torch.float32 and node not in self.exact
-        return (_LOAD_IN_PLACE if in_place else "tl.load({0})").format(address)
+        return self._unguarded_load(node, address, node.axes == BOTH and node.dtype == torch.float32)
+
+    def _unguarded_load(self, node: Node, address: str, suits: bool) -> str:
+        in_place = suits and node in self.scope.in_place and node.dtype in _LOADS_IN_PLACE
+        return (_LOADS_IN_PLACE[node.dtype] if in_place else "tl.load({0})").format(address)
 
     def _operation(self, node: Node, args: list[str]) -> str:
         op, nvidia = OPS[node.op], self.dialect.target == "cuda"
@@ -239,7 +252,8 @@ class Writer:
         address = " + ".join([self.operand("aligned" if unit > 1 else "data", slot), *offsets])
         zero = "0.0" if node.dtype.is_floating_point else "0"
         guards = (check and f", mask={self.mask(check, address)}, other={zero}" for check in checks)
-        return by_tile(*(f"tl.load({address}{guard})" for guard in guards))
+        anywhere, inside = (f"tl.load({address}{guard})" for guard in guards)
+        return by_tile(anywhere, inside if checks[1] else self._unguarded_load(node, address, not reads_a_tile(node)))
 
 
 def by_tile(anywhere: str, inside: str) -> str:

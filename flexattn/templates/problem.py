@@ -18,6 +18,9 @@ from flexattn.tracing.program import Mods
 #: Below this log-sum, one key has all of a row's weight, as far as the kernels' float32 can tell.
 SATURATED = 2.0**-19
 
+#: See `Problem.may_walk_batch`.
+_LEAST_WALKED, _WIDEST_WALKED, _LONGEST_UNLISTED = 4, 128, 1024
+
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
@@ -88,6 +91,20 @@ class Problem:
         batch = batch if self.offsets is None else self.offsets.sequences
         ragged = self.is_packed or self.is_paged
         return Extent(batch, heads, q_len, self.extras.key_room(self.key), self.bottom_right, ragged, self.is_paged)
+
+    @property
+    def mask_varies_by_entry(self) -> bool:
+        return self.blocks is not None and self.window is None and bool(self.blocks.states.shape[0] > 1)
+
+    def may_walk_batch(self) -> bool:
+        """Whether a pass of its own for a shared bias's gradient costs less than an atomic addition for each pair.
+
+        It takes two more products. Where each batch entry has its own mask, it visits the hidden tiles too.
+        """
+        if self.is_packed or max(self.key.shape[3], self.value.shape[3]) > _WIDEST_WALKED:
+            return False
+        is_large = bool(self.query.shape[0] >= _LEAST_WALKED)
+        return is_large and (not self.mask_varies_by_entry or bool(self.key.shape[2] <= _LONGEST_UNLISTED))
 
     def real_keys_and_values(self) -> tuple[torch.Tensor, torch.Tensor]:
         """With zeros for the padding in short blocks, which takes a copy."""

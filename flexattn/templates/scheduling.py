@@ -1,5 +1,6 @@
 """Builds a mask's work lists on the GPU, without waiting for it."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,9 @@ _RESIDENT_L2_BUDGET = 4 << 20
 #: The last group of heads has this many items for each processor, so that its light ones fill the time that its heavy
 #: ones take. With fewer, most processors would wait for a heavy item that was started late.
 _LAST_ROUNDS = 4
+
+#: The pass over the batch cuts it into runs, until there are this many programs for each processor.
+_RUNS_A_PROCESSOR = 4
 
 
 class WorkList(NamedTuple):
@@ -83,6 +87,11 @@ def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel
     loads = codegen.loads_in_loop(mods.simplified, kernel)
     if placement:
         arguments = _packed_work(problem, tiling, placement)
+    elif kernel.over_batch:
+        items = problem.query.shape[1] * count_blocks(lengths[0], tile_q)
+        runs = smaller(larger(1, _RUNS_A_PROCESSOR * problem.target.processors // items), problem.query.shape[0])
+        unlisted = dataclasses.replace(problem, blocks=None) if problem.mask_varies_by_entry else problem
+        arguments = _dense_work(unlisted, tiling, _L2_BUDGET, runs)
     elif any(reads_a_tile(load) and "b" not in load.inputs for load in loads):
         arguments = _dense_work(problem, tiling, _L2_BUDGET)
         arguments["walk"] += ((problem.key if key_rows else problem.query).shape[0],)  # they share those tiles in L2
@@ -90,6 +99,7 @@ def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel
         arguments = _dense_work(problem, tiling, _RESIDENT_L2_BUDGET if kernel.gluon and not key_rows else _L2_BUDGET)
     arguments["window"] = () if problem.window is None else _window_in_tiles(problem.window, tiling)
     lookup = blocks is not None and not problem.window and bool(blocks.size[0] % tile_q or blocks.size[1] % tile_kv)
+    lookup |= kernel.over_batch and problem.mask_varies_by_entry
     arguments |= {"sizes": sizes_of(problem), "context": context_of(problem, bound.operands, lookup)}
     # A tile's loads can stop at one bound, and not at one for each block.
     key, value = problem.real_keys_and_values() if lookup else (problem.key, problem.value)
@@ -135,9 +145,11 @@ def _cache_room(problem: Problem, key_rows: bool, budget: int) -> tuple[int, int
     return (budget // (4 * column_bytes * group), 1) if key_rows else (budget // column_bytes, group)
 
 
-def _dense_work(problem: Problem, tiling: _Tiling, budget: int) -> dict[str, Any]:
+def _dense_work(problem: Problem, tiling: _Tiling, budget: int, runs: int | None = None) -> dict[str, Any]:
+    """`runs` stands in for the batch size."""
     (row_length, column_length), tiles, key_rows = tiling
     batch, heads = (problem.key if key_rows else problem.query).shape[:2]
+    batch = batch if runs is None else runs
     row_tiles, column_tiles = count_blocks(row_length, tiles[0]), count_blocks(column_length, tiles[1])
     columns_in_cache, sharing = _cache_room(problem, key_rows, budget)
     together = larger(1, smaller(columns_in_cache // column_length * sharing, batch * heads))

@@ -1,10 +1,10 @@
-"""Fills the mods' tables before an attention kernel, and hands out the sums of the diagonals after it."""
+"""Fills the mods' tables before an attention kernel, and hands out the sums of the diagonals and queries after it."""
 
 from collections.abc import Mapping, Sequence
 
 import torch
 
-from flexattn.compiler import binding, codegen, simplify
+from flexattn.compiler import binding, codegen
 from flexattn.compiler.binding import CallMods
 from flexattn.compiler.codegen import ModSource
 from flexattn.compiler.ir import Node
@@ -22,14 +22,14 @@ def prepare(problem: Problem, gradients: Mapping[int, torch.Tensor] | None = Non
     query, steps = problem.query, problem.steps
     exact = fixed_point.new_buffers(steps, gradients) if gradients and problem.repeatable else {}
     sums = exact.get("gradient", gradients)
-    mods = binding.for_call(problem.mods, problem.target, query.dtype, problem.extent, sums)
+    mods = binding.for_call(problem.mods, problem.target, query.dtype, problem.extent, sums, problem.may_walk_batch)
     mods.buffers.update(exact)
     terms = [table.term for table in mods.simplified.tables]
     mods.buffers["table"] = {n: steps.new(_shape(mods, [t]), t.dtype) for n, t in enumerate(terms)}
     mods.buffers["sums"] = {
         number: steps.zeros(_shape(mods, gradient.indices), torch.int64 if exact else torch.float32)
         for number, gradient in enumerate(mods.simplified.gradients)
-        if gradient.kind == simplify.BY_DIAGONAL
+        if gradient.has_sums
     }
     if terms:
         _launch(steps, mods, "table", codegen.for_tables(mods.simplified, mods.dialect))
@@ -38,7 +38,7 @@ def prepare(problem: Problem, gradients: Mapping[int, torch.Tensor] | None = Non
 
 def finish(steps: Steps, mods: CallMods, gradients: Mapping[int, torch.Tensor]) -> None:
     if mods.buffers["sums"]:
-        _launch(steps, mods, "sums", codegen.for_diagonals(mods.simplified, mods.dialect))
+        _launch(steps, mods, "sums", codegen.for_sums(mods.simplified, mods.dialect))
     fixed_point.convert(steps, mods, gradients)
 
 

@@ -56,6 +56,7 @@ BASE_2 = tl.constexpr(12)
 GLUON = tl.constexpr(13)
 KEEPS_ZEROS = tl.constexpr(14)  # whether the score's gradient is 0 wherever the weight is
 BOUNDED = tl.constexpr(15)  # whether no score can be huge; only under `BASE_2`
+CARRIED_COLUMNS = tl.constexpr(16)  # of each of those sums
 
 GAIN = tl.constexpr(0)  # in `terms`: a positive factor that the scores still lack
 
@@ -384,12 +385,12 @@ def product_gradient(factor, dp_less_delta, product, tile, context, MODS, MASKED
 
 
 @triton.jit
-def new_sums(kv, MODS):
-    """For each key, the gradients whose index no tile of queries changes. There is always one, if only a spare.
-
-    The pass for dq has sums only for `fixed_point`, and they are for each query.
-    """
-    zeros = (kv.whole * 0).to(tl.float32)
+def new_sums(own, MODS):
+    """For each of the kernel's own positions, the gradients that it sums across its loop. There is always one, if
+    only a spare."""
+    zeros = (own.whole * 0).to(tl.float32)
+    if MODS[CARRIED_COLUMNS] > 1:
+        zeros = tl.zeros([zeros.shape[0], MODS[CARRIED_COLUMNS]], tl.float32)
     sums = (zeros,)
     for _ in tl.static_range(1, MODS[CARRIED]):
         sums += (zeros,)
@@ -397,10 +398,8 @@ def new_sums(kv, MODS):
 
 
 @triton.jit
-def add_capture_gradients(
-    sums, weights, dp_less_delta, product, tile, context, MODS, MASKED: tl.constexpr, ADD_DIAGONALS
-):
-    """`ADD_DIAGONALS(origin, values, place)` adds each at origin + q - kv, in a tile with keys down its rows."""
+def add_capture_gradients(sums, weights, dp_less_delta, product, tile, context, MODS, MASKED: tl.constexpr, REDUCERS):
+    """`REDUCERS` are the kernel's functions, as `reductions` describes them."""
     if MODS[CAPTURE_GRADIENTS] is None:
         return sums
     else:
@@ -415,11 +414,11 @@ def add_capture_gradients(
             context[SCALE],
             context[OPERANDS],
             not MASKED,
-            ADD_DIAGONALS,
+            REDUCERS,
         )
 
 
 @triton.jit
-def add_carried(sums, kv, site, context, MODS):
+def add_carried(sums, place, context, MODS, REDUCERS):
     if MODS[ADD_CARRIED] is not None:
-        MODS[ADD_CARRIED](sums, place_of(kv, kv, site, True), context[OPERANDS])
+        MODS[ADD_CARRIED](sums, place, context[OPERANDS], REDUCERS)

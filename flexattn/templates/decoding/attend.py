@@ -19,6 +19,7 @@ from flexattn.templates.common.context import (
     has_short_blocks,
     has_states,
 )
+from flexattn.templates.common.products import add_product, pair_products, parts_of
 from flexattn.templates.common.records import is_given, record
 from flexattn.templates.common.rows import (
     COLUMN_STRIDE,
@@ -218,6 +219,7 @@ def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.conste
 @triton.jit
 def take_tiles(state, turns, cache, own, site, context, MODS, TILE: tl.constexpr, PRECISION: tl.constexpr):
     result, running, sums = state
+    queries = parts_of(own.queries, PRECISION)
     # Each turn's place and pages are found a turn ahead, which lets the compiler prefetch the tiles that they name.
     first, bits = next_tile(turns, 0, turns.number if turns.chosen is None else turns.chosen, TILE)
     entries = page_entries(cache.pages, site, first, TILE)
@@ -225,7 +227,7 @@ def take_tiles(state, turns, cache, own, site, context, MODS, TILE: tl.constexpr
         next_first, bits = next_tile(turns, number + 1, bits, TILE)
         next_entries = page_entries(cache.pages, site, next_first, TILE)  # first, or it would queue behind the tiles
         keys, values, present = load_tile(*cache, entries, first, site, context, own.queries.dtype, TILE)
-        product = tl.dot(own.queries, tl.trans(keys), input_precision=PRECISION) * own.k_scale
+        product = pair_products(queries, parts_of(keys, PRECISION), PRECISION, False) * own.k_scale
         kv = across(first, tl.arange(0, TILE))
         tile = Tile(own.terms, place_of(own.q, kv, site, False), own.q.whole)
         visible, states = present[None, :], first * 0 + PARTIAL
@@ -238,7 +240,8 @@ def take_tiles(state, turns, cache, own, site, context, MODS, TILE: tl.constexpr
         running, rescale = raise_maximum(tl.max(scores, 1), running, own.terms[GAIN], MODS)
         weights = running_weights(scores, running, own.terms[GAIN], MODS)
         sums = add_weights(sums, weights, rescale)
-        result = tl.dot(weights.to(values.dtype), values, result * rescale[:, None], input_precision=PRECISION)
+        rounded = parts_of(weights.to(values.dtype), PRECISION)
+        result = add_product(result * rescale[:, None], rounded, parts_of(values, PRECISION), PRECISION)
         first, entries = next_first, next_entries
     return Accumulator(result, running, sums)
 

@@ -6,18 +6,20 @@ from typing import Any
 import torch
 
 from flexattn.compiler.binding import CallMods
+from flexattn.compiler.simplify import BY_KEY_GROUP
 from flexattn.runtime.launcher import Template
 from flexattn.runtime.symbols import smaller
 from flexattn.templates import fixed_point, read_checks, row_passes, scheduling, tabulation
 from flexattn.templates.hopper import tiles as tiling
 from flexattn.templates.hopper.backward import hopper_backward
-from flexattn.templates.hopper.descriptors import describe, describe_row_terms, product_depth, tile_width
+from flexattn.templates.hopper.descriptors import describe, describe_row_terms, tile_width, used_width
 from flexattn.templates.hopper.dkdv import hopper_dkdv
 from flexattn.templates.hopper.dq import hopper_dq
 from flexattn.templates.hopper.forward import hopper_forward
 from flexattn.templates.hopper.tiles import NARROW, WIDE, Tiles
 from flexattn.templates.packing import Placement
 from flexattn.templates.problem import Gradients, Problem, Results
+from flexattn.templates.triton import backend as portable
 
 _FORWARD = Template(hopper_forward, aligned=("query", "key", "value", "out"), gluon=True)
 _BACKWARD = Template(
@@ -65,19 +67,17 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
     dq_sum = problem.steps.new(problem.query.shape, torch.float32) if tiles.kv == WIDE else None
     of_rows = row_passes.prepare(problem, gradients, mods, work.placement, dq_sum)
     grad_out = describe(gradients.grad_out, tiles.q, packed)  # for both passes, since it may take a copy
-    if dq_sum is None:
+    if mods.simplified.has_gradient(BY_KEY_GROUP):  # Gluon has no product for the generated code to call
+        portable.find_dq(problem, mods, gradients, of_rows)
+    elif dq_sum is None:
         given = {"grad_out": grad_out, **of_rows, "dq": describe(gradients.dq, NARROW, packed)}
         placement = _launch_resident(_DQ, problem, mods, tiling.for_dq(problem), **given)
         row_passes.clear_padding(problem.steps, placement, [gradients.dq])
         fixed_point.choose_units(problem.steps, mods, gradients.log_sums.numel())
     particular: dict[str, Any]
-    if tiles.has_wide_heads:
-        template, particular = _DKDV, {"DEPTH": product_depth(problem.key)}
-    elif dq_sum is None:
-        template, particular = _BACKWARD, {"dq_sum": ()}
-    else:
-        part = describe(dq_sum, NARROW, packed, width=tiles.q * tile_width(problem.key) // WIDE)
-        template, particular = _BACKWARD, {"dq_sum": part}
+    template, particular = (_DKDV, {}) if tiles.has_wide_heads else (_BACKWARD, {"dq_sum": ()})
+    if dq_sum is not None:
+        particular = {"dq_sum": describe(dq_sum, NARROW, packed, width=tiles.q * tile_width(problem.key) // WIDE)}
     template.launch(
         problem.steps,
         work.items,
@@ -92,8 +92,10 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
         row_terms=tuple(describe_row_terms(terms, tiles.q) for terms in of_rows["row_terms"]),
         extremes=of_rows["extremes"],
         **particular,
+        **_used_widths(problem),
         **work.arguments,
     )
+    portable.sum_over_batch(problem, mods, gradients, of_rows)
     tabulation.finish(problem.steps, mods, gradients.captures)
     row_passes.clear_padding(problem.steps, work.placement, [gradients.dk, gradients.dv], keys=True)
     if dq_sum is not None:
@@ -115,6 +117,10 @@ def _launch_resident(template: Template, problem: Problem, mods: CallMods, tiles
         drawn=problem.steps.counters(are_read=bool(blocks < work.items)),
         **arguments,
         **work.arguments,
-        DEPTH=product_depth(problem.key),
+        **_used_widths(problem),
     )
     return work.placement
+
+
+def _used_widths(problem: Problem) -> dict[str, int]:
+    return {"KEY_DIM": used_width(problem.key), "VALUE_DIM": used_width(problem.value)}

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from flexattn.templates.common.context import SCALE
 from flexattn.templates.common.dropout import kept_pairs, less_delta, only_kept, with_gain
 from flexattn.templates.common.records import is_given
+from flexattn.templates.common.reductions import add_few
 from flexattn.templates.common.schedule import (
     Items,
     Schedule,
@@ -49,19 +50,29 @@ from flexattn.templates.common.scores import (
     tile_terms,
     unless_saturated,
 )
-from flexattn.templates.hopper.diagonals import add_diagonals
+from flexattn.templates.hopper.products import (
+    accumulator_layout,
+    as_left,
+    await_sum,
+    columns_of,
+    new_accumulator,
+    new_result,
+    scaled,
+    start_adding,
+    start_product,
+    store_result,
+    used_columns,
+)
+from flexattn.templates.hopper.reductions import add_columns, add_diagonals
 from flexattn.templates.hopper.ring import (
     CONSUMER_REGISTERS,
     GROUP_ROWS,
     HOISTS_DESCRIPTORS,
     PRODUCER_REGISTERS,
-    accumulator_layout,
     corner,
     fill,
     height_of,
-    left_layout,
     matrix,
-    new_accumulator,
     new_barriers,
     new_ring,
     new_tiles,
@@ -69,7 +80,6 @@ from flexattn.templates.hopper.ring import (
     phase_of,
     release,
     slot_of,
-    start_product,
     take,
     unforeseen_zero,
     width_of,
@@ -119,23 +129,9 @@ class OwnKeys(NamedTuple):
 
 @gluon.jit
 def hopper_backward(
-    query,
-    key,
-    value,
-    grad_out,
-    row_terms,
-    extremes,
-    dq_sum,
-    dk,
-    dv,
-    sizes,
-    walk,
-    work_list,
-    items,
-    window,
-    context,
-    MODS,
-):
+    query, key, value, grad_out, row_terms, extremes, dq_sum, dk, dv, sizes, walk, work_list, items, window, context,
+    KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, MODS,
+):  # fmt: skip
     row_terms, extremes = RowTerms(*row_terms), Extremes(*extremes)
     # `Sizes` is built where it is passed, so that a single reader stays a constant and needs no loop.
     schedule = Schedule(Walk(*walk), work_list, Items(*items), window)
@@ -148,7 +144,10 @@ def hopper_backward(
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (consumer, (shared, (0,), (dk, dv), extremes, Sizes(*sizes), schedule, context, MODS, 0)),
+                (
+                    consumer,
+                    (shared, (0,), (dk, dv), extremes, Sizes(*sizes), schedule, context, MODS, KEY_DIM, VALUE_DIM, 0),
+                ),
                 (producer, (shared, query, key, value, grad_out, row_terms, Sizes(*sizes), schedule, context)),
             ],
             [1],
@@ -163,8 +162,14 @@ def hopper_backward(
         )
         gl.warp_specialize(
             [
-                (consumer, (shared, exchange, (dk,), extremes, Sizes(*sizes), schedule, context, MODS, 0)),
-                (consumer, (shared, exchange, (dv,), extremes, Sizes(*sizes), schedule, context, MODS, 1)),
+                (
+                    consumer,
+                    (shared, exchange, (dk,), extremes, Sizes(*sizes), schedule, context, MODS, KEY_DIM, VALUE_DIM, 0),
+                ),
+                (
+                    consumer,
+                    (shared, exchange, (dv,), extremes, Sizes(*sizes), schedule, context, MODS, KEY_DIM, VALUE_DIM, 1),
+                ),
                 (producer, (shared, query, key, value, grad_out, row_terms, Sizes(*sizes), schedule, context)),
             ],
             [4, 1],
@@ -232,26 +237,32 @@ def share(d_product, exchange, slot, GROUP: gl.constexpr):
     mbarrier.arrive(exchange.written.index(slot))
 
 
+@gluon.constexpr_function
+def covering_width(columns, most):
+    return min(most, 1 << (max(columns, 16) - 1).bit_length())
+
+
 @gluon.jit
-def start_dq(exchange, slot, phase, keys, GROUP: gl.constexpr, FINDS_ANEW: gl.constexpr):
+def start_dq(exchange, slot, phase, keys, KEY_DIM: gl.constexpr, GROUP: gl.constexpr, FINDS_ANEW: gl.constexpr):
     """This group's half of dq's tile: of the rows if there are enough for both, or else of the columns."""
     mbarrier.wait(exchange.written.index(slot), phase)
     d_products = exchange.d_products.index(opaque(slot) if FINDS_ANEW else slot)
     if d_products.shape[1] == GROUP_ROWS:
-        right = keys.slice(GROUP * (keys.shape[1] // 2), keys.shape[1] // 2, dim=1)
+        HALF: gl.constexpr = keys.shape[1] // 2
+        right = keys.slice(GROUP * HALF, covering_width(KEY_DIM - GROUP * HALF, HALF), dim=1)
         left = d_products
     else:
-        right = keys
+        right = used_columns(keys, covering_width(KEY_DIM, keys.shape[1]))[0]
         left = d_products.slice(GROUP * GROUP_ROWS, GROUP_ROWS, dim=1)
     return warpgroup_mma(left.permute((1, 0)), right, new_accumulator(right.shape[1]), use_acc=False, is_async=True)
 
 
 @gluon.jit
 def add_dq(part, exchange, q_rows, first, GROUP: gl.constexpr):
-    matrix(exchange.dq_parts, GROUP).store(part)
+    store_result(matrix(exchange.dq_parts, GROUP), (part,))
     fence_async_shared()
     if exchange.d_products.shape[2] == GROUP_ROWS:
-        place = corner(exchange.dq_sum, q_rows, first, GROUP * part.shape[1])
+        place = corner(exchange.dq_sum, q_rows, first, GROUP * width_of(exchange.dq_parts.shape))
     else:
         place = corner(exchange.dq_sum, q_rows, first + GROUP * GROUP_ROWS)
     tma_add(exchange.dq_sum, place, exchange.dq_parts.index(GROUP))
@@ -277,12 +288,19 @@ def tile_less_delta(d_weights, shared, slot, maxima, kept, context):
 
 
 @gluon.jit
-def loop_ends(shared, extremes, sizes, schedule, item, b, h):
+def loop_ends(extreme, masked_count, count):
+    """Of the loops for masked and for extreme tiles. That for plain ones ends at `count`."""
+    return gl.where(extreme, 0, masked_count), gl.where(extreme, count, masked_count)
+
+
+@gluon.jit
+def own_loops(shared, extremes, sizes, schedule, item, b, h):
     """The `Visits`, the head's maxima, and where the loops for masked, extreme and plain tiles end."""
     visits, masked, count = own_visits(shared, sizes, schedule, item, b, h)
     extreme = has_extremes(extremes, sizes, item, b, h)
     maxima = extremes.maxima + first_row_term(sizes, item, b, h)
-    return visits, maxima, gl.where(extreme, 0, masked), gl.where(extreme, count, masked), count
+    masked_end, extreme_end = loop_ends(extreme, masked, count)
+    return visits, maxima, masked_end, extreme_end, count
 
 
 @gluon.jit
@@ -304,50 +322,53 @@ def visit(
         keys = matrix(shared.k, zero)
 
         queries = take(shared.q, step)
-        product = start_product((own_rows(keys, GROUP),), queries)
+        product = start_product(used_columns(own_rows(keys, GROUP), columns_of(d_keys)), queries)
         grads = take(shared.grads, step)
+        values = used_columns(own_rows(matrix(shared.v, zero), GROUP), columns_of(d_values))
         if maxima is None:
-            d_weights = start_product((own_rows(matrix(shared.v, zero), GROUP),), grads)
+            d_weights = start_product(values, grads)
         q = across((entry >> 1) * TILE_Q, gl.arange(0, TILE_Q, COLUMN_LAYOUT))
         place = place_of(q, kv, site, True)
         tile = Tile(tile_terms(terms, place, context, MODS, MASKED), place, q.whole)
         kept = kept_pairs(place, site, context)
-        product = warpgroup_mma_wait(1 if maxima is None else 0, deps=[product])
+        product = warpgroup_mma_wait(len(values) if maxima is None else 0, deps=[product])
 
         scores = tile_scores(product, tile, entry, site, context, MODS, MASKED, True)
         weights = tile_weights(scores, shared.lse.index(slot), maxima, entry, tile, MODS)
         rounded_weights = only_kept(weights, kept, context).to(keys.dtype)
-        rounded_weights = gl.convert_layout(rounded_weights, left_layout(d_values.shape[1]))
+        rounded_weights = as_left(rounded_weights, d_values)
         factor = gradient_factor(product, weights, tile, context, MODS, MASKED)
         if maxima is not None:  # until now they had its registers
-            d_weights = start_product((own_rows(matrix(shared.v, zero), GROUP),), grads)
+            d_weights = start_product(values, grads)
         d_weights = warpgroup_mma_wait(0, deps=[d_weights])
         dp_less_delta = tile_less_delta(d_weights, shared, slot, maxima, kept, context)
-        sums = add_capture_gradients(sums, weights, dp_less_delta, product, tile, context, MODS, MASKED, add_diagonals)
+        sums = add_capture_gradients(
+            sums, weights, dp_less_delta, product, tile, context, MODS, MASKED, (add_few, add_diagonals, add_columns)
+        )
         d_product = product_gradient(factor, dp_less_delta, product, tile, context, MODS, MASKED).to(keys.dtype)
 
         if FINDS_ANEW:
             grads = matrix(shared.grads.tiles, opaque(slot))
-        pending_values = warpgroup_mma(rounded_weights, grads, d_values, is_async=True)
+        pending_values = start_adding(d_values, rounded_weights, grads)
         if FINDS_DQ:
             share(d_product, exchange, slot, GROUP)
-        own_d_product = gl.convert_layout(d_product, left_layout(d_keys.shape[1]))
+        own_d_product = as_left(d_product, d_keys)
         if FINDS_DQ:
             if FINDS_ANEW:
                 keys = matrix(shared.k, opaque(zero))
-            dq_part = start_dq(exchange, slot, phase_of(shared.q, step), keys, GROUP, FINDS_ANEW)
+            dq_part = start_dq(exchange, slot, phase_of(shared.q, step), keys, columns_of(d_keys), GROUP, FINDS_ANEW)
         else:
-            pending_keys = warpgroup_mma(own_d_product, queries, d_keys, is_async=True)
-        d_values, rounded_weights = warpgroup_mma_wait(1, deps=[pending_values, rounded_weights])
+            pending_keys = start_adding(d_keys, own_d_product, queries)
+        d_values = await_sum(pending_values, rounded_weights, 1 if FINDS_DQ else len(d_keys))
         release(shared.grads, step)
 
         if FINDS_DQ:
             if FINDS_ANEW:
                 queries = matrix(shared.q.tiles, opaque(slot))
-            pending_keys = warpgroup_mma(own_d_product, queries, d_keys, is_async=True)
+            pending_keys = start_adding(d_keys, own_d_product, queries)
             tma_store_wait(0)  # the last part has left its buffer
-            add_dq(warpgroup_mma_wait(1, deps=[dq_part]), exchange, q_rows, (entry >> 1) * TILE_Q, GROUP)
-        d_keys, own_d_product = warpgroup_mma_wait(0, deps=[pending_keys, own_d_product])
+            add_dq(warpgroup_mma_wait(len(d_keys), deps=[dq_part]), exchange, q_rows, (entry >> 1) * TILE_Q, GROUP)
+        d_keys = await_sum(pending_keys, own_d_product, 0)
         release(shared.q, step)
         step += 1
     return step, d_keys, d_values, sums
@@ -360,17 +381,20 @@ def meet(barrier, PHASE: gl.constexpr):
 
 
 @gluon.jit
-def consumer(shared, exchange, results, extremes, sizes, schedule, context, MODS, GROUP: gl.constexpr):
+def consumer(
+    shared, exchange, results, extremes, sizes, schedule, context, MODS,
+    KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, GROUP: gl.constexpr,
+):  # fmt: skip
     """`results` are the ones of dk and dv that this group sends off."""
     item = locate(schedule, sizes, gl.program_id(0), True)
     first_key = item.row_tile * height_of(shared.k.shape)
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(shared.lse.shape[1]))
     kv = down(first_key + GROUP * GROUP_ROWS, gl.arange(0, GROUP_ROWS, ROW_LAYOUT))
     step = 0
-    d_keys, d_values = new_accumulator(width_of(shared.k.shape)), new_accumulator(width_of(shared.v.shape))
+    d_keys, d_values = new_result(KEY_DIM), new_result(VALUE_DIM)
     for reader in range(sizes.readers):
         b, h = reader_of(sizes, item, reader)
-        visits, maxima, masked_end, extreme_end, end = loop_ends(shared, extremes, sizes, schedule, item, b, h)
+        visits, maxima, masked_end, extreme_end, end = own_loops(shared, extremes, sizes, schedule, item, b, h)
         site, q_rows = real_site(site_of(sizes, item, b, h), first_key, context), query_rows(sizes, item, b, h)
         own = OwnKeys(kv, steady_terms(kv, site, context, MODS, True), site, visits)
         state = (step, d_keys, d_values, new_sums(kv, MODS))
@@ -379,13 +403,12 @@ def consumer(shared, exchange, results, extremes, sizes, schedule, context, MODS
         state = visit(state, masked_end, extreme_end, shared, exchange, q_rows, own, maxima, context, MODS, GROUP, True)
         state = visit(state, extreme_end, end, shared, exchange, q_rows, own, None, context, MODS, GROUP, False)
         step, d_keys, d_values, sums = state
-        add_carried(sums, kv, site, context, MODS)
+        add_carried(sums, place_of(kv, kv, site, True), context, MODS, None)
 
     place = corner(results[0], key_rows(sizes, item, item.h), first_key)  # dk and dv share their coordinates
     meet(shared.finished, 0)  # the other group has no more use for these keys
-    own_keys = own_rows(matrix(shared.k, 0), GROUP)
-    own_keys.store((d_keys * context[SCALE]).to(own_keys.dtype))
-    own_rows(matrix(shared.v, 0), GROUP).store(with_gain(d_values, context).to(own_keys.dtype))
+    store_result(own_rows(matrix(shared.k, 0), GROUP), scaled(d_keys, context[SCALE]))
+    store_result(own_rows(matrix(shared.v, 0), GROUP), scaled(d_values, with_gain(1.0, context)))
     fence_async_shared()
     meet(shared.finished, 1)
     for number in gl.static_range(len(results)):

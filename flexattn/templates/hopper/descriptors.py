@@ -21,10 +21,10 @@ def tile_width(tensor: torch.Tensor) -> int:
     return 64 if tensor.shape[3] <= 64 else 128 if tensor.shape[3] <= 128 else 256
 
 
-def product_depth(key: torch.Tensor) -> int:
-    """The columns that q·k goes through: a tile's width, less a last quarter that is all padding."""
-    width = tile_width(key)
-    return 3 * width // 4 if width > 64 and 4 * key.shape[3] <= 3 * width else width
+def used_width(tensor: torch.Tensor) -> int:
+    """The columns of a tile that products go through: one or two powers of two, of at least 16 each."""
+    widths = (16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256)
+    return next(width for width in widths if tensor.shape[3] <= width)
 
 
 def describe(tensor: Any, height: int, packed: bool, bounded: bool = False, width: int | None = None) -> Descriptor:

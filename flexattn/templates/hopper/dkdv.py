@@ -7,6 +7,7 @@ for itself, so they never wait for each other inside the loop. dq is left to `ho
 from flexattn.templates.common.context import SCALE
 from flexattn.templates.common.dropout import kept_pairs, only_kept, with_gain
 from flexattn.templates.common.records import is_given
+from flexattn.templates.common.reductions import add_few
 from flexattn.templates.common.schedule import (
     Items,
     Schedule,
@@ -38,30 +39,35 @@ from flexattn.templates.common.scores import (
 )
 from flexattn.templates.hopper.backward import (
     OwnKeys,
-    loop_ends,
     meet,
     new_shared,
+    own_loops,
     producer,
     tile_less_delta,
     tile_weights,
 )
-from flexattn.templates.hopper.diagonals import add_diagonals
+from flexattn.templates.hopper.products import (
+    accumulator_layout,
+    as_left,
+    await_sum,
+    new_result,
+    scaled,
+    start_adding,
+    start_product,
+    store_result,
+    used_columns,
+)
+from flexattn.templates.hopper.reductions import add_columns, add_diagonals
 from flexattn.templates.hopper.ring import (
     CONSUMER_REGISTERS,
     GROUP_ROWS,
     PRODUCER_REGISTERS,
-    accumulator_layout,
     corner,
-    left_layout,
     matrix,
-    new_accumulator,
     release,
     slot_of,
-    start_product,
     take,
     unforeseen_zero,
-    used_columns,
-    width_of,
 )
 from flexattn.triton_private import (
     fence_async_shared,
@@ -70,7 +76,6 @@ from flexattn.triton_private import (
     mbarrier,
     tma_store,
     tma_store_wait,
-    warpgroup_mma,
     warpgroup_mma_wait,
 )
 
@@ -80,7 +85,7 @@ TILE = GROUP_ROWS
 @gluon.jit
 def hopper_dkdv(
     query, key, value, grad_out, row_terms, extremes, dk, dv, sizes, walk, work_list, items, window, context,
-    DEPTH: gl.constexpr, MODS,
+    KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, MODS,
 ):  # fmt: skip
     row_terms, extremes = RowTerms(*row_terms), Extremes(*extremes)
     # `Sizes` is built where it is passed, as in `hopper_backward`.
@@ -91,8 +96,8 @@ def hopper_dkdv(
     shared = new_shared(query, key, value, grad_out, row_terms, 2)
     gl.warp_specialize(
         [
-            (consumer, (shared, dk, extremes, Sizes(*sizes), schedule, context, MODS, DEPTH, True)),
-            (consumer, (shared, dv, extremes, Sizes(*sizes), schedule, context, MODS, DEPTH, False)),
+            (consumer, (shared, dk, extremes, Sizes(*sizes), schedule, context, MODS, KEY_DIM, VALUE_DIM, True)),
+            (consumer, (shared, dv, extremes, Sizes(*sizes), schedule, context, MODS, KEY_DIM, VALUE_DIM, False)),
             (producer, (shared, query, key, value, grad_out, row_terms, Sizes(*sizes), schedule, context)),
         ],
         [4, 1],
@@ -103,7 +108,7 @@ def hopper_dkdv(
 @gluon.jit
 def visit(
     state, begin, end, shared, own, maxima, context, MODS,
-    DEPTH: gl.constexpr, FINDS_DK: gl.constexpr, MASKED: gl.constexpr,
+    KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, FINDS_DK: gl.constexpr, MASKED: gl.constexpr,
 ):  # fmt: skip
     COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, accumulator_layout(TILE))
     kv, terms, site, visits = own
@@ -113,28 +118,30 @@ def visit(
         slot = slot_of(shared.q, step)
         zero = unforeseen_zero(position)
         queries = take(shared.q, step)
-        product = start_product(used_columns(matrix(shared.k, zero), DEPTH), queries)
+        product = start_product(used_columns(matrix(shared.k, zero), KEY_DIM), queries)
         grads = take(shared.grads, step)
+        values = used_columns(matrix(shared.v, zero), VALUE_DIM)
         if FINDS_DK and maxima is None:
-            d_weights = start_product((matrix(shared.v, zero),), grads)
+            d_weights = start_product(values, grads)
         q = across((entry >> 1) * TILE, gl.arange(0, TILE, COLUMN_LAYOUT))
         place = place_of(q, kv, site, True)
         tile = Tile(tile_terms(terms, place, context, MODS, MASKED), place, q.whole)
         kept = kept_pairs(place, site, context)
-        product = warpgroup_mma_wait(1 if FINDS_DK and maxima is None else 0, deps=[product])
+        product = warpgroup_mma_wait(len(values) if FINDS_DK and maxima is None else 0, deps=[product])
 
         scores = tile_scores(product, tile, entry, site, context, MODS, MASKED, True)
         weights = tile_weights(scores, shared.lse.index(slot), maxima, entry, tile, MODS)
         if FINDS_DK:
             if maxima is not None:  # until now they had its registers
-                d_weights = start_product((matrix(shared.v, zero),), grads)
+                d_weights = start_product(values, grads)
             factor = gradient_factor(product, weights, tile, context, MODS, MASKED)
             d_weights = warpgroup_mma_wait(0, deps=[d_weights])
             dp_less_delta = tile_less_delta(d_weights, shared, slot, maxima, kept, context)
             release(shared.grads, step)
             sums = add_capture_gradients(
-                sums, weights, dp_less_delta, product, tile, context, MODS, MASKED, add_diagonals
-            )
+                sums, weights, dp_less_delta, product, tile, context, MODS, MASKED,
+                (add_few, add_diagonals, add_columns),
+            )  # fmt: skip
             d_product = product_gradient(factor, dp_less_delta, product, tile, context, MODS, MASKED)
             result = add_product(result, d_product, queries)
             release(shared.q, step)
@@ -148,35 +155,39 @@ def visit(
 
 @gluon.jit
 def add_product(result, left, right):
-    rounded = gl.convert_layout(left.to(right.dtype), left_layout(result.shape[1]))
-    pending = warpgroup_mma(rounded, right, result, is_async=True)
-    return warpgroup_mma_wait(0, deps=[pending, rounded])[0]
+    rounded = as_left(left.to(right.dtype), result)
+    return await_sum(start_adding(result, rounded, right), rounded, 0)
 
 
 @gluon.jit
-def consumer(shared, gradient, extremes, sizes, schedule, context, MODS, DEPTH: gl.constexpr, FINDS_DK: gl.constexpr):
+def consumer(
+    shared, gradient, extremes, sizes, schedule, context, MODS,
+    KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, FINDS_DK: gl.constexpr,
+):  # fmt: skip
     item = locate(schedule, sizes, gl.program_id(0), True)
     first_key = item.row_tile * TILE
     kv = down(first_key, gl.arange(0, TILE, gl.SliceLayout(1, accumulator_layout(TILE))))
     step = 0
-    result = new_accumulator(width_of(gradient.block_shape))
+    result = new_result(KEY_DIM if FINDS_DK else VALUE_DIM)
     for reader in range(sizes.readers):
         b, h = reader_of(sizes, item, reader)
-        visits, maxima, masked_end, extreme_end, end = loop_ends(shared, extremes, sizes, schedule, item, b, h)
+        visits, maxima, masked_end, extreme_end, end = own_loops(shared, extremes, sizes, schedule, item, b, h)
         site = real_site(site_of(sizes, item, b, h), first_key, context)
         own = OwnKeys(kv, steady_terms(kv, site, context, MODS, True), site, visits)
         state = (step, result, new_sums(kv, MODS))
         mbarrier.wait(shared.loaded.index(0), 0)
-        state = visit(state, 0, masked_end, shared, own, None, context, MODS, DEPTH, FINDS_DK, True)
-        state = visit(state, masked_end, extreme_end, shared, own, maxima, context, MODS, DEPTH, FINDS_DK, True)
-        state = visit(state, extreme_end, end, shared, own, None, context, MODS, DEPTH, FINDS_DK, False)
+        state = visit(state, 0, masked_end, shared, own, None, context, MODS, KEY_DIM, VALUE_DIM, FINDS_DK, True)
+        state = visit(
+            state, masked_end, extreme_end, shared, own, maxima, context, MODS, KEY_DIM, VALUE_DIM, FINDS_DK, True
+        )
+        state = visit(state, extreme_end, end, shared, own, None, context, MODS, KEY_DIM, VALUE_DIM, FINDS_DK, False)
         step, result, sums = state
         if FINDS_DK:
-            add_carried(sums, kv, site, context, MODS)
+            add_carried(sums, place_of(kv, kv, site, True), context, MODS, None)
 
     meet(shared.finished, 0)  # the other group has no more use for the keys and values
     tiles = shared.k if FINDS_DK else shared.v
-    matrix(tiles, 0).store((result * context[SCALE] if FINDS_DK else with_gain(result, context)).to(gradient.dtype))
+    store_result(matrix(tiles, 0), scaled(result, context[SCALE] if FINDS_DK else with_gain(1.0, context)))
     fence_async_shared()
     place = corner(gradient, key_rows(sizes, item, item.h), first_key)
     tma_store(gradient, place, tiles.index(0).reshape(gradient.block_shape))

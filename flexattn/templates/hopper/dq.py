@@ -31,29 +31,36 @@ from flexattn.templates.common.scores import (
     gradient_factor,
     less_maximum,
     new_sums,
+    place_of,
     product_gradient,
     steady_terms,
     tile_scores,
     unless_saturated,
 )
+from flexattn.templates.hopper.backward import loop_ends
 from flexattn.templates.hopper.feeding import OwnInputs, announced, new_shared, producer, release_queries, send_result
 from flexattn.templates.hopper.forward import OwnQueries, open_tile
+from flexattn.templates.hopper.products import (
+    accumulator_layout,
+    as_left,
+    await_sum,
+    columns_of,
+    in_registers,
+    new_result,
+    scaled,
+    start_adding,
+    start_product,
+    used_columns,
+)
 from flexattn.templates.hopper.ring import (
     GROUP_ROWS,
     PRODUCER_REGISTERS,
-    accumulator_layout,
-    in_registers,
-    left_layout,
     matrix,
-    new_accumulator,
     release,
-    start_product,
     take,
     unforeseen_zero,
-    used_columns,
-    width_of,
 )
-from flexattn.triton_private import gl, gluon, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
+from flexattn.triton_private import gl, gluon, tma_store_wait, warpgroup_mma_wait
 
 TILE = GROUP_ROWS
 
@@ -70,14 +77,14 @@ class HeldRows(NamedTuple):
 @gluon.jit
 def hopper_dq(
     query, key, value, grad_out, row_terms, extremes, dq, drawn, sizes, walk, work_list, items, window, context,
-    DEPTH: gl.constexpr, MODS,
+    KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, MODS,
 ):  # fmt: skip
     own, row_terms, extremes = OwnInputs(query, grad_out), RowTerms(*row_terms), Extremes(*extremes)
     sizes, schedule = Sizes(*sizes), Schedule(Walk(*walk), work_list, Items(*items), window)
     shared = new_shared(own, key, value, dq, 1)
     gl.warp_specialize(
         [
-            (consumer, (shared, row_terms, extremes, dq, sizes, schedule, context, MODS, DEPTH)),
+            (consumer, (shared, row_terms, extremes, dq, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM)),
             (producer, (shared, own, key, value, drawn, sizes, schedule, context)),
         ],
         [1],
@@ -91,20 +98,21 @@ def tile_rows():
 
 
 @gluon.jit
-def own_tiles(shared, zero, DEPTH: gl.constexpr):
-    return used_columns(matrix(shared.q.tiles, zero), DEPTH), (matrix(shared.grads, zero),)
+def own_tiles(shared, zero, KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr):
+    return used_columns(matrix(shared.q.tiles, zero), KEY_DIM), used_columns(matrix(shared.grads, zero), VALUE_DIM)
 
 
 @gluon.jit
 def visit(
-    state, begin, end, visits, held, maxima, shared, own, site, context, MODS, DEPTH: gl.constexpr, MASKED: gl.constexpr
-):
+    state, begin, end, visits, held, maxima, shared, own, site, context, MODS,
+    VALUE_DIM: gl.constexpr, MASKED: gl.constexpr,
+):  # fmt: skip
     """`maxima` points to the first row's, in the loop for a head with `Extremes`."""
     step, result, sums = state
     lse, delta = held.lse, held.delta
     for position in range(begin, end):
         if held.queries is None:
-            queries, grads = own_tiles(shared, unforeseen_zero(position), DEPTH)
+            queries, grads = own_tiles(shared, unforeseen_zero(position), columns_of(result), VALUE_DIM)
         else:
             queries, grads = held.queries, held.grads
         entry = entry_at(visits, position)
@@ -114,7 +122,7 @@ def visit(
         tile_site = real_site(site, (entry >> 1) * TILE, context)
         tile = open_tile(entry, own, site, context, MODS, TILE, MASKED)
         kept = kept_pairs(tile.place, site, context)
-        product = warpgroup_mma_wait(1, deps=[product])
+        product = warpgroup_mma_wait(len(grads), deps=[product])
 
         scores = tile_scores(product, tile, entry, tile_site, context, MODS, MASKED, False)
         if maxima is not None:
@@ -128,18 +136,29 @@ def visit(
         release(shared.v, step)
         sums = add_capture_gradients(sums, weights, dp_less_delta, product, tile, context, MODS, MASKED, None)
         d_product = product_gradient(factor, dp_less_delta, product, tile, context, MODS, MASKED).to(keys.dtype)
-        d_product = gl.convert_layout(d_product, left_layout(result.shape[1]))
-        result = warpgroup_mma(d_product, keys, result, is_async=True)
-        result, d_product = warpgroup_mma_wait(0, deps=[result, d_product])
+        d_product = as_left(d_product, result)
+        result = await_sum(start_adding(result, d_product, keys), d_product, 0)
         release(shared.k, step)
         step += 1
     return step, result, sums
 
 
 @gluon.jit
-def consumer(shared, row_terms, extremes, dq, sizes, schedule, context, MODS, DEPTH: gl.constexpr):
+def without_empty_rows(result, lse):
+    """Such a row has visited a tile too, and its output gradient may be NaN."""
+    slices = ()
+    for number in gl.static_range(len(result)):
+        is_empty = gl.convert_layout(lse, gl.SliceLayout(1, result[number].type.layout))[:, None] == float("inf")
+        slices += (gl.where(is_empty, 0.0, result[number]),)
+    return slices
+
+
+@gluon.jit
+def consumer(
+    shared, row_terms, extremes, dq, sizes, schedule, context, MODS, KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr
+):
     # In registers, these tiles save bandwidth and make room for the next item's. But a mod or a wide head needs those.
-    HELD: gl.constexpr = MODS[SCORE] is None and DEPTH <= 128 and width_of(shared.grads.shape) <= 128
+    HELD: gl.constexpr = MODS[SCORE] is None and KEY_DIM <= 128 and VALUE_DIM <= 128
     turn = 0
     step = 0
     number = announced(shared, turn)
@@ -155,28 +174,26 @@ def consumer(shared, row_terms, extremes, dq, sizes, schedule, context, MODS, DE
         lse, delta = gl.load(row_terms.bases + terms), gl.load(row_terms.deltas + terms)
         extreme = has_extremes(extremes, sizes, item, b, h)
         if HELD:
-            queries, grads = own_tiles(shared, 0, DEPTH)
+            queries, grads = own_tiles(shared, 0, KEY_DIM, VALUE_DIM)
             held = HeldRows(lse, delta, in_registers(queries, TILE), in_registers(grads, TILE))
             release(shared.q, turn)
         else:
             held = HeldRows(lse, delta)
 
-        state = (step, new_accumulator(width_of(dq.block_shape)), new_sums(q, MODS))
-        masked_end, extreme_end = gl.where(extreme, 0, masked_count), gl.where(extreme, count, masked_count)
-        state = visit(state, 0, masked_end, visits, held, None, shared, own, site, context, MODS, DEPTH, True)
+        state = (step, new_result(KEY_DIM), new_sums(q, MODS))
+        masked_end, extreme_end = loop_ends(extreme, masked_count, count)
+        state = visit(state, 0, masked_end, visits, held, None, shared, own, site, context, MODS, VALUE_DIM, True)
         if is_given(extremes.flags):
             maxima = extremes.maxima + first_row_term(sizes, item, b, h) + row_tile * TILE
             state = visit(
-                state, masked_end, extreme_end, visits, held, maxima, shared, own, site, context, MODS, DEPTH, True
+                state, masked_end, extreme_end, visits, held, maxima, shared, own, site, context, MODS, VALUE_DIM, True
             )
-        state = visit(state, extreme_end, count, visits, held, None, shared, own, site, context, MODS, DEPTH, False)
+        state = visit(state, extreme_end, count, visits, held, None, shared, own, site, context, MODS, VALUE_DIM, False)
         step, result, sums = state
         if not HELD:
             release_queries(shared, turn)
-        add_carried(sums, q, site, context, MODS)
-        # An empty row has visited a tile too, and its output gradient may be NaN.
-        empty = gl.convert_layout(lse, gl.SliceLayout(1, result.type.layout))[:, None] == float("inf")
-        result = gl.where(empty, 0.0, result * context[SCALE])
+        add_carried(sums, place_of(q, q, site, True), context, MODS, None)
+        result = without_empty_rows(scaled(result, context[SCALE]), lse)
         send_result(shared, dq, result, query_rows(sizes, item, b, h), row_tile * TILE, turn, 0)
         turn += 1
         number = announced(shared, turn)

@@ -13,6 +13,9 @@ from flexattn.templates.common.schedule import (
     real_rows,
     visits_of,
 )
+from flexattn.templates.hopper.products import (
+    store_result,
+)
 from flexattn.templates.hopper.ring import (
     GROUP_ROWS,
     NARROW_VALUES,
@@ -184,7 +187,7 @@ def release_queries(shared, turn):
 @gluon.jit
 def send_result(shared, descriptor, result, rows, first, turn, GROUP: gl.constexpr):
     tma_store_wait(0)  # the last item's result has left its buffer
-    matrix(shared.results, GROUP).store(result.to(descriptor.dtype))
+    store_result(matrix(shared.results, GROUP), result)
     fence_async_shared()
     tma_store(descriptor, corner(descriptor, rows, first), shared.results.index(GROUP))
     if is_crowded(shared.k.tiles.shape, shared.v.tiles.shape):

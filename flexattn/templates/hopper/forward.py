@@ -51,28 +51,31 @@ from flexattn.templates.hopper.feeding import (
     release_queries,
     send_result,
 )
+from flexattn.templates.hopper.products import (
+    accumulator_layout,
+    await_sum,
+    columns_of,
+    in_registers,
+    new_result,
+    start_adding,
+    start_product,
+    used_columns,
+)
 from flexattn.templates.hopper.ring import (
     CONSUMER_REGISTERS,
     GROUP_ROWS,
     NARROW_VALUES,
     PRODUCER_REGISTERS,
     TRIO_REGISTERS,
-    accumulator_layout,
-    depth_of,
     height_of,
-    in_registers,
     let_pass,
     matrix,
-    new_accumulator,
     release,
-    start_product,
     take,
     unforeseen_zero,
-    used_columns,
-    width_of,
 )
-from flexattn.templates.hopper.softmax import first_weights, next_weights, packed, row_sums, scale_rows, unpacked
-from flexattn.triton_private import gl, gluon, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
+from flexattn.templates.hopper.softmax import first_weights, next_weights, packed, row_sums, scale_result, unpacked
+from flexattn.triton_private import gl, gluon, tma_store_wait, warpgroup_mma_wait
 
 
 class OwnQueries(NamedTuple):
@@ -96,7 +99,7 @@ class Pipeline(NamedTuple):
 @gluon.jit
 def hopper_forward(
     query, key, value, out, stats, drawn, sizes, walk, work_list, items, window, context,
-    GROUPS: gl.constexpr, DEPTH: gl.constexpr, MODS,
+    GROUPS: gl.constexpr, KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, MODS,
 ):  # fmt: skip
     # A mod, a look-up of states or dropout wants the registers that a wide tile of scores leaves.
     HAS_MOD: gl.constexpr = MODS[SCORE] is not None or MODS[FETCH] is not None
@@ -107,7 +110,7 @@ def hopper_forward(
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, DEPTH, 0)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, 0)),
                 (producer, (shared, own, key, value, drawn, sizes, schedule, context)),
             ],
             [1],
@@ -116,8 +119,8 @@ def hopper_forward(
     elif GROUPS == 2:
         gl.warp_specialize(
             [
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, DEPTH, 0)),
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, DEPTH, 1)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, 0)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, 1)),
                 (producer, (shared, own, key, value, drawn, sizes, schedule, context)),
             ],
             [4, 1],
@@ -126,9 +129,9 @@ def hopper_forward(
     else:
         gl.warp_specialize(
             [
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, DEPTH, 0)),
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, DEPTH, 1)),
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, DEPTH, 2)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, 0)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, 1)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, 2)),
                 (producer, (shared, own, key, value, drawn, sizes, schedule, context)),
             ],
             [4, 4, 1],
@@ -193,7 +196,7 @@ def skip_hidden(shared, step, visits, count, first_row, site, window, context, G
 
 
 @gluon.jit
-def first_visit(product, step, entry, shared, own, site, context, MODS):
+def first_visit(product, step, entry, shared, own, site, context, MODS, VALUE_DIM: gl.constexpr):
     TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
     site = real_site(site, (entry >> 1) * TILE_KV, context)
     tile = open_tile(entry, own, site, context, MODS, TILE_KV, True)
@@ -202,7 +205,7 @@ def first_visit(product, step, entry, shared, own, site, context, MODS):
     scores = tile_scores(product, tile, entry, site, context, MODS, True, False)
     exact, running, sums = first_weights(scores, own.terms[GAIN], MODS)
     words = packed(drop_out(exact, tile.place, site, context, MODS), shared.v.tiles.dtype)
-    return Pipeline(step, words, new_accumulator(width_of(shared.v.tiles.shape)), running, sums)
+    return Pipeline(step, words, new_result(VALUE_DIM), running, sums)
 
 
 @gluon.jit
@@ -213,32 +216,32 @@ def visit(
     TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
     step, words, result, running, sums = state
     for position in range(begin, end):
-        weights = unpacked(words, shared.v.tiles.dtype, result.shape[1])
+        weights = unpacked(words, shared.v.tiles.dtype, result[0].shape[1])
         entry = entry_at(visits, position)
         if MASKED:  # a mask needs its loads the moment that the product is there
             tile = open_tile(entry, own, site, context, MODS, TILE_KV, True)
         keys = take(shared.k, step + 1)
         named_barrier(shared, "sync", GROUP)
-        if result.shape[1] > NARROW_VALUES:
+        if columns_of(result) > NARROW_VALUES:
             # A wide head has one stage of queries, and no registers for their descriptors.
             own_tile = matrix(shared.q.tiles, GROUP + unforeseen_zero(position))
-            product = start_product(used_columns(own_tile, depth_of(queries)), keys)
+            product = start_product(used_columns(own_tile, columns_of(queries)), keys)
         else:
             product = start_product(queries, keys)
-        pending = warpgroup_mma(weights, take(shared.v, step), result, is_async=True)
+        pending = start_adding(result, weights, take(shared.v, step))
         named_barrier(shared, "arrive", GROUP + 1)
         tile_site = real_site(site, (entry >> 1) * TILE_KV, context)
         if not MASKED:
             tile = open_tile(entry, own, site, context, MODS, TILE_KV, False)
-        product = warpgroup_mma_wait(1, deps=[product])
+        product = warpgroup_mma_wait(len(result), deps=[product])
         release(shared.k, step + 1)
         scores = tile_scores(product, tile, entry, tile_site, context, MODS, MASKED, False)
         exact, rescale, running, sums = next_weights(scores, running, sums, step, own.terms[GAIN], MODS)
         exact = drop_out(exact, tile.place, site, context, MODS)
-        result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
+        result = await_sum(pending, weights, 0)
         release(shared.v, step)
         words = packed(exact, weights.dtype)
-        result = scale_rows(result, rescale)
+        result = scale_result(result, rescale)
         step += 1
     return Pipeline(step, words, result, running, sums)
 
@@ -252,10 +255,12 @@ def hold(queries, shared, turn):
 
 
 @gluon.jit
-def consumer(shared, out, stats, sizes, schedule, context, MODS, DEPTH: gl.constexpr, GROUP: gl.constexpr):
+def consumer(
+    shared, out, stats, sizes, schedule, context, MODS,
+    KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, GROUP: gl.constexpr,
+):  # fmt: skip
     TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
     GROUPS: gl.constexpr = shared.results.shape[0]
-    VALUE_DIM: gl.constexpr = width_of(out.block_shape)
     Q_STAGES: gl.constexpr = shared.q.full.shape[0]
     HELD: gl.constexpr = Q_STAGES == 1 and VALUE_DIM <= NARROW_VALUES
     # What only the mask needs is free again in the loop that has none.
@@ -266,7 +271,7 @@ def consumer(shared, out, stats, sizes, schedule, context, MODS, DEPTH: gl.const
     step = 0
     number = announced(shared, turn)
     while number < item_count(schedule):
-        queries = used_columns(matrix(shared.q.tiles, own_place(shared, turn, GROUP)), DEPTH)
+        queries = used_columns(matrix(shared.q.tiles, own_place(shared, turn, GROUP)), KEY_DIM)
         if HELD:
             queries = hold(queries, shared, turn)
         if GROUPS < 3:
@@ -284,7 +289,7 @@ def consumer(shared, out, stats, sizes, schedule, context, MODS, DEPTH: gl.const
         state_rows = first_row if GROUPS == 3 else q.whole  # see `is_hidden`
         own = OwnQueries(q, steady_terms(q, site, context, MODS, False), state_rows)
 
-        state = first_visit(product, step + start, entry_at(visits, start), shared, own, site, context, MODS)
+        state = first_visit(product, step + start, entry_at(visits, start), shared, own, site, context, MODS, VALUE_DIM)
         start += 1
         if is_given(schedule.work_list) or is_given(schedule.window):
             state = visit(state, start, masked_count, visits, queries, shared, own, site, context, MODS, GROUP, True)
@@ -293,17 +298,17 @@ def consumer(shared, out, stats, sizes, schedule, context, MODS, DEPTH: gl.const
         first_plain = gl.maximum(masked_count, start)
         state = visit(state, first_plain, count, visits, queries, shared, own, site, context, MODS, GROUP, False)
         step, words, result, running, sums = state
-        weights = unpacked(words, out.dtype, VALUE_DIM)
+        weights = unpacked(words, out.dtype, result[0].shape[1])
         if not (HELD or HELD_LATER):
             release_queries(shared, turn)
 
-        pending = warpgroup_mma(weights, take(shared.v, step), result, is_async=True)
+        pending = start_adding(result, weights, take(shared.v, step))
         first, row_sum = first_statistic(sizes, q_rows, is_given(item.record)), row_sums(sums, TILE_KV)
         maximum, factor = row_maximum(running, row_sum, own.terms[GAIN], MODS)
         factor *= with_gain(finish_rows(stats, first, first_row + rows, maximum, row_sum * factor, site), context)
-        result, weights = warpgroup_mma_wait(0, deps=[pending, weights])
+        result = await_sum(pending, weights, 0)
         release(shared.v, step)
-        send_result(shared, out, scale_rows(result, factor), q_rows, first_row, turn, GROUP)
+        send_result(shared, out, scale_result(result, factor), q_rows, first_row, turn, GROUP)
         step += 1
         turn += 1
         number = announced(shared, turn)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import triton
 
-from flexattn.triton_private import gl, gluon, mbarrier, tma_load, warpgroup_mma
+from flexattn.triton_private import gl, gluon, mbarrier, tma_load
 
 #: A consumer warp group's rows: the height of one wgmma.
 GROUP_ROWS = gl.constexpr(64)
@@ -39,17 +39,6 @@ class Ring(NamedTuple):
 
 
 @gluon.constexpr_function
-def accumulator_layout(columns):
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
-
-
-@gluon.constexpr_function
-def left_layout(columns):
-    """Of a left operand in registers, for a product with so many columns."""
-    return gl.DotOperandLayout(0, accumulator_layout(columns), 2)
-
-
-@gluon.constexpr_function
 def stacked(count, shape):
     return [count, *shape]
 
@@ -62,47 +51,6 @@ def height_of(shape):
 @gluon.constexpr_function
 def width_of(shape):
     return shape[-1]
-
-
-@gluon.jit
-def new_accumulator(COLUMNS: gl.constexpr):
-    return gl.zeros([GROUP_ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
-
-
-@gluon.jit
-def used_columns(tile, DEPTH: gl.constexpr):
-    """The first `DEPTH` columns, in slices whose widths are powers of two."""
-    HALF: gl.constexpr = tile.shape[1] // 2
-    if DEPTH == 2 * HALF:
-        return (tile,)
-    else:
-        return tile.slice(0, HALF, dim=1), tile.slice(HALF, DEPTH - HALF, dim=1)
-
-
-@gluon.constexpr_function
-def depth_of(slices):
-    return sum(part.shape[1] for part in slices)
-
-
-@gluon.jit
-def in_registers(slices, COLUMNS: gl.constexpr):
-    """As the left operand of a product with so many columns."""
-    held = ()
-    for number in gl.static_range(len(slices)):
-        held += (slices[number].load(left_layout(COLUMNS)),)
-    return held
-
-
-@gluon.jit
-def start_product(slices, tile):
-    """`slices`, from `used_columns`, times `tile` transposed."""
-    right = used_columns(tile, depth_of(slices))
-    product = new_accumulator(tile.shape[0])
-    for number in gl.static_range(len(slices)):
-        product = warpgroup_mma(
-            slices[number], right[number].permute((1, 0)), product, use_acc=number > 0, is_async=True
-        )
-    return product
 
 
 @gluon.jit

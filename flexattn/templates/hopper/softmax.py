@@ -9,7 +9,11 @@ from flexattn.templates.common.scores import (
     raise_maximum,
     running_weights,
 )
-from flexattn.templates.hopper.ring import GROUP_ROWS, accumulator_layout, left_layout
+from flexattn.templates.hopper.products import (
+    accumulator_layout,
+    left_layout,
+)
+from flexattn.templates.hopper.ring import GROUP_ROWS
 from flexattn.triton_private import gl, gluon
 
 #: A loop that is never entered, since no step is -1
@@ -27,6 +31,14 @@ def by_thread(tile):
 @gluon.jit
 def scale_rows(tile, factor):
     return tile * gl.convert_layout(factor, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def scale_result(result, factor):
+    slices = ()
+    for number in gl.static_range(len(result)):
+        slices += (scale_rows(result[number], factor),)
+    return slices
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from flexattn.compiler.codegen import Kernel
 from flexattn.compiler.ir import BOTH, ancestors
-from flexattn.compiler.simplify import BY_PAIR, GENERAL, Simplified
+from flexattn.compiler.simplify import BY_KEY_GROUP, BY_PAIR, GENERAL, Simplified
 from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates.hopper.descriptors import tile_width
@@ -79,7 +79,8 @@ def for_forward(problem: Problem, mods: Simplified) -> Tiles:
 def for_backward(problem: Problem, mods: Simplified) -> Tiles:
     """Of the pass for dk and dv. With wide tiles of keys it also sums dq."""
     width = _head_width(problem)
-    if problem.repeatable or width > 128 or ("BLOCK_N1" not in problem.tuning and _is_bound_by_memory(problem)):
+    needs_dq_pass = problem.repeatable or width > 128 or mods.has_gradient(BY_KEY_GROUP)
+    if needs_dq_pass or ("BLOCK_N1" not in problem.tuning and _is_bound_by_memory(problem)):
         return Tiles(NARROW, NARROW, True, width)
     tile_q, tile_kv = _widest(problem, "BLOCK_M1", "BLOCK_N1")
     # Narrow heads leave registers for twice the queries, unless the score_mod or dropout needs them.
@@ -111,7 +112,7 @@ def _is_light(mods: Simplified) -> bool:
     """Whether the score_mod only adds a bias that takes half a tile of registers, as a table of diagonals does."""
     steps = [node for node in ancestors([mods.score], lambda node: node.op == "table") if node.axes == BOTH]
     simple = all(node.op in ("parameter", "table", "add", "mul") for node in steps)
-    learns_little = len(mods.gradients) <= 1 and all(g.kind not in (BY_PAIR, GENERAL) for g in mods.gradients)
+    learns_little = len(mods.gradients) <= 1 and not mods.has_gradient(BY_PAIR, GENERAL)
     return simple and len(steps) <= 5 and mods.score_gradient is None and learns_little
 
 
@@ -123,6 +124,8 @@ def _widest(problem: Problem, *options: str) -> list[int]:
     """Of queries and of keys, which the two `options` name. A wide tile would compute a smaller block's neighbours."""
     offsets, is_chosen = problem.offsets, any(name in problem.tuning for name in options)
     if offsets is not None and not is_chosen and problem.key.shape[2] <= _SHORT_SEQUENCE * offsets.sequences:
+        return [NARROW, NARROW]
+    if not is_chosen and smaller(problem.query.shape[2], problem.key.shape[2]) <= NARROW:
         return [NARROW, NARROW]
     sizes = zip(problem.block_size or (WIDE, WIDE), options, strict=True)
     return [NARROW if size % WIDE or problem.tuning.get(name, WIDE) < WIDE else WIDE for size, name in sizes]

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from flexattn.compiler import codegen
+from flexattn.compiler import codegen, simplify
 from flexattn.compiler.binding import CallMods
 from flexattn.compiler.ir import BOTH, COMPUTED
 from flexattn.runtime.launcher import Template
+from flexattn.runtime.symbols import compares_freely
 from flexattn.templates import fixed_point, read_checks, row_passes, scheduling, tabulation
 from flexattn.templates.problem import Gradients, Problem, Results
 from flexattn.templates.row_passes import padded_width, strided
@@ -15,13 +16,18 @@ from flexattn.templates.scheduling import Work
 from flexattn.templates.triton import tiles
 from flexattn.templates.triton.backward import attention_backward_dkdv, attention_backward_dq
 from flexattn.templates.triton.forward import attention_forward
+from flexattn.templates.triton.over_batch import attention_backward_over_batch
 
 _TENSORS = ("query", "key", "value", "out", "grad_out", "row_terms", "dq", "dk", "dv")
 _TEMPLATES = {
     tiles.FORWARD: Template(attention_forward, _TENSORS),
     tiles.DQ: Template(attention_backward_dq, _TENSORS),
     tiles.DKDV: Template(attention_backward_dkdv, _TENSORS),
+    tiles.OVER_BATCH: Template(attention_backward_over_batch, _TENSORS),
 }
+
+#: Of a head whose three parts the registers can hold
+_WIDEST_SPLIT = 128
 
 
 def forward(problem: Problem, results: Results) -> None:
@@ -35,19 +41,34 @@ def forward(problem: Problem, results: Results) -> None:
 
 def backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
-    tiling, work = _tiled_work(tiles.DQ, problem, mods, gradients.grad_out)
-    given = {"grad_out": gradients.grad_out, **row_passes.prepare(problem, gradients, mods, work.placement)}
-    _launch(tiles.DQ, problem, tiling, work, dq=gradients.dq, **given)
-    row_passes.clear_padding(problem.steps, work.placement, [gradients.dq])
+    of_rows = find_dq(problem, mods, gradients)
     fixed_point.choose_units(problem.steps, mods, gradients.log_sums.numel())
     tiling, work = _tiled_work(tiles.DKDV, problem, mods, gradients.grad_out)
-    _launch(tiles.DKDV, problem, tiling, work, dk=gradients.dk, dv=gradients.dv, **given)
+    _launch(tiles.DKDV, problem, tiling, work, dk=gradients.dk, dv=gradients.dv, grad_out=gradients.grad_out, **of_rows)
+    sum_over_batch(problem, mods, gradients, of_rows)
     tabulation.finish(problem.steps, mods, gradients.captures)
     row_passes.clear_padding(problem.steps, work.placement, [gradients.dk, gradients.dv], keys=True)
 
 
+def find_dq(
+    problem: Problem, mods: CallMods, gradients: Gradients, of_rows: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Returns what `row_passes.prepare` does, which it runs unless that is given."""
+    tiling, work = _tiled_work(tiles.DQ, problem, mods, gradients.grad_out)
+    of_rows = of_rows or row_passes.prepare(problem, gradients, mods, work.placement)
+    _launch(tiles.DQ, problem, tiling, work, dq=gradients.dq, grad_out=gradients.grad_out, **of_rows)
+    row_passes.clear_padding(problem.steps, work.placement, [gradients.dq])
+    return of_rows
+
+
+def sum_over_batch(problem: Problem, mods: CallMods, gradients: Gradients, of_rows: dict[str, Any]) -> None:
+    if mods.simplified.has_gradient(simplify.OVER_BATCH):
+        tiling, work = _tiled_work(tiles.OVER_BATCH, problem, mods, gradients.grad_out)
+        _launch(tiles.OVER_BATCH, problem, tiling, work, grad_out=gradients.grad_out, **of_rows)
+
+
 def _tiled_work(kernel: str, problem: Problem, mods: CallMods, *others: torch.Tensor) -> tuple[tiles.Tiling, Work]:
-    role = codegen.Kernel(key_rows=kernel == tiles.DKDV)
+    role = codegen.Kernel(key_rows=kernel == tiles.DKDV, over_batch=kernel == tiles.OVER_BATCH)
     tiling = tiles.choose(kernel, problem.target, demand_of(problem, mods, role, *others), problem.tuning)
     return tiling, scheduling.schedule(problem, mods, tiling.q, tiling.kv, role)
 
@@ -55,6 +76,7 @@ def _tiled_work(kernel: str, problem: Problem, mods: CallMods, *others: torch.Te
 def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel, *others: torch.Tensor) -> tiles.Demand:
     """The `others` are the kernel's inputs besides query, key and value."""
     loads, inputs = codegen.loads_in_loop(mods.simplified, role), (problem.query, problem.key, problem.value, *others)
+    length = (problem.key if role.key_rows else problem.query).shape[2]
     return tiles.Demand(
         itemsize=max(tensor.element_size() for tensor in inputs),
         key_width=padded_width(problem.key),
@@ -63,6 +85,9 @@ def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel, *others: t
         reads_by_score=any(load.inputs & COMPUTED for load in loads),
         block_size=problem.block_size,
         may_transpose=any(tensor.stride(3) != 1 or tensor.stride(2) == 1 for tensor in inputs),
+        is_short=compares_freely(length) and bool(length <= tiles.SHORT),
+        splits=precision_of(problem) == "split",
+        groups=max((x.groups for x in mods.simplified.gradients if x.kind in role.gradient_kinds), default=1),
     )
 
 
@@ -86,4 +111,8 @@ def _launch(kernel: str, problem: Problem, tiling: tiles.Tiling, work: Work, **g
 
 
 def precision_of(problem: Problem) -> str:
-    return "tf32" if problem.tf32 and problem.target.nvidia else "ieee"
+    """As `common.products` takes it. Split products are measured on Hopper alone. On many cards they would lose."""
+    if problem.tf32 and problem.target.nvidia:
+        return "tf32"
+    fits = max(padded_width(problem.key), padded_width(problem.value)) <= _WIDEST_SPLIT
+    return "split" if problem.query.dtype == torch.float32 and problem.target.hopper and fits else "ieee"

@@ -5,7 +5,9 @@ import triton.language as tl
 
 from flexattn.templates.common.context import SCALE
 from flexattn.templates.common.dropout import kept_pairs, less_delta, only_kept, with_gain
-from flexattn.templates.common.rows import PADDED_DIM, load_rows, store_rows
+from flexattn.templates.common.products import add_product, pair_products, parts_of
+from flexattn.templates.common.reductions import add_columns, add_diagonals, add_few, sum_groups
+from flexattn.templates.common.rows import PADDED_DIM, POINTER, load_rows, store_rows
 from flexattn.templates.common.schedule import (
     Items,
     Schedule,
@@ -57,18 +59,9 @@ def load_row_term(term, first, q_len, ROWS: tl.constexpr):
 
 
 @triton.jit
-def add_diagonals(origin, values, place):
-    """Each row is turned by its number, which makes a column of the diagonals that are a whole width apart."""
-    ROWS: tl.constexpr = values.shape[0]
-    COLUMNS: tl.constexpr = values.shape[1]
-    columns = tl.arange(0, COLUMNS)
-    sources = tl.arange(0, ROWS)[:, None] + columns[None, :]
-    turned = tl.gather(values, sources % COLUMNS, 1)
-    corner = origin + (tl.min(tl.min(place.q, 1), 0) - tl.min(tl.min(place.kv, 1), 0))
-    for turns in tl.static_range((ROWS + COLUMNS - 2) // COLUMNS + 1):
-        total = tl.sum(tl.where(sources // COLUMNS == turns, turned, 0.0), 0)
-        total = total.to(origin.dtype.element_ty)
-        tl.atomic_add(corner + (columns - turns * COLUMNS), total, mask=total != 0, sem="relaxed")
+def rounded_for(tensor, tile, PRECISION: tl.constexpr):
+    """As the operand of a product with that tensor's rows."""
+    return parts_of(tile.to(tensor[POINTER].dtype.element_ty), PRECISION)
 
 
 @triton.jit
@@ -87,8 +80,8 @@ def attention_backward_dq(
     q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes.group)
     q = down(row_tile * TILE_Q, tl.arange(0, TILE_Q))
     terms = steady_terms(q, site, context, MODS, False)
-    queries = load_rows(query, q_rows, row_tile * TILE_Q, TILE_Q, True)
-    grads = load_rows(grad_out, q_rows, row_tile * TILE_Q, TILE_Q, True)
+    queries = parts_of(load_rows(query, q_rows, row_tile * TILE_Q, TILE_Q, True), PRECISION)
+    grads = parts_of(load_rows(grad_out, q_rows, row_tile * TILE_Q, TILE_Q, True), PRECISION)
     start = first_row_term(sizes, item, b, h)
     lse = load_row_term(row_terms.bases + start, row_tile * TILE_Q, site.q_len, TILE_Q)
     delta = load_row_term(row_terms.deltas + start, row_tile * TILE_Q, site.q_len, TILE_Q)
@@ -103,9 +96,9 @@ def attention_backward_dq(
             first = (entry >> 1) * TILE_KV
             tile = Tile(terms, place_of(q, across(first, tl.arange(0, TILE_KV)), site, False), q.whole)
             rows, tile_site = real_rows(kv_rows, first, context), real_site(site, first, context)
-            keys = load_rows(key, rows, first, TILE_KV, not plain)
-            values = load_rows(value, rows, first, TILE_KV, not plain)
-            product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
+            keys = parts_of(load_rows(key, rows, first, TILE_KV, not plain), PRECISION)
+            values = parts_of(load_rows(value, rows, first, TILE_KV, not plain), PRECISION)
+            product = pair_products(queries, keys, PRECISION, False)
             scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, False)
             if not plain:
                 if extreme:
@@ -113,16 +106,18 @@ def attention_backward_dq(
                     scores = less_maximum(scores, maxima[:, None], tile)
             weights = exponential(scores, lse[:, None], tile, MODS)
             factor = gradient_factor(product, weights, tile, context, MODS, not plain)
-            d_weights = tl.dot(grads, tl.trans(values), input_precision=PRECISION)
+            d_weights = pair_products(grads, values, PRECISION, False)
             if not plain:
                 if extreme:
                     d_weights = unless_saturated(d_weights, lse[:, None])
             dp_less_delta = less_delta(d_weights, delta[:, None], kept_pairs(tile.place, site, context), context)
-            sums = add_capture_gradients(sums, weights, dp_less_delta, product, tile, context, MODS, not plain, None)
+            sums = add_capture_gradients(
+                sums, weights, dp_less_delta, product, tile, context, MODS, not plain, (None, None, None, sum_groups)
+            )
             d_product = product_gradient(factor, dp_less_delta, product, tile, context, MODS, not plain)
-            result = tl.dot(d_product.to(keys.dtype), keys, result, input_precision=PRECISION)
+            result = add_product(result, rounded_for(key, d_product, PRECISION), keys, PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
-    add_carried(sums, q, site, context, MODS)
+    add_carried(sums, place_of(q, q, site, True), context, MODS, None)
     empty = lse[:, None] == float("inf")  # such a row has visited a tile, and its output gradient may be NaN
     store_rows(dq, tl.where(empty, 0.0, result * context[SCALE]), q_rows, row_tile * TILE_Q)
 
@@ -138,8 +133,8 @@ def attention_backward_dkdv(
     item = locate(schedule, sizes, tl.program_id(0), True)
     kv_rows, first_key = key_rows(sizes, item, item.h), item.row_tile * TILE_KV
     kv = down(first_key, tl.arange(0, TILE_KV))
-    keys = load_rows(key, real_rows(kv_rows, first_key, context), first_key, TILE_KV, True)
-    values = load_rows(value, real_rows(kv_rows, first_key, context), first_key, TILE_KV, True)
+    keys = parts_of(load_rows(key, real_rows(kv_rows, first_key, context), first_key, TILE_KV, True), PRECISION)
+    values = parts_of(load_rows(value, real_rows(kv_rows, first_key, context), first_key, TILE_KV, True), PRECISION)
 
     d_keys = tl.zeros([TILE_KV, key[PADDED_DIM]], tl.float32)
     d_values = tl.zeros([TILE_KV, value[PADDED_DIM]], tl.float32)
@@ -160,8 +155,8 @@ def attention_backward_dkdv(
                 first = (entry >> 1) * TILE_Q
                 q = across(first, tl.arange(0, TILE_Q))
                 tile = Tile(terms, place_of(q, kv, site, True), q.whole)
-                queries = load_rows(query, q_rows, first, TILE_Q, not plain)
-                product = tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
+                queries = parts_of(load_rows(query, q_rows, first, TILE_Q, not plain), PRECISION)
+                product = pair_products(keys, queries, PRECISION, True)
                 scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, True)
                 if not plain:
                     if extreme:
@@ -170,23 +165,24 @@ def attention_backward_dkdv(
                 lse = load_row_term(row_terms.bases + start, first, site.q_len, TILE_Q)
                 weights = exponential(scores, lse[None, :], tile, MODS)
                 factor = gradient_factor(product, weights, tile, context, MODS, not plain)
-                grads = load_rows(grad_out, q_rows, first, TILE_Q, not plain)
+                grads = parts_of(load_rows(grad_out, q_rows, first, TILE_Q, not plain), PRECISION)
                 kept = kept_pairs(tile.place, site, context)
-                rounded_weights = only_kept(weights, kept, context).to(grads.dtype)
-                d_weights = tl.dot(values, tl.trans(grads), input_precision=PRECISION)
+                rounded_weights = rounded_for(grad_out, only_kept(weights, kept, context), PRECISION)
+                d_weights = pair_products(values, grads, PRECISION, True)
                 if not plain:
                     if extreme:
                         d_weights = unless_saturated(d_weights, lse[None, :])
                 delta = load_row_term(row_terms.deltas + start, first, site.q_len, TILE_Q)
                 dp_less_delta = less_delta(d_weights, delta[None, :], kept, context)
                 sums = add_capture_gradients(
-                    sums, weights, dp_less_delta, product, tile, context, MODS, not plain, add_diagonals
-                )
+                    sums, weights, dp_less_delta, product, tile, context, MODS, not plain,
+                    (add_few, add_diagonals, add_columns),
+                )  # fmt: skip
                 d_product = product_gradient(factor, dp_less_delta, product, tile, context, MODS, not plain)
                 # Any earlier, this product would hold the weights' registers through the next one, and spill.
-                d_values = tl.dot(rounded_weights, grads, d_values, input_precision=PRECISION)
-                d_keys = tl.dot(d_product.to(queries.dtype), queries, d_keys, input_precision=PRECISION)
+                d_values = add_product(d_values, rounded_weights, grads, PRECISION)
+                d_keys = add_product(d_keys, rounded_for(query, d_product, PRECISION), queries, PRECISION)
                 entry = entry_after(visits, position, entry, adjacent, plain == 1)
-        add_carried(sums, kv, site, context, MODS)
+        add_carried(sums, place_of(kv, kv, site, True), context, MODS, None)
     store_rows(dk, d_keys * context[SCALE], kv_rows, first_key)
     store_rows(dv, with_gain(d_values, context), kv_rows, first_key)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from flexattn.templates.common.dropout import drop_out, with_gain
+from flexattn.templates.common.products import add_product, pair_products, parts_of
 from flexattn.templates.common.records import is_given
 from flexattn.templates.common.rows import PADDED_DIM, load_rows, store_rows
 from flexattn.templates.common.schedule import (
@@ -55,7 +56,7 @@ def attention_forward(
     q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes.group)
     q = down(row_tile * TILE_Q, tl.arange(0, TILE_Q))
     terms = steady_terms(q, site, context, MODS, False)
-    queries = load_rows(query, q_rows, row_tile * TILE_Q, TILE_Q, True)
+    queries = parts_of(load_rows(query, q_rows, row_tile * TILE_Q, TILE_Q, True), PRECISION)
 
     # In a matrix instruction's layout, columns that are 8 apart are one thread's. So the loop sums without shuffles.
     sums = tl.zeros([TILE_Q, 8], tl.float32)
@@ -70,14 +71,14 @@ def attention_forward(
             rows, tile_site = real_rows(kv_rows, first, context), real_site(site, first, context)
             keys = load_rows(key, rows, first, TILE_KV, not plain)
             values = load_rows(value, rows, first, TILE_KV, not plain)
-            product = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
+            product = pair_products(queries, parts_of(keys, PRECISION), PRECISION, False)
             tile = Tile(terms, place_of(q, across(first, tl.arange(0, TILE_KV)), site, False), q.whole)
             scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, False)
             running, rescale = raise_maximum(tl.max(scores, 1), running, terms[GAIN], MODS)
             weights = running_weights(scores, running, terms[GAIN], MODS)
             sums = add_weights(sums, weights, rescale)
-            weights = drop_out(weights, tile.place, site, context, MODS)
-            result = tl.dot(weights.to(values.dtype), values, result * rescale[:, None], input_precision=PRECISION)
+            rounded = parts_of(drop_out(weights, tile.place, site, context, MODS).to(values.dtype), PRECISION)
+            result = add_product(result * rescale[:, None], rounded, parts_of(values, PRECISION), PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
 
     row_sum = tl.sum(sums, 1)

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 from flexattn.compiler.target import Target
 from flexattn.runtime.symbols import larger, smaller
 
-FORWARD, DQ, DKDV = "forward", "dq", "dkdv"
+FORWARD, DQ, DKDV, OVER_BATCH = "forward", "dq", "dkdv", "over batch"
 
 #: The shortest inner dimension of a matrix product.
 _SMALLEST = 16
 
 #: A wgmma instruction takes twice as many rows, so Triton takes the older matrix instructions for these.
 _WITHOUT_WGMMA = 32
+
+SHORT = 64
 
 #: PyTorch's names for each kernel's query tile and key tile.
 _OPTION_NAMES = {FORWARD: ("BLOCK_M", "BLOCK_N"), DKDV: ("BLOCK_M1", "BLOCK_N1"), DQ: ("BLOCK_M2", "BLOCK_N2")}
@@ -34,6 +36,16 @@ _MEASURED_ON_HOPPER = {
 #: The same for heads of 128, where a mask's blocks allow only 64 rows. A processor holds two such programs.
 _MEASURED_FOR_64_ROWS = {DQ: (64, 64, 4, 2), DKDV: (64, 32, 4, 4)}
 
+#: The same for float32 in three parts
+_MEASURED_FOR_SPLITS = {
+    (FORWARD, 64): (128, 32, 8, 2),
+    (FORWARD, 128): (64, 16, 4, 2),
+    (DQ, 64): (64, 32, 4, 2),
+    (DQ, 128): (64, 16, 4, 2),
+    (DKDV, 64): (64, 32, 4, 2),
+    (DKDV, 128): (64, 16, 4, 2),
+}
+
 #: Columns and stages of the decoding kernel, for half precision and heads up to 128 wide. A step over a paged cache
 #: takes wider tiles, which share out the wait for each tile's page numbers.
 _DECODING, _PAGED_STEP = (64, 3), (128, 2)
@@ -47,6 +59,9 @@ class Demand(NamedTuple):
     reads_by_score: bool
     block_size: tuple[int, int] | None
     may_transpose: bool  # an input's head dimension is not its innermost, or not its only innermost
+    is_short: bool  # the rows' side is known to have at most `SHORT` positions
+    splits: bool  # the products take float32 in three parts
+    groups: int  # the keys are summed in so many groups, by a further product; 1 if they are not
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,13 +85,16 @@ class Tiling:
 
 def choose(kernel: str, target: Target, demand: Demand, tuning: Mapping[str, Any]) -> Tiling:
     """The user's settings replace the preferred ones, and shrink as those do."""
-    key_rows = kernel == DKDV
+    key_rows, tuning = kernel == DKDV, {} if kernel == OVER_BATCH else tuning
     rows, columns, warps, stages = _preferred(kernel, target, demand)
+    rows = min(rows, SHORT) if demand.is_short else rows
     sizes = [columns, rows] if key_rows else [rows, columns]
     for axis, block in enumerate(demand.block_size or ()):
         if block % 32 == 0:  # a tile inside one block needs no look-up for each pair
             sizes[axis] = min(sizes[axis], block & -block)
-    sizes = [tuning.get(name, size) for name, size in zip(_OPTION_NAMES[kernel], sizes, strict=True)]
+    sizes = [
+        tuning.get(name, size) for name, size in zip(_OPTION_NAMES.get(kernel, _OPTION_NAMES[DQ]), sizes, strict=True)
+    ]
     rows, columns = reversed(sizes) if key_rows else sizes
     # To prefetch a read whose index needs the score, Triton would move the product ahead too, and it crashes trying.
     stages = 1 if demand.reads_by_score else tuning.get("num_stages", stages)
@@ -95,12 +113,14 @@ def _may_mix_swizzles(tiling: Tiling, demand: Demand) -> bool:
 
     Triton may then give two of them one address in turn, and ptxas 12.8 builds wrong wgmma descriptors from it.
     """
-    widths = {demand.key_width, demand.value_width}
-    if demand.may_transpose or demand.itemsize == 4:  # a product in TF32 needs its operands turned
+    widths, itemsize = {demand.key_width, demand.value_width}, 2 if demand.splits else demand.itemsize
+    if demand.may_transpose or itemsize == 4:  # a product in TF32 needs its operands turned
         widths |= {tiling.rows, tiling.columns}
     if tiling.rows < 16 * tiling.warps:  # the warps then pass the weights to each other
         widths.add(tiling.columns)
-    return len({min(128, width * demand.itemsize) for width in widths}) > 1
+    if demand.groups > 1:
+        widths |= {tiling.columns, demand.groups}
+    return len({min(128, width * itemsize) for width in widths}) > 1
 
 
 def choose_for_decoding(
@@ -126,6 +146,10 @@ def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, i
     width = max(demand.key_width, demand.value_width)
     if target.kind == "interpreter":
         return 128, 128, 4, 1
+    if kernel == OVER_BATCH:
+        return (64, 64, 4, 3) if demand.itemsize == 2 else (32, 32, 4, 2)
+    if demand.splits:
+        return _MEASURED_FOR_SPLITS[kernel, max(width, 64)]
     if demand.itemsize == 4:
         return (64, 32, 4, 2) if width <= 64 else (32, 32, 4, 2) if width == 128 else (16, 16, 8, 1)
     if width > (256 if target.hopper else 128):
@@ -134,6 +158,8 @@ def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, i
         return (128, 64, 4, 1) if kernel == FORWARD else (64, 64, 4, 1)
     if target.capability[0] < 9:
         return (128, 64, 4 if width <= 64 else 8, 3) if kernel == FORWARD else (64, 64, 4, 2)
+    if demand.groups > 1:
+        return 64, 64, 4, 3
     if width == 128 and kernel != FORWARD and demand.block_size and demand.block_size[kernel == DKDV] % 128 == 64:
         return _MEASURED_FOR_64_ROWS[kernel]
     return _MEASURED_ON_HOPPER[kernel, max(width, 64)]
@@ -144,6 +170,12 @@ def shared_memory(kernel: str, tiling: Tiling, demand: Demand) -> int:
     both = demand.key_width + demand.value_width
     kept = tiling.rows * (demand.key_width if kernel == FORWARD else both) * demand.itemsize
     streamed = tiling.stages * tiling.columns * (both * demand.itemsize + 8)
+    if demand.splits:  # three parts take half as much again, beside what is on its way
+        kept, streamed = kept * 3 // 2, streamed + tiling.columns * both * (2 if tiling.stages > 1 else 6)
+    if kernel == OVER_BATCH:  # it streams through both sides
+        kept *= tiling.stages
+    if demand.groups > 1:
+        streamed += 2 * (tiling.rows + tiling.columns) * demand.groups * 4
     if kernel == DKDV and tiling.stages == 1 and demand.itemsize == 2:  # the queries are then held in two layouts
         streamed += tiling.columns * max(demand.key_width, demand.value_width) * demand.itemsize
     straddles = demand.block_size is not None and (demand.block_size[0] % tiling.q or demand.block_size[1] % tiling.kv)

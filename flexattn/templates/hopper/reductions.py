@@ -1,4 +1,4 @@
-"""Sums a tile along its diagonals, within each warp's registers.
+"""Sums a tile along its diagonals or its columns, within each warp's registers. See `common.reductions`.
 
 A warp has 16 rows of a wgmma result. Lane 4g + t holds rows g and g + 8, and columns 2t and 2t + 1 of every eight.
 """
@@ -54,9 +54,8 @@ def by_eights(registers, below, E: gl.constexpr):
 
 
 @gluon.jit
-def halved(entries, g, residue, BIT: gl.constexpr):
-    """Two lanes that are on the same diagonals add up: one takes the even entries of both, and the other the odd."""
-    partner, takes_odd = 4 * (g ^ BIT) + (((residue + (g ^ BIT)) & 7) >> 1), (g & BIT) != 0
+def halved(entries, partner, takes_odd):
+    """Two lanes that hold parts of the same sums add up: one takes the even entries of both, and the other the odd."""
     entries += (gl.zeros_like(entries[0]),)
     result = ()
     for m in gl.static_range(0, len(entries) - 1, 2):
@@ -76,8 +75,24 @@ def add_diagonals(origin, values, place):
     entries = ()
     for m in gl.static_range(len(even)):  # the next row's odd columns are on this row's even diagonals
         entries += (even[m] + from_lane(odd[m], (lane + 4) & 31),)
-    entries = halved(halved(entries, g, slant & 7, 2), g, slant & 7, 4)
+    for BIT in gl.static_range(2, 6, 2):  # with the lane of that other row which is on the same diagonals
+        entries = halved(entries, 4 * (g ^ BIT) + ((((slant & 7) + (g ^ BIT)) & 7) >> 1), (g & BIT) != 0)
     corner = registers_of(place.q_base - place.kv_base)[0] - slant
     pointers = origin + (corner + 8 * (g >> 1) + (slant & 7) - 16)
+    for m in gl.static_range(len(entries)):
+        gl.atomic_add(pointers + 32 * m, entries[m].to(origin.dtype.element_ty), sem="relaxed")
+
+
+@gluon.jit
+def add_columns(origin, values, place):
+    """Leaves each lane a warp's sum for one of every 32 columns."""
+    registers = registers_of(values)
+    lane = gl.arange(0, 128, registers[0].type.layout) & 31
+    entries = ()
+    for m in gl.static_range(len(registers) // 2):
+        entries += (registers[2 * m - m % 2] + registers[2 * m - m % 2 + 2],)
+    for bit in gl.static_range(3):
+        entries = halved(entries, lane ^ (4 << bit), (lane & (4 << bit)) != 0)
+    pointers = origin + (registers_of(place.q_base + 0 * place.kv_base)[0] + (lane & 24) + (lane >> 2 & 1))
     for m in gl.static_range(len(entries)):
         gl.atomic_add(pointers + 32 * m, entries[m].to(origin.dtype.element_ty), sem="relaxed")
