@@ -65,10 +65,12 @@ def regularised(q, k, v):
     return flex_attention(q, k, v, score_mod, enable_gqa=True, sink=sink, dropout_p=0.1, deterministic=True)
 
 
+REROUTED = [torch.zeros(shape, requires_grad=True) for shape in test_captured_gradients.TABLES]
+
+
 def rerouted(q, k, v):
     """Gradients that are summed over the batch, by groups of keys, and for few elements."""
-    tables = [torch.zeros(shape, requires_grad=True) for shape in test_captured_gradients.TABLES]
-    score_mod = test_captured_gradients.of_every_route(tables, "cpu")
+    score_mod = test_captured_gradients.of_every_route(REROUTED, "cpu")
     q, k, v = (tensor[:, :2, :160].repeat(2, 1, 1, 1) for tensor in (q, k, v))
     return flex_attention(q, k, v, score_mod)
 
@@ -252,7 +254,7 @@ def test_every_operation_compiles(card):
             operands = test_operators.operands(kind, len(table), "cpu")
             mod = test_operators.one_for_each_head(list(table.values()), operands)
             create_block_mask(lambda b, h, q, kv, mod=mod: mod(kv.float(), b, h, q, kv) > 0, 1, 2, 64, 64, "cpu", 8)
-    assert len(kernels) == len(tables)
+    assert [kernel.name for kernel in kernels].count("flexattn_classify_small_blocks") == len(tables)
 
 
 @pytest.mark.parametrize("card", ["sm80", "gfx942"])
@@ -461,3 +463,15 @@ def test_inductor_is_given_the_portable_templates():
         assert not any(name.startswith(("query", "key", "value")) for name in node.kwargs["tensors_to_clone"])
     for name in PORTABLE:
         assert all(f"def {part}(" in launches[f"flexattn_{name}"] for part in (name, "tile_scores", "score_mod"))
+
+
+def test_inductor_is_given_the_other_sums_of_captured_gradients():
+    nodes = [node for node in nodes_for_inductor(rerouted) if "kernel_idx" in node.kwargs]
+    kernels = [kernel_side_table.get_kernel(node.kwargs["kernel_idx"]) for node in nodes]
+    kernels = [kernel.fn if isinstance(kernel, Autotuner) else kernel for kernel in kernels]
+    for kernel in kernels:
+        assert_one_meaning_for_each_name(kernel, {})
+    source = "".join(map(user_defined_triton_kernel_transitive_closure_source_code, kernels))
+    assert all(f"def {name}(" in source for name in ("attention_backward_over_batch", "add_few", "sum_groups"))
+    written = [node.kwargs["kwargs"][name] for node in nodes for name in node.kwargs["tensors_to_clone"]]
+    assert not [node for node in written if node.op == "placeholder"]
