@@ -122,7 +122,7 @@ def _add_tile(writer: Writer, gradient: Gradient, value: str, owned: bool = Fals
     has_position = any(gradient.indices[dimension].op == "parameter" for dimension in varying)
     if gradient.kind in (simplify.GENERAL, simplify.OVER_BATCH) and not has_position:
         offset, strides, check, _ = _locate(writer, gradient)
-        offset = f"tl.where({check + ' & ' if check else ''}({value} != 0.0), {offset}, -1)"
+        offset = f"tl.where({check}, {offset}, -1)" if check else offset
         pointer = writer.operand("gradient", gradient.slot)
         writer.lines.append(f"{_ADD_FEW}({pointer}, {offset}, {strides[varying[-1]]}, {value})")
         return

@@ -13,7 +13,10 @@ MOST_FEW = tl.constexpr(256)
 
 @triton.jit
 def add_few(pointer, offsets, stride, values):
-    """The offsets are a multiple of `stride` apart, or are -1 for none."""
+    """The offsets are a multiple of `stride` apart, or are -1 for none.
+
+    No address may depend on `values`, or Inductor would take all that those come from to be written.
+    """
     highest = tl.max(tl.max(offsets, 1), 0)
     lowest = tl.min(tl.min(tl.where(offsets < 0, highest, offsets), 1), 0)
     count = tl.where(highest < 0, 0, (highest - lowest) // tl.maximum(stride, 1) + 1)
@@ -23,7 +26,8 @@ def add_few(pointer, offsets, stride, values):
             total = tl.sum(tl.sum(tl.where(offsets == offset, values, 0.0), 1), 0)
             tl.atomic_add(pointer + offset, total.to(pointer.dtype.element_ty), mask=total != 0.0, sem="relaxed")
     else:
-        tl.atomic_add(pointer + offsets, values.to(pointer.dtype.element_ty), mask=offsets >= 0, sem="relaxed")
+        counts = (offsets >= 0) & (values != 0.0)
+        tl.atomic_add(pointer + offsets, values.to(pointer.dtype.element_ty), mask=counts, sem="relaxed")
 
 
 @triton.jit
