@@ -112,7 +112,7 @@ def for_call(
     positive = tuple(map(folding.is_ordinary_and_positive, mods.floats))
     premises = simplify.Premises(dtype.itemsize == 2, extent.bottom_right, extent.packed, short, positive, extent.paged)
     simplified = simplify.simplify(lowered, premises)
-    dialect = _dialect(mods, (lowered.score, lowered.mask), target, premises.fast_math)
+    dialect = _dialect(mods, (lowered.score, lowered.mask), target, premises.fast_math, lowered.score)
     fixed_point = any(buffer.dtype == torch.int64 for buffer in (gradients or {}).values())
     dialect = dataclasses.replace(dialect, fixed_point=fixed_point, bounded=_is_bounded(simplified, mods.floats))
     simplified = summing.rerouted(simplified, [x.shape for x in mods.captures], may_walk_batch, not fixed_point)
@@ -126,8 +126,12 @@ def _is_bounded(mods: Simplified, floats: Sequence[float]) -> bool:
     return bool((floats[gain.detail] if gain.op == "float" else gain.detail) <= _LARGEST_CAP)
 
 
-def _dialect(mods: Mods, roots: tuple[Node | None, ...], target: Target, fast_math: bool) -> Dialect:
+def _dialect(
+    mods: Mods, roots: tuple[Node | None, ...], target: Target, fast_math: bool, score: Node | None = None
+) -> Dialect:
     tiled = _read_in_tiles(roots)
+    # Plain Triton copies a bias for each key in as many pieces as it must. That is not worth a guard.
+    tiled = tiled | {slot for slot in _read_by_key(score) if compares_freely(*mods.captures[slot].shape)}
     units = tuple(_row_unit(capture) if slot in tiled else 1 for slot, capture in enumerate(mods.captures))
     return Dialect(fast_math, target.kind, tuple(map(_needs_64_bits, mods.captures)), units)
 
@@ -135,6 +139,12 @@ def _dialect(mods: Mods, roots: tuple[Node | None, ...], target: Target, fast_ma
 @functools.lru_cache(maxsize=256)
 def _read_in_tiles(roots: tuple[Node | None, ...]) -> set[int]:
     return {node.detail for node in ancestors(roots) if writer.reads_a_tile(node)}
+
+
+@functools.lru_cache(maxsize=256)
+def _read_by_key(score: Node | None) -> set[int]:
+    reads = (node for node in ancestors([score]) if node.op == "read" and node.args and node.dtype.is_floating_point)
+    return {node.detail for node in reads if node.args[-1].op == "parameter" and node.args[-1].detail == "kv"}
 
 
 def _row_unit(capture: torch.Tensor) -> int:

@@ -123,8 +123,8 @@ def _add_tile(writer: Writer, gradient: Gradient, value: str, owned: bool = Fals
     if gradient.kind in (simplify.GENERAL, simplify.OVER_BATCH) and not has_position:
         offset, strides, check, _ = _locate(writer, gradient)
         offset = f"tl.where({check}, {offset}, -1)" if check else offset
-        pointer = writer.operand("gradient", gradient.slot)
-        writer.lines.append(f"{_ADD_FEW}({pointer}, {offset}, {strides[varying[-1]]}, {value})")
+        pointer, across = writer.operand("gradient", gradient.slot), "q" if gradient.kind == simplify.GENERAL else "kv"
+        writer.lines.append(f"{_ADD_FEW}({pointer}, {offset}, {strides[varying[-1]]}, {value}, {across})")
         return
     if gradient.kind == simplify.CONSTANT:
         value = writer.assign(f"tl.sum(tl.sum({value}, 1), 0)")

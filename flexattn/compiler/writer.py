@@ -248,12 +248,14 @@ class Writer:
         slot, count = node.detail, len(node.args)
         unit = self.dialect.row_units[slot]
         strides = [self.operand("stride", slot, d, 1 if d == count - 1 else unit) for d in range(count)]
-        offsets, *checks = self.locate(slot, node.args, strides, whole=unit > 1 and "q" not in self.scope.stepwise)
+        whole = unit > 1 and "q" not in self.scope.stepwise and node.axes == BOTH
+        offsets, *checks = self.locate(slot, node.args, strides, whole)
         address = " + ".join([self.operand("aligned" if unit > 1 else "data", slot), *offsets])
         zero = "0.0" if node.dtype.is_floating_point else "0"
         guards = (check and f", mask={self.mask(check, address)}, other={zero}" for check in checks)
         anywhere, inside = (f"tl.load({address}{guard})" for guard in guards)
-        return by_tile(anywhere, inside if checks[1] else self._unguarded_load(node, address, not reads_a_tile(node)))
+        is_scattered = node.axes == BOTH and not reads_a_tile(node)
+        return by_tile(anywhere, inside if checks[1] else self._unguarded_load(node, address, is_scattered))
 
 
 def by_tile(anywhere: str, inside: str) -> str:

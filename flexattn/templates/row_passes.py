@@ -21,6 +21,9 @@ _FINISH = Template(rows.finish_dq, aligned=("dq_sum", "dq"))
 _CLEAR = Template(rows.clear_padding, aligned=("tensors",))
 _ROWS = 32
 
+#: Beside a larger maximum, the roundings on the way to a row's base would be most of dv's error.
+_EXTREME_IN_FLOAT32 = 4.0
+
 
 def padded_width(tensor: torch.Tensor) -> int:
     """The head dimension as a tile has it: a power of two, and no less than a matrix instruction takes."""
@@ -34,9 +37,9 @@ def strided(tensor: torch.Tensor, packed: bool = False) -> tuple[Any, ...]:
     return (tensor, *strides, Literal(int(tensor.shape[3])), Literal(padded_width(tensor)), Literal(wide))
 
 
-def _padded_rows(problem: Problem, packed: bool) -> int:
+def _padded_rows(problem: Problem) -> int:
     (batch, heads, q_len, _), tiles = problem.query.shape, count_blocks(problem.query.shape[2], ROW_PADDING.value)
-    if packed and problem.offsets is not None:
+    if problem.offsets is not None:
         tiles = packing.most_tiles(problem.offsets, q_len, ROW_PADDING.value)
     return batch * heads * tiles * ROW_PADDING.value
 
@@ -52,9 +55,9 @@ def prepare(
 ) -> dict[str, Any]:
     """`row_terms`, which are each padded row's base and delta, and `extremes`: see `common.scores`.
 
-    It also zeroes `dq_sum`, which is contiguous.
+    It also zeroes `dq_sum`.
     """
-    count, steps = _padded_rows(problem, problem.is_packed), problem.steps
+    count, steps = _padded_rows(problem), problem.steps
     bases, deltas, maxima = (steps.new((count,), torch.float32) for _ in range(3))
     may_be_extreme = not mods.dialect.bounded or problem.extras.sink is not None
     flags = (steps.new(problem.query.shape[:2], torch.int32),) if may_be_extreme else ()
@@ -69,30 +72,37 @@ def prepare(
         stats=(gradients.maxima, gradients.log_sums, *(() if gradients.grad_lse is None else (gradients.grad_lse,))),
         **written,
         overlap=() if gradients.overlap is None else (gradients.overlap, Literal(True)),
-        dq_sum=() if dq_sum is None else (dq_sum, Literal(dq_sum.shape[3]), Literal(padded_width(dq_sum))),
+        dq_sum=() if dq_sum is None else (dq_sum, Literal(dq_sum.shape[1]), Literal(padded_width(problem.query))),
         placement=placement,
         sizes=scheduling.sizes_of(problem),
         ROWS=_ROWS,
         BASE_2=mods.simplified.base_2,
-        EXTREME=problem.extreme_score,
+        EXTREME=_EXTREME_IN_FLOAT32 if problem.query.dtype == torch.float32 else problem.extreme_score,
+        SATURATING=problem.extreme_score,
         SATURATED=SATURATED,
     )
     return written
 
 
-def finish_dq(problem: Problem, dq_sum: torch.Tensor, dq: torch.Tensor) -> None:
-    """Scale and round. A packed batch's padding is 0 in the sum, and needs no special care."""
+def new_dq_sum(problem: Problem, width: int) -> torch.Tensor:
+    return problem.steps.new((_padded_rows(problem), width), torch.float32)
+
+
+def finish_dq(problem: Problem, dq_sum: torch.Tensor, dq: torch.Tensor, placement: Placement) -> None:
+    """Scale, round and put in order."""
     _FINISH.launch(
         problem.steps,
-        _padded_rows(problem, packed=False) // _ROWS,
+        dq_sum.shape[0] // rows.SUMMED_ROWS.value,
         None,
         {"num_warps": 4},
-        dq_sum=strided(dq_sum),
-        dq=strided(dq),
+        dq_sum=dq_sum,
+        dq=strided(dq, problem.is_packed),
         scale=scheduling.scale_of(problem),
+        placement=placement,
         sizes=scheduling.sizes_of(problem),
-        ROWS=_ROWS,
+        WIDTH=dq_sum.shape[1],
     )
+    clear_padding(problem.steps, placement, [dq])
 
 
 def clear_padding(

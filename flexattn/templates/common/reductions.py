@@ -12,19 +12,24 @@ MOST_FEW = tl.constexpr(256)
 
 
 @triton.jit
-def add_few(pointer, offsets, stride, values):
-    """The offsets are a multiple of `stride` apart, or are -1 for none.
+def add_few(pointer, offsets, stride, values, across):
+    """The offsets are a multiple of `stride` apart, or are -1 for none. `across` are the columns' positions.
 
+    Each element's sums for the rows go to a column of their own, so that the warps meet once for many elements.
     No address may depend on `values`, or Inductor would take all that those come from to be written.
     """
     highest = tl.max(tl.max(offsets, 1), 0)
     lowest = tl.min(tl.min(tl.where(offsets < 0, highest, offsets), 1), 0)
     count = tl.where(highest < 0, 0, (highest - lowest) // tl.maximum(stride, 1) + 1)
     if count <= MOST_FEW:
-        for number in range(count):
-            offset = lowest + number * stride
-            total = tl.sum(tl.sum(tl.where(offsets == offset, values, 0.0), 1), 0)
-            tl.atomic_add(pointer + offset, total.to(pointer.dtype.element_ty), mask=total != 0.0, sem="relaxed")
+        columns = across - tl.min(tl.min(across, 1), 0)
+        for first in range(0, count, values.shape[1]):
+            sums = tl.where(columns < 0, values, 0.0)
+            for column in range(tl.minimum(count - first, values.shape[1])):
+                of_rows = tl.sum(tl.where(offsets == lowest + (first + column) * stride, values, 0.0), 1)
+                sums = tl.where(columns == column, of_rows[:, None], sums)
+            totals, places = tl.sum(sums, 0), pointer + (lowest + (first + tl.max(columns, 0)) * stride)
+            tl.atomic_add(places, totals.to(pointer.dtype.element_ty), mask=totals != 0.0, sem="relaxed")
     else:
         counts = (offsets >= 0) & (values != 0.0)
         tl.atomic_add(pointer + offsets, values.to(pointer.dtype.element_ty), mask=counts, sem="relaxed")

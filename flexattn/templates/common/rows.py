@@ -25,6 +25,9 @@ HEAD_DIM = tl.constexpr(5)
 PADDED_DIM = tl.constexpr(6)  # the head dim as a tile has it
 WIDE_OFFSETS = tl.constexpr(7)  # whether offsets within a tile need 64 bits
 
+#: Of a tile of the sum for dq
+SUMMED_ROWS = tl.constexpr(64)
+
 # What `MODS` holds in `each_position`
 AT_POSITIONS = tl.constexpr(0)
 
@@ -111,17 +114,16 @@ def flag_extremes(flags, maxima, sizes, EXTREME: tl.constexpr):
 
 
 @triton.jit
-def clear_rows(pointer, DIM: tl.constexpr, PADDED: tl.constexpr, sizes, ROWS: tl.constexpr):
-    """This program's share of a contiguous tensor with the query's rows. The padded rows are no fewer than those."""
-    rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-    inside = (rows < sizes.batch.to(tl.int64) * sizes.heads * sizes.q_len) & (columns < DIM)
-    tl.store(pointer + rows * DIM + columns, 0.0, mask=inside)
+def clear_rows(pointer, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr):
+    """This program's share of a contiguous buffer that has the padded rows."""
+    offsets = tl.arange(0, ROWS * PADDED)
+    tl.store(pointer + tl.program_id(0).to(tl.int64) * (ROWS * DIM) + offsets, 0.0, mask=offsets < ROWS * DIM)
 
 
 @triton.jit
 def prepare_backward(
     out, grad_out, stats, row_terms, extremes, overlap, dq_sum, placement, sizes,
-    ROWS: tl.constexpr, BASE_2: tl.constexpr, EXTREME: tl.constexpr, SATURATED: tl.constexpr,
+    ROWS: tl.constexpr, BASE_2: tl.constexpr, EXTREME: tl.constexpr, SATURATING: tl.constexpr, SATURATED: tl.constexpr,
 ):  # fmt: skip
     """Write `row_terms` and `extremes`, as `scores` describes them.
 
@@ -140,7 +142,7 @@ def prepare_backward(
     if is_given(overlap):
         tl.store(overlap[POINTER] + offsets, delta, mask=q < rows.length)
     empty, extreme = log_sum == float("-inf"), is_extreme(maximum, EXTREME)
-    saturated = extreme & (log_sum < SATURATED)
+    saturated = is_extreme(maximum, SATURATING) & (log_sum < SATURATED)
     delta = tl.where(saturated, 0.0, delta)
     if is_given(stats.grad_lse):
         delta -= tl.load(stats.grad_lse + offsets, mask=q < rows.length, other=0.0)
@@ -153,13 +155,22 @@ def prepare_backward(
     if is_given(extremes.flags):
         flag_extremes(extremes.flags, stats.maxima, sizes, EXTREME)
     if is_given(dq_sum):
-        clear_rows(*dq_sum, sizes, ROWS)
+        clear_rows(*dq_sum, ROWS)
 
 
 @triton.jit
-def finish_dq(dq_sum, dq, scale, sizes, ROWS: tl.constexpr):
-    rows, first = padded_tile(Sizes(*sizes), Sequences(), ROWS)
-    store_rows(dq, load_rows(dq_sum, rows, first, ROWS, True) * scale, rows, first)
+def finish_dq(dq_sum, dq, scale, placement, sizes, WIDTH: tl.constexpr):
+    """`dq_sum` has the padded rows, in tiles that lie as a wgmma's result does in its threads' registers.
+
+    Row 16w + 8r + g and column 8j + 2t + e of a tile stand at (j, w, g, t, r, e), so a warp adds to 512 adjacent bytes.
+    """
+    EIGHTS: tl.constexpr = dq[PADDED_DIM] // 8
+    offsets = tl.arange(0, SUMMED_ROWS * dq[PADDED_DIM])
+    start = dq_sum + tl.program_id(0).to(tl.int64) * (SUMMED_ROWS * WIDTH)
+    tile = (tl.load(start + offsets, mask=offsets < SUMMED_ROWS * WIDTH) * scale).to(dq[POINTER].dtype.element_ty)
+    tile = tl.permute(tl.reshape(tile, [EIGHTS, 4, 8, 4, 2, 2]), [1, 4, 2, 0, 3, 5])
+    rows, first = padded_tile(Sizes(*sizes), Sequences(*placement), SUMMED_ROWS)
+    store_rows(dq, tl.reshape(tile, [SUMMED_ROWS, dq[PADDED_DIM]]), rows, first)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from flexattn.runtime.symbols import smaller
 from flexattn.templates import fixed_point, read_checks, row_passes, scheduling, tabulation
 from flexattn.templates.hopper import tiles as tiling
 from flexattn.templates.hopper.backward import hopper_backward
-from flexattn.templates.hopper.descriptors import describe, describe_row_terms, tile_width, used_width
+from flexattn.templates.hopper.descriptors import describe, describe_row_terms, used_width
 from flexattn.templates.hopper.dkdv import hopper_dkdv
 from flexattn.templates.hopper.dq import hopper_dq
 from flexattn.templates.hopper.forward import hopper_forward
@@ -64,7 +64,7 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
     tiles, packed = tiling.for_backward(problem, mods.simplified), problem.is_packed
     work = scheduling.schedule(problem, mods, tiles.q, tiles.kv, tiles.kernel)
-    dq_sum = problem.steps.new(problem.query.shape, torch.float32) if tiles.kv == WIDE else None
+    dq_sum = row_passes.new_dq_sum(problem, used_width(problem.key)) if tiles.kv == WIDE else None
     of_rows = row_passes.prepare(problem, gradients, mods, work.placement, dq_sum)
     grad_out = describe(gradients.grad_out, tiles.q, packed)  # for both passes, since it may take a copy
     if mods.simplified.has_gradient(BY_KEY_GROUP):  # Gluon has no product for the generated code to call
@@ -74,10 +74,9 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
         placement = _launch_resident(_DQ, problem, mods, tiling.for_dq(problem), **given)
         row_passes.clear_padding(problem.steps, placement, [gradients.dq])
         fixed_point.choose_units(problem.steps, mods, gradients.log_sums.numel())
-    particular: dict[str, Any]
-    template, particular = (_DKDV, {}) if tiles.has_wide_heads else (_BACKWARD, {"dq_sum": ()})
-    if dq_sum is not None:
-        particular = {"dq_sum": describe(dq_sum, NARROW, packed, width=tiles.q * tile_width(problem.key) // WIDE)}
+    template, particular = (
+        (_DKDV, {}) if tiles.has_wide_heads else (_BACKWARD, {"dq_sum": () if dq_sum is None else dq_sum})
+    )
     template.launch(
         problem.steps,
         work.items,
@@ -99,7 +98,7 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
     tabulation.finish(problem.steps, mods, gradients.captures)
     row_passes.clear_padding(problem.steps, work.placement, [gradients.dk, gradients.dv], keys=True)
     if dq_sum is not None:
-        row_passes.finish_dq(problem, dq_sum, gradients.dq)
+        row_passes.finish_dq(problem, dq_sum, gradients.dq, work.placement)
 
 
 def _launch_resident(template: Template, problem: Problem, mods: CallMods, tiles: Tiles, **arguments: Any) -> Placement:

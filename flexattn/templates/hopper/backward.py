@@ -2,9 +2,10 @@
 
 Tiles are transposed, keys down the rows, and each consumer group owns 64 keys and their dk and dv. Two groups find dq
 in the same pass, five products in all. It needs the score gradients of both, so those meet in shared memory; each group
-then computes half of dq's tile and has TMA add it to a float32 sum. The order of those additions varies, and so do dq's
-last bits. A group that is alone would add twice as much for its work, more than the L2 cache takes, so it leaves dq to
-`hopper_dq`.
+then computes half of dq's tile and adds it to a float32 sum, straight from its registers: shared memory's bandwidth
+sets the pace, and to go through it for TMA is up to 7% slower. To keep values in registers gains nothing at a head dim
+of 128. The order of the additions varies, and so do dq's last bits. A group that is alone would add twice as much for
+its work, more than the L2 cache takes, so it leaves dq to `hopper_dq`.
 """
 
 from typing import Any, NamedTuple
@@ -63,7 +64,7 @@ from flexattn.templates.hopper.products import (
     store_result,
     used_columns,
 )
-from flexattn.templates.hopper.reductions import add_columns, add_diagonals
+from flexattn.templates.hopper.reductions import add_columns, add_diagonals, registers_of
 from flexattn.templates.hopper.ring import (
     CONSUMER_REGISTERS,
     GROUP_ROWS,
@@ -82,14 +83,12 @@ from flexattn.templates.hopper.ring import (
     slot_of,
     take,
     unforeseen_zero,
-    width_of,
 )
 from flexattn.triton_private import (
     fence_async_shared,
     gl,
     gluon,
     mbarrier,
-    tma_add,
     tma_load,
     tma_store,
     tma_store_wait,
@@ -98,6 +97,7 @@ from flexattn.triton_private import (
 )
 
 STAGES = gl.constexpr(2)
+ADD_FOUR = gl.constexpr("red.relaxed.gpu.global.add.v4.f32 [$1], {$2, $3, $4, $5};")
 
 
 class Shared(NamedTuple):
@@ -114,8 +114,7 @@ class Shared(NamedTuple):
 class Exchange(NamedTuple):
     d_products: Any  # (stages, keys, queries)
     written: Any  # both groups have written their part of that stage
-    dq_parts: Any  # one for each group
-    dq_sum: Any
+    dq_sum: Any  # as `rows.finish_dq` describes it
 
 
 class OwnKeys(NamedTuple):
@@ -157,7 +156,6 @@ def hopper_backward(
         exchange = Exchange(
             gl.allocate_shared_memory(query.dtype, [STAGES, 2 * GROUP_ROWS, TILE_Q], gl.NVMMASharedLayout(128, 16)),
             new_barriers(STAGES, GROUPS),
-            new_tiles(dq_sum, GROUPS),
             dq_sum,
         )
         gl.warp_specialize(
@@ -258,14 +256,18 @@ def start_dq(exchange, slot, phase, keys, KEY_DIM: gl.constexpr, GROUP: gl.const
 
 
 @gluon.jit
-def add_dq(part, exchange, q_rows, first, GROUP: gl.constexpr):
-    store_result(matrix(exchange.dq_parts, GROUP), (part,))
-    fence_async_shared()
-    if exchange.d_products.shape[2] == GROUP_ROWS:
-        place = corner(exchange.dq_sum, q_rows, first, GROUP * width_of(exchange.dq_parts.shape))
-    else:
-        place = corner(exchange.dq_sum, q_rows, first + GROUP * GROUP_ROWS)
-    tma_add(exchange.dq_sum, place, exchange.dq_parts.index(GROUP))
+def add_dq(part, exchange, first_row, KEY_DIM: gl.constexpr, HALF: gl.constexpr, GROUP: gl.constexpr):
+    """`first_row` counts as the row terms do."""
+    BY_COLUMNS: gl.constexpr = exchange.d_products.shape[2] == GROUP_ROWS
+    LEFT: gl.constexpr = GROUP * HALF if BY_COLUMNS else 0
+    registers = registers_of(part)
+    start = exchange.dq_sum + (first_row + (0 if BY_COLUMNS else GROUP * GROUP_ROWS)) * KEY_DIM + LEFT * GROUP_ROWS
+    pointers = start + 4 * gl.arange(0, 128, registers[0].type.layout)
+    for eight in gl.static_range(part.shape[1] // 8):
+        if LEFT + 8 * eight < KEY_DIM:
+            four, address = registers[4 * eight : 4 * eight + 4], (pointers + 8 * GROUP_ROWS * eight).to(gl.int64)
+            given = [address, four[0], four[1], four[2], four[3]]
+            gl.inline_asm_elementwise(ADD_FOUR, "=r,l,f,f,f,f", given, gl.int32, False, 1)
 
 
 @gluon.jit
@@ -305,7 +307,7 @@ def own_loops(shared, extremes, sizes, schedule, item, b, h):
 
 @gluon.jit
 def visit(
-    state, begin, end, shared, exchange, q_rows, own, maxima, context, MODS, GROUP: gl.constexpr, MASKED: gl.constexpr
+    state, begin, end, shared, exchange, start, own, maxima, context, MODS, GROUP: gl.constexpr, MASKED: gl.constexpr
 ):
     TILE_Q: gl.constexpr = shared.lse.shape[1]
     FINDS_DQ: gl.constexpr = height_of(shared.k.shape) > GROUP_ROWS
@@ -366,8 +368,8 @@ def visit(
             if FINDS_ANEW:
                 queries = matrix(shared.q.tiles, opaque(slot))
             pending_keys = start_adding(d_keys, own_d_product, queries)
-            tma_store_wait(0)  # the last part has left its buffer
-            add_dq(warpgroup_mma_wait(len(d_keys), deps=[dq_part]), exchange, q_rows, (entry >> 1) * TILE_Q, GROUP)
+            dq_part = warpgroup_mma_wait(len(d_keys), deps=[dq_part])
+            add_dq(dq_part, exchange, start + (entry >> 1) * TILE_Q, columns_of(d_keys), keys.shape[1] // 2, GROUP)
         d_keys = await_sum(pending_keys, own_d_product, 0)
         release(shared.q, step)
         step += 1
@@ -395,13 +397,13 @@ def consumer(
     for reader in range(sizes.readers):
         b, h = reader_of(sizes, item, reader)
         visits, maxima, masked_end, extreme_end, end = own_loops(shared, extremes, sizes, schedule, item, b, h)
-        site, q_rows = real_site(site_of(sizes, item, b, h), first_key, context), query_rows(sizes, item, b, h)
+        site, start = real_site(site_of(sizes, item, b, h), first_key, context), first_row_term(sizes, item, b, h)
         own = OwnKeys(kv, steady_terms(kv, site, context, MODS, True), site, visits)
         state = (step, d_keys, d_values, new_sums(kv, MODS))
         mbarrier.wait(shared.loaded.index(0), 0)
-        state = visit(state, 0, masked_end, shared, exchange, q_rows, own, None, context, MODS, GROUP, True)
-        state = visit(state, masked_end, extreme_end, shared, exchange, q_rows, own, maxima, context, MODS, GROUP, True)
-        state = visit(state, extreme_end, end, shared, exchange, q_rows, own, None, context, MODS, GROUP, False)
+        state = visit(state, 0, masked_end, shared, exchange, start, own, None, context, MODS, GROUP, True)
+        state = visit(state, masked_end, extreme_end, shared, exchange, start, own, maxima, context, MODS, GROUP, True)
+        state = visit(state, extreme_end, end, shared, exchange, start, own, None, context, MODS, GROUP, False)
         step, d_keys, d_values, sums = state
         add_carried(sums, place_of(kv, kv, site, True), context, MODS, None)
 

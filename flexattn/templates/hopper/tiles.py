@@ -26,7 +26,7 @@ _LONG_SEQUENCE, _LONG_MASKED_SEQUENCE = 2048, 6144
 
 #: The backward shares out a key head's query heads until there are this many items for each processor, or until an
 #: item is left with this many queries.
-_ENOUGH_ITEMS, _FEWEST_QUERIES = 8, 4096
+_ENOUGH_ITEMS, _FEWEST_QUERIES = 4, 4096
 
 
 class Tiles(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 
 from flexattn.compiler import codegen, simplify
 from flexattn.compiler.binding import CallMods
-from flexattn.compiler.ir import BOTH, COMPUTED
+from flexattn.compiler.ir import BOTH, COMPUTED, ancestors
 from flexattn.runtime.launcher import Template
 from flexattn.runtime.symbols import compares_freely
 from flexattn.templates import fixed_point, read_checks, row_passes, scheduling, tabulation
@@ -76,16 +76,18 @@ def _tiled_work(kernel: str, problem: Problem, mods: CallMods, *others: torch.Te
 def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel, *others: torch.Tensor) -> tiles.Demand:
     """The `others` are the kernel's inputs besides query, key and value."""
     loads, inputs = codegen.loads_in_loop(mods.simplified, role), (problem.query, problem.key, problem.value, *others)
+    indices = ancestors(index for load in loads for index in load.args)
     length = (problem.key if role.key_rows else problem.query).shape[2]
     return tiles.Demand(
         itemsize=max(tensor.element_size() for tensor in inputs),
         key_width=padded_width(problem.key),
         value_width=padded_width(problem.value),
         pair_reads=sum(load.dtype.itemsize for load in loads if load.axes == BOTH),
-        reads_by_score=any(load.inputs & COMPUTED for load in loads),
+        gathers=any(load.inputs & COMPUTED for load in loads)
+        or any(x.op == "read" and x.axes == BOTH for x in indices),
         block_size=problem.block_size,
         may_transpose=any(tensor.stride(3) != 1 or tensor.stride(2) == 1 for tensor in inputs),
-        is_short=compares_freely(length) and bool(length <= tiles.SHORT),
+        length=length if compares_freely(length) else None,
         splits=precision_of(problem) == "split",
         groups=max((x.groups for x in mods.simplified.gradients if x.kind in role.gradient_kinds), default=1),
     )

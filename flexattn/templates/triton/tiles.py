@@ -15,7 +15,8 @@ _SMALLEST = 16
 #: A wgmma instruction takes twice as many rows, so Triton takes the older matrix instructions for these.
 _WITHOUT_WGMMA = 32
 
-SHORT = 64
+#: Up to these lengths, no tile has more than 64 rows, and the backward for heads of 128 has none.
+_ONE_TILE, _SHORT = 64, 512
 
 #: PyTorch's names for each kernel's query tile and key tile.
 _OPTION_NAMES = {FORWARD: ("BLOCK_M", "BLOCK_N"), DKDV: ("BLOCK_M1", "BLOCK_N1"), DQ: ("BLOCK_M2", "BLOCK_N2")}
@@ -33,17 +34,17 @@ _MEASURED_ON_HOPPER = {
     (DKDV, 256): (64, 64, 8, 2),
 }
 
-#: The same for heads of 128, where a mask's blocks allow only 64 rows. A processor holds two such programs.
+#: The same for heads of 128, where the blocks or the length call for 64 rows. A processor holds two such programs.
 _MEASURED_FOR_64_ROWS = {DQ: (64, 64, 4, 2), DKDV: (64, 32, 4, 4)}
 
 #: The same for float32 in three parts
 _MEASURED_FOR_SPLITS = {
-    (FORWARD, 64): (128, 32, 8, 2),
-    (FORWARD, 128): (64, 16, 4, 2),
-    (DQ, 64): (64, 32, 4, 2),
-    (DQ, 128): (64, 16, 4, 2),
-    (DKDV, 64): (64, 32, 4, 2),
-    (DKDV, 128): (64, 16, 4, 2),
+    (FORWARD, 64): (128, 64, 8, 2),
+    (FORWARD, 128): (64, 32, 4, 1),
+    (DQ, 64): (128, 64, 8, 2),
+    (DQ, 128): (64, 32, 4, 1),
+    (DKDV, 64): (128, 64, 8, 2),
+    (DKDV, 128): (64, 32, 4, 1),
 }
 
 #: Columns and stages of the decoding kernel, for half precision and heads up to 128 wide. A step over a paged cache
@@ -56,10 +57,10 @@ class Demand(NamedTuple):
     key_width: int  # head dimensions, padded
     value_width: int
     pair_reads: int  # bytes of captures for each (query, key) pair
-    reads_by_score: bool
+    gathers: bool  # the index of a read needs the score, or another read for each pair
     block_size: tuple[int, int] | None
     may_transpose: bool  # an input's head dimension is not its innermost, or not its only innermost
-    is_short: bool  # the rows' side is known to have at most `SHORT` positions
+    length: int | None  # of the rows' side, unless to compare it would be a guard
     splits: bool  # the products take float32 in three parts
     groups: int  # the keys are summed in so many groups, by a further product; 1 if they are not
 
@@ -87,7 +88,7 @@ def choose(kernel: str, target: Target, demand: Demand, tuning: Mapping[str, Any
     """The user's settings replace the preferred ones, and shrink as those do."""
     key_rows, tuning = kernel == DKDV, {} if kernel == OVER_BATCH else tuning
     rows, columns, warps, stages = _preferred(kernel, target, demand)
-    rows = min(rows, SHORT) if demand.is_short else rows
+    rows = min(rows, _ONE_TILE) if demand.length is not None and demand.length <= _ONE_TILE else rows
     sizes = [columns, rows] if key_rows else [rows, columns]
     for axis, block in enumerate(demand.block_size or ()):
         if block % 32 == 0:  # a tile inside one block needs no look-up for each pair
@@ -97,7 +98,8 @@ def choose(kernel: str, target: Target, demand: Demand, tuning: Mapping[str, Any
     ]
     rows, columns = reversed(sizes) if key_rows else sizes
     # To prefetch a read whose index needs the score, Triton would move the product ahead too, and it crashes trying.
-    stages = 1 if demand.reads_by_score else tuning.get("num_stages", stages)
+    # To prefetch the other gathers takes it up to five times as long as to wait for them.
+    stages = 1 if demand.gathers else tuning.get("num_stages", stages)
     tiling = Tiling(key_rows, rows, columns, warps, stages)
     while shared_memory(kernel, tiling, demand) > target.shared_memory and (shrunk := _shrink(tiling, target)):
         tiling = shrunk
@@ -160,8 +162,10 @@ def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, i
         return (128, 64, 4 if width <= 64 else 8, 3) if kernel == FORWARD else (64, 64, 4, 2)
     if demand.groups > 1:
         return 64, 64, 4, 3
-    if width == 128 and kernel != FORWARD and demand.block_size and demand.block_size[kernel == DKDV] % 128 == 64:
-        return _MEASURED_FOR_64_ROWS[kernel]
+    if width == 128 and kernel != FORWARD:
+        is_short = demand.length is not None and demand.length <= _SHORT
+        if is_short or (demand.block_size and demand.block_size[kernel == DKDV] % 128 == 64):
+            return _MEASURED_FOR_64_ROWS[kernel]
     return _MEASURED_ON_HOPPER[kernel, max(width, 64)]
 
 
