@@ -123,7 +123,10 @@ def _tile_sides(grid: Sequence[int], tile: int | Sequence[int]) -> list[int]:
 
 
 def _point(index: Tensor, lengths: Any, sides: Any, strides: Any) -> Any:
-    """The coordinates of the token that stands at `index` in the tiles' order."""
+    """The coordinates of the token that stands at `index` in the tiles' order.
+
+    The lower limit of an extent and the limits of a coordinate change nothing, but let the compiler prove their ranges.
+    """
     rest = index % (lengths[0] * strides[0])
     corner: Any = ()
     extents: Any = ()
@@ -131,10 +134,13 @@ def _point(index: Tensor, lengths: Any, sides: Any, strides: Any) -> Any:
     for length, side, stride in zip(lengths, sides, strides, strict=True):
         slab = volume * side * stride
         start, rest = rest // slab * side, rest % slab
-        extent = (length - start).clamp(max=side) if length % side else side
+        extent = (length - start).clamp(1, side) if length % side else side
         corner, extents, volume = (*corner, start), (*extents, extent), volume * extent
+    volumes: Any = (1,)  # of a tile, in the dimensions after each
+    for extent in extents[:0:-1]:
+        volumes = (volumes[0] * extent, *volumes)
     point: Any = ()
-    for start, extent in zip(corner, extents, strict=True):
-        volume = volume // extent
-        point, rest = (*point, start + rest // volume), rest % volume
+    for start, volume, length in zip(corner, volumes, lengths, strict=True):
+        place, rest = start + rest // volume, rest % volume
+        point = (*point, place if isinstance(volumes[0], int) else place.clamp(0, length - 1))
     return point

@@ -10,10 +10,8 @@ from typing import Any, ClassVar
 import torch
 import triton
 import triton.language as tl
-from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
@@ -36,7 +34,6 @@ __all__ = [
     "interpreting_as_a_gpu",
     "mbarrier",
     "spell_direct_launch",
-    "tma_add",
     "tma_load",
     "tma_store",
     "tma_store_wait",
@@ -46,18 +43,8 @@ __all__ = [
 ]
 
 
-@builtin
-def _tma_add_by_builder(descriptor: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
-    """Triton 3.6 has the instruction and no function for it."""
-    coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(
-        ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, coordinates, source.handle
-    )
-
-
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-tma_add = getattr(tma, "async_atomic_add", _tma_add_by_builder)
 tma_store_wait = tma.store_wait
 
 

@@ -1,7 +1,9 @@
 """A first forward compiles its own kernels and the backward's in threads, and leaves none to their launches."""
 
 import threading
+import time
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -94,3 +96,32 @@ def test_a_failure_to_look_ahead_is_told_once_and_the_call_goes_on(monkeypatch, 
             flex_attention(*(tensor.to(dtype) for tensor in inputs("cpu")), enable_gqa=True)
     assert len(told) == 1
     assert [(len(own), len(foreseen)) for own, foreseen in asked] == [(1, 0)] * 2
+
+
+def test_kernels_load_one_at_a_time():
+    """Under Triton 3.6, a kernel could otherwise get another's launcher."""
+    loading, crowds = [], []
+
+    def load(grid):
+        loading.append(grid)
+        time.sleep(0.02)
+        crowds.append(len(loading))
+        loading.pop()
+
+    kernel = mock.MagicMock()
+    kernel.run.return_value.__getitem__.side_effect = load
+    with offline.pretending("sm90", "TRITON"), mock.patch("flexattn.triton_private.write_in_turn"):
+        launches.compile_all([launches.Launch(kernel, 1, [], {}) for _ in range(4)], [], torch.device("cpu"))
+    assert crowds == [1] * 8
+
+
+@pytest.mark.parametrize("backend_name", ["HOPPER", "TRITON"])
+def test_a_short_call_takes_other_tiles_only_with_many_heads(backend_name, asked):
+    def kernels(batch, length):
+        q = torch.zeros(batch, 4, length, 64, dtype=torch.float16)
+        flex_attention(q, q, q)
+        ((kernel, options, arguments),) = asked[-1][0]
+        return kernel, options, [argument for argument in arguments if isinstance(argument, list)]
+
+    with offline.pretending("sm90", backend_name):
+        assert kernels(2, 300) == kernels(2, 49) == kernels(40, 300) != kernels(40, 49)

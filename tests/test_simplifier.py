@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import flexattn
+from flexattn import masks
 from flexattn.api import preparation
 from flexattn.compiler import binding, lowering, simplify
 from flexattn.compiler.ir import Node
@@ -208,3 +209,41 @@ def test_full_precision_is_not_regrouped(dtype):
 def test_a_windows_end_gets_no_table_beside_its_start(side, tables):
     """Where division is costly, each dimension has one for the start and one for the key's place."""
     assert len(Both(mask_mod=flexattn.masks.neighbourhood((side, side), 13)).simplified.tables) == tables
+
+
+def in_a_box(b, h, q, kv):
+    """With limits of each kind, some far outside the coordinates' ranges, and some that cross."""
+    row, column, band = kv // 11 % 13 - 4, (kv * 7 + 3) // 5 % 15, kv // 3 % 7 + h * 0
+    rows = (row >= q // 9 % 30 - 15) & (row > q % 3 - 5) & (row < (q % 5 - 1) * 2**28)
+    return rows & (column <= q % 19 - 2) & (q // 17 % 4 < band) & (band <= q % 9) & (q != kv)
+
+
+BOXES = {
+    "every kind of limit": in_a_box,
+    "a video in tiles": masks.neighbourhood((5, 6, 10), (3, 4, 5), (2, 3, 4)),
+    "a video": masks.neighbourhood((5, 6, 10), (2, 3, 6)),
+}
+
+
+@pytest.mark.parametrize("box", BOXES)
+def test_limits_on_several_coordinates_are_tested_in_one_word(backend, box):
+    qkv = backend.qkv(1, 1, 300)
+    assert any("one word" in note for note in flexattn.explain(*qkv, mask_mod=BOXES[box]).simplifications)
+    check(qkv, mask_mod=BOXES[box])
+
+
+@pytest.mark.parametrize("bottom_right", [False, True])
+@pytest.mark.parametrize("box", BOXES)
+def test_the_word_hides_the_same_pairs(box, bottom_right):
+    both = Both(mask_mod=BOXES[box], bottom_right=bottom_right, shape=(1, 1, 700, 400))
+    want = both(both.plain.mask)
+    assert 0 < want.sum() < want.numel()
+    for axis in ("kv", "q"):
+        assert torch.equal(both(both.simplified.masks[axis].rest), want)
+
+
+@pytest.mark.parametrize("limit", [lambda x: x.clamp(2, 9), lambda x: (y := x.where(x <= 9, 9)).where(y >= 2, 2)])
+def test_a_clamp_has_the_range_of_its_limits(limit):
+    table = torch.zeros(10)
+    read = Both(lambda s, b, h, q, kv: table[limit(q - kv)]).plain.score
+    assert Ranges({"q": (0, 99), "kv": (0, 99)})[read.args[0]] == (2, 9)

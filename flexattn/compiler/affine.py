@@ -108,7 +108,7 @@ class Algebra:
     def solve(self, mask: Node, axis: str) -> Interval:
         """The range of positions along `axis` that a mask leaves to each position along the other."""
         parts: dict[str, list[Node]] = {name: [] for name in Interval._fields}
-        for condition in _conjuncts(mask):
+        for condition in conjuncts(mask):
             forms = [self.form(expression) for expression in self._never_negative(condition)]
             limits = [limit for form in forms if (limit := self._limit(form, axis, mask))]
             if not forms or len(limits) < len(forms):
@@ -121,7 +121,7 @@ class Algebra:
 
     def inequalities(self, mask: Node) -> list[Form] | None:
         """Forms that are all at least 0 just where the mask holds, if there are such."""
-        conditions = [node for node in _conjuncts(mask) if not (node.op == "constant" and node.detail)]
+        conditions = [node for node in conjuncts(mask) if not (node.op == "constant" and node.detail)]
         parts = [self._never_negative(condition) for condition in conditions]
         return [self.form(expression) for part in parts for expression in part] if all(parts) else None
 
@@ -182,5 +182,5 @@ def _clamped(node: Node, limit: int) -> Node:
     return node.greater(-limit).lesser(limit)
 
 
-def _conjuncts(mask: Node) -> Iterator[Node]:
+def conjuncts(mask: Node) -> Iterator[Node]:
     return (node for node in ancestors([mask], lambda node: node.op != "and") if node.op != "and")

@@ -63,8 +63,11 @@ class Ranges:
         spans, (surely, possibly) = [self._known[if_true], self._known[if_false]], self._known[condition]
         if surely == possibly:
             return spans[not surely]
-        if condition.op == "lt" and not condition.args[0].dtype.is_floating_point:
-            (x, y), ((x_low, x_high), (y_low, y_high)) = condition.args, map(self._known.__getitem__, condition.args)
+        if condition.op in ("lt", "le") and not condition.args[0].dtype.is_floating_point:
+            x, y = condition.args
+            if condition.op == "le":  # which is `y < x` with the branches swapped
+                x, y, if_true, if_false = y, x, if_false, if_true
+            (x_low, x_high), (y_low, y_high) = self._known[x], self._known[y]
             if x_low < y_high and y_low <= x_high:  # both outcomes are possible
                 less = {x: (x_low, min(x_high, y_high - 1)), y: (max(y_low, x_low + 1), y_high)}
                 not_less = {x: (max(x_low, y_low), x_high), y: (y_low, min(y_high, x_high))}

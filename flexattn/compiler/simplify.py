@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from flexattn.compiler import affine, folding
+from flexattn.compiler import affine, boxes, folding
 from flexattn.compiler.affine import REACH, Interval
 from flexattn.compiler.ir import (
     BOTH,
@@ -102,7 +102,7 @@ class _Simplifier:
         self.folder = folding.Folder(self.algebra, premises.positive_floats)
         self.tables: list[Table] = []
         self.look_ups: dict[Node, Node] = {}
-        self.decided = 0
+        self.decided, self.has_box = 0, False
 
     def run(self, mods: LoweredMods) -> Simplified:
         dtype = mods.score.dtype if mods.score else torch.float32
@@ -134,6 +134,7 @@ class _Simplifier:
             f"operations on constants, or with a known outcome, folded: {self.decided}": self.decided,
             "factors and summands are gathered by row, by column and by tile": self.folder.regrouped,
             "distances become floats once a row and once a column, from the tile's origin": self.folder.distances,
+            "the limits on several of the key's coordinates are tested in one word": self.has_box,
         }
         return tuple(note for note, applies in notes.items() if applies)
 
@@ -166,7 +167,9 @@ class _Simplifier:
 
     def interval(self, mask: Node | None, axis: str) -> Interval:
         parts = self.algebra.solve(mask, axis) if self.algebra and mask else Interval(None, None, mask)
-        return parts._replace(rest=parts.rest and self.tabulated(parts.rest))
+        box = parts.rest and boxes.packed(parts.rest, self.ranges)
+        self.has_box |= box is not None
+        return parts._replace(rest=parts.rest and self.tabulated(box or parts.rest))
 
     def kind_of(self, nodes: tuple[Node, ...]) -> str:
         """How they depend on position, together."""

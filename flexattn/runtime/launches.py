@@ -19,6 +19,9 @@ from flexattn.runtime.symbols import Number, example_of
 if TYPE_CHECKING:
     from flexattn.runtime.script import Script
 
+#: Triton 3.6 gives every launcher's module one name, so of two that load at once, one may get the other's launcher.
+_LOADING = threading.Lock()
+
 
 @dataclasses.dataclass(eq=False)
 class Launch:
@@ -64,7 +67,8 @@ def compile_all(launches: Sequence[Launch], foreseen: Sequence[Launch], device: 
 def _compile(launch: Launch, arguments: list[Any], device: torch.device) -> Any:
     with on_device(device):
         compiled = launch.kernel.run(*arguments, grid=None, warmup=True, **launch.options, enable_fp_fusion=True)
-        compiled[(1, 1, 1)]  # loads it, for which Triton 3.6 builds a launcher in C
+        with _LOADING:
+            compiled[(1, 1, 1)]  # loads it
     return compiled
 
 

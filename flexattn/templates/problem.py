@@ -96,6 +96,10 @@ class Problem:
     def mask_varies_by_entry(self) -> bool:
         return self.blocks is not None and self.window is None and bool(self.blocks.states.shape[0] > 1)
 
+    def has_many_heads(self) -> bool:
+        """Enough for each processor to get one. With fewer, short sequences are not worth compiling other tiles for."""
+        return bool(self.query.shape[0] * self.query.shape[1] >= self.target.processors)
+
     def may_walk_batch(self) -> bool:
         """Whether a pass of its own for a shared bias's gradient costs less than an atomic addition for each pair.
 

@@ -125,7 +125,7 @@ def _widest(problem: Problem, *options: str) -> list[int]:
     offsets, is_chosen = problem.offsets, any(name in problem.tuning for name in options)
     if offsets is not None and not is_chosen and problem.key.shape[2] <= _SHORT_SEQUENCE * offsets.sequences:
         return [NARROW, NARROW]
-    if not is_chosen and smaller(problem.query.shape[2], problem.key.shape[2]) <= NARROW:
+    if not is_chosen and smaller(problem.query.shape[2], problem.key.shape[2]) <= NARROW and problem.has_many_heads():
         return [NARROW, NARROW]
     sizes = zip(problem.block_size or (WIDE, WIDE), options, strict=True)
     return [NARROW if size % WIDE or problem.tuning.get(name, WIDE) < WIDE else WIDE for size, name in sizes]

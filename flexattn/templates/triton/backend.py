@@ -87,7 +87,7 @@ def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel, *others: t
         or any(x.op == "read" and x.axes == BOTH for x in indices),
         block_size=problem.block_size,
         may_transpose=any(tensor.stride(3) != 1 or tensor.stride(2) == 1 for tensor in inputs),
-        length=length if compares_freely(length) else None,
+        length=length if compares_freely(length, *problem.query.shape) and problem.has_many_heads() else None,
         splits=precision_of(problem) == "split",
         groups=max((x.groups for x in mods.simplified.gradients if x.kind in role.gradient_kinds), default=1),
     )

@@ -60,7 +60,7 @@ class Demand(NamedTuple):
     gathers: bool  # the index of a read needs the score, or another read for each pair
     block_size: tuple[int, int] | None
     may_transpose: bool  # an input's head dimension is not its innermost, or not its only innermost
-    length: int | None  # of the rows' side, unless to compare it would be a guard
+    length: int | None  # of the rows' side, where it is to count: with many heads, and if it needs no guard
     splits: bool  # the products take float32 in three parts
     groups: int  # the keys are summed in so many groups, by a further product; 1 if they are not
 
