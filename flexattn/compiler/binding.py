@@ -130,7 +130,7 @@ def _dialect(
     mods: Mods, roots: tuple[Node | None, ...], target: Target, fast_math: bool, score: Node | None = None
 ) -> Dialect:
     tiled = _read_in_tiles(roots)
-    # Plain Triton copies a bias for each key in as many pieces as it must. That is not worth a guard.
+    # Aligned rows also halve the loads of a bias for each key, which gains too little to be worth a guard.
     tiled = tiled | {slot for slot in _read_by_key(score) if compares_freely(*mods.captures[slot].shape)}
     units = tuple(_row_unit(capture) if slot in tiled else 1 for slot, capture in enumerate(mods.captures))
     return Dialect(fast_math, target.kind, tuple(map(_needs_64_bits, mods.captures)), units)

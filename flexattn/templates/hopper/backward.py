@@ -143,15 +143,13 @@ def hopper_backward(
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (
-                    consumer,
-                    (shared, (0,), (dk, dv), extremes, Sizes(*sizes), schedule, context, MODS, KEY_DIM, VALUE_DIM, 0),
-                ),
+                (consumer, (shared, (0,), (dk, dv), extremes, Sizes(*sizes), schedule, context, MODS,
+                            KEY_DIM, VALUE_DIM, 0)),
                 (producer, (shared, query, key, value, grad_out, row_terms, Sizes(*sizes), schedule, context)),
             ],
             [1],
             [PRODUCER_REGISTERS],
-        )
+        )  # fmt: skip
     else:
         exchange = Exchange(
             gl.allocate_shared_memory(query.dtype, [STAGES, 2 * GROUP_ROWS, TILE_Q], gl.NVMMASharedLayout(128, 16)),
@@ -160,19 +158,15 @@ def hopper_backward(
         )
         gl.warp_specialize(
             [
-                (
-                    consumer,
-                    (shared, exchange, (dk,), extremes, Sizes(*sizes), schedule, context, MODS, KEY_DIM, VALUE_DIM, 0),
-                ),
-                (
-                    consumer,
-                    (shared, exchange, (dv,), extremes, Sizes(*sizes), schedule, context, MODS, KEY_DIM, VALUE_DIM, 1),
-                ),
+                (consumer, (shared, exchange, (dk,), extremes, Sizes(*sizes), schedule, context, MODS,
+                            KEY_DIM, VALUE_DIM, 0)),
+                (consumer, (shared, exchange, (dv,), extremes, Sizes(*sizes), schedule, context, MODS,
+                            KEY_DIM, VALUE_DIM, 1)),
                 (producer, (shared, query, key, value, grad_out, row_terms, Sizes(*sizes), schedule, context)),
             ],
             [4, 1],
             [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
-        )
+        )  # fmt: skip
 
 
 @gluon.jit

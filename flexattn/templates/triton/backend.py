@@ -83,8 +83,8 @@ def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel, *others: t
         key_width=padded_width(problem.key),
         value_width=padded_width(problem.value),
         pair_reads=sum(load.dtype.itemsize for load in loads if load.axes == BOTH),
-        gathers=any(load.inputs & COMPUTED for load in loads)
-        or any(x.op == "read" and x.axes == BOTH for x in indices),
+        reads_by_score=any(load.inputs & COMPUTED for load in loads),
+        gathers=any(node.op == "read" and node.axes == BOTH for node in indices),
         block_size=problem.block_size,
         may_transpose=any(tensor.stride(3) != 1 or tensor.stride(2) == 1 for tensor in inputs),
         length=length if compares_freely(length, *problem.query.shape) and problem.has_many_heads() else None,

@@ -15,7 +15,7 @@ _SMALLEST = 16
 #: A wgmma instruction takes twice as many rows, so Triton takes the older matrix instructions for these.
 _WITHOUT_WGMMA = 32
 
-#: Up to these lengths, no tile has more than 64 rows, and the backward for heads of 128 has none.
+#: Up to these lengths tiles have at most 64 rows: in every kernel, and in the backward for heads of 128.
 _ONE_TILE, _SHORT = 64, 512
 
 #: PyTorch's names for each kernel's query tile and key tile.
@@ -57,7 +57,8 @@ class Demand(NamedTuple):
     key_width: int  # head dimensions, padded
     value_width: int
     pair_reads: int  # bytes of captures for each (query, key) pair
-    gathers: bool  # the index of a read needs the score, or another read for each pair
+    reads_by_score: bool
+    gathers: bool  # the index of a read comes from another read for each pair
     block_size: tuple[int, int] | None
     may_transpose: bool  # an input's head dimension is not its innermost, or not its only innermost
     length: int | None  # of the rows' side, where it is to count: with many heads, and if it needs no guard
@@ -93,13 +94,12 @@ def choose(kernel: str, target: Target, demand: Demand, tuning: Mapping[str, Any
     for axis, block in enumerate(demand.block_size or ()):
         if block % 32 == 0:  # a tile inside one block needs no look-up for each pair
             sizes[axis] = min(sizes[axis], block & -block)
-    sizes = [
-        tuning.get(name, size) for name, size in zip(_OPTION_NAMES.get(kernel, _OPTION_NAMES[DQ]), sizes, strict=True)
-    ]
+    names = _OPTION_NAMES.get(kernel, _OPTION_NAMES[DQ])
+    sizes = [tuning.get(name, size) for name, size in zip(names, sizes, strict=True)]
     rows, columns = reversed(sizes) if key_rows else sizes
     # To prefetch a read whose index needs the score, Triton would move the product ahead too, and it crashes trying.
-    # To prefetch the other gathers takes it up to five times as long as to wait for them.
-    stages = 1 if demand.gathers else tuning.get("num_stages", stages)
+    # To prefetch gathers takes it up to five times as long as to wait for them.
+    stages = 1 if demand.reads_by_score else tuning.get("num_stages", 1 if demand.gathers else stages)
     tiling = Tiling(key_rows, rows, columns, warps, stages)
     while shared_memory(kernel, tiling, demand) > target.shared_memory and (shrunk := _shrink(tiling, target)):
         tiling = shrunk
@@ -137,6 +137,8 @@ def choose_for_decoding(
         height, width = min(height, 64), min(width, 32)  # the forward's larger tiles are unmeasured here
     elif target.nvidia and demand.itemsize == 2:
         width, stages = _PAGED_STEP if is_paged and height == _SMALLEST else _DECODING
+    elif demand.splits:  # unlike the forward, it waits on memory
+        stages = 2
     preferred = {"BLOCK_M": height, "BLOCK_N": width, "num_stages": stages}
     if is_float8 and target.hopper and demand.itemsize == 2 and demand.key_width == demand.value_width == 128 <= rows:
         preferred |= {"BLOCK_M": 128, "num_warps": 8}  # more rows share each tile's conversion
