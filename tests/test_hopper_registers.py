@@ -16,10 +16,7 @@ CASES |= {name: case for name, case in make_further_cases("cpu").items() if case
 
 #: Loads and stores of local memory in a kernel's loops over masked tiles, by Triton's version, where there are any.
 #: The loops over plain tiles, which take nearly all the time, have none.
-KNOWN_SPILLS = {
-    "3.6": {("softcap-8k", "backward"): 5},
-    "3.9": {("softcap-8k", "backward"): 1, ("d256", "forward"): 2},
-}
+KNOWN_SPILLS = {"3.9": {("d256", "forward"): 2}}
 
 #: The same in the loops that only heads with extreme scores take
 EXTREME_SPILLS = 8

@@ -255,7 +255,8 @@ def add_dq(part, exchange, first_row, KEY_DIM: gl.constexpr, HALF: gl.constexpr,
     BY_COLUMNS: gl.constexpr = exchange.d_products.shape[2] == GROUP_ROWS
     LEFT: gl.constexpr = GROUP * HALF if BY_COLUMNS else 0
     registers = registers_of(part)
-    start = exchange.dq_sum + (first_row + (0 if BY_COLUMNS else GROUP * GROUP_ROWS)) * KEY_DIM + LEFT * GROUP_ROWS
+    top = first_row + (0 if BY_COLUMNS else GROUP * GROUP_ROWS)
+    start = exchange.dq_sum + top.to(gl.int64) * KEY_DIM + LEFT * GROUP_ROWS
     pointers = start + 4 * gl.arange(0, 128, registers[0].type.layout)
     for eight in gl.static_range(part.shape[1] // 8):
         if LEFT + 8 * eight < KEY_DIM:
@@ -391,7 +392,8 @@ def consumer(
     for reader in range(sizes.readers):
         b, h = reader_of(sizes, item, reader)
         visits, maxima, masked_end, extreme_end, end = own_loops(shared, extremes, sizes, schedule, item, b, h)
-        site, start = real_site(site_of(sizes, item, b, h), first_key, context), first_row_term(sizes, item, b, h)
+        site = real_site(site_of(sizes, item, b, h), first_key, context)
+        start = first_row_term(sizes, item, b, h).to(gl.int32)
         own = OwnKeys(kv, steady_terms(kv, site, context, MODS, True), site, visits)
         state = (step, d_keys, d_values, new_sums(kv, MODS))
         mbarrier.wait(shared.loaded.index(0), 0)
