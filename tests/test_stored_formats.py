@@ -10,7 +10,7 @@ from flexattn.sparsity import stored_checks
 from flexattn.tracing import program
 from tests import fixtures
 from tests.fixtures import FOLDER, LENGTH
-from tests.judge import assert_near, check, on, seeded
+from tests.judge import assert_near, causal, check, on, seeded
 from tests.packed import check_packed, make_batch
 from tests.paged import make_cache
 
@@ -86,6 +86,17 @@ def test_exported_serving_program(version):
     torch.testing.assert_close(*results, atol=0, rtol=0)
     gradients = [torch.autograd.grad(out.sum(), layer.sink) for (_, out, _), layer in zip(results, layers, strict=True)]
     torch.testing.assert_close(*gradients, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("version", range(2, program.FORMAT + 1))
+def test_exported_program_with_a_term(version):
+    exported, layer = torch.export.load(FOLDER / f"term_program_format_{version}.pt2"), fixtures.TermLayer()
+    assert "flexattn.term" in exported.graph_module.code
+    loaded, qkv = exported.module(), on("cpu").qkv(1, 2, LENGTH, dim=8)
+    got, want = loaded(*qkv), reference.flex_attention(*qkv, layer.score_mod, mask_mod=causal)
+    assert_near(got, want, 1e-5, 0, "out")
+    gradients = (torch.autograd.grad(out.square().sum(), own.table)[0] for out, own in ((got, loaded), (want, layer)))
+    assert_near(*gradients, 1e-5, 0, "gradient")
 
 
 def test_saved_mask(backend):

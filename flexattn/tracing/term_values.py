@@ -111,6 +111,7 @@ def _stored_values(columns: list[Tensor], axes: str, *flat: Any) -> Tensor:
 
 
 # An exported program keeps no `autograd.Function`, but keeps this operator. A compiler sees its plain operators.
+# Its schema is stored, as those of `runtime.ops` are.
 _library = torch.library.Library("flexattn", "FRAGMENT")
 _library.define(f"term(Tensor[] columns, str axes, {MODS_SCHEMA}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 _library.impl("term", torch_private.outside_dynamo(_stored_values), "CompositeImplicitAutograd")
