@@ -152,12 +152,16 @@ def times_in_a_row(actions: Sequence[Callable[[], object]], calls: int, device: 
     return [statistics.median(spans) for spans in shuffled_rounds(actions, each_of_many, rounds)]
 
 
+def _check(label: str, got: torch.Tensor, want: torch.Tensor, tolerance: float) -> None:
+    if not (error := float((got.detach() - want).norm() / want.norm())) < tolerance:
+        raise RuntimeError(f"{label} is wrong: its relative error is {error:.2e} in {tuple(want.shape)}")
+
+
 def check_all(
     contender: str, results: Sequence[torch.Tensor], truth: Sequence[torch.Tensor], tolerance: float = TOLERANCE
 ) -> None:
     for got, want in zip(results, truth, strict=True):
-        if not (error := float((got.detach() - want).norm() / want.norm())) < tolerance:
-            raise RuntimeError(f"{contender} is wrong: an error of {error:.2e} in {tuple(want.shape)}")
+        _check(contender, got, want, tolerance)
 
 
 def check_last_head(
@@ -165,9 +169,7 @@ def check_last_head(
 ) -> None:
     """`results` are the output, and perhaps the gradients."""
     for name, got, want in zip(("out", "dq", "dk", "dv"), results, truth, strict=False):
-        error = float((got[-1:, -want.shape[1] :] - want).norm() / want.norm())
-        if not error < tolerance:
-            raise RuntimeError(f"{contender}'s {name} is wrong: its relative error is {error:.2e}")
+        _check(f"{contender}'s {name}", got[-1:, -want.shape[1] :], want, tolerance)
 
 
 def checked_actions(

@@ -5,12 +5,25 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from flexattn.compiler import gradient_code, intervals, simplify
 from flexattn.compiler.bounds import Faults
 from flexattn.compiler.ir import BOTH, COMPUTED, Node, ancestors, frontier
 from flexattn.compiler.ranges import NEVER_NEGATIVE, Ranges
 from flexattn.compiler.simplify import Simplified
-from flexattn.compiler.writer import PLACE, TILE, Dialect, Operand, Proofs, Scope, Writer, decisive, type_name
+from flexattn.compiler.writer import (
+    PLACE,
+    TILE,
+    Dialect,
+    Operand,
+    Proofs,
+    Scope,
+    Writer,
+    decisive,
+    reads_a_tile,
+    type_name,
+)
 
 #: The most terms that are kept in registers across a kernel's loop
 _MOST_HOISTED = 12
@@ -168,11 +181,13 @@ def loads_in_loop(mods: Simplified, kernel: Kernel) -> list[Node]:
     return [node for node in nodes if node.op in ("read", "table") and kernel.streamed in node.axes]
 
 
-def _final_loads(mods: Simplified, kernel: Kernel) -> set[Node]:
-    """The loop's loads that no index needs. The pipeliner would run any other for a tile that is not there."""
+def _loads_in_place(mods: Simplified, kernel: Kernel) -> set[Node]:
+    """The loop's scattered loads, but for those that an index needs: the pipeliner would run one of those for a tile
+    that is not there."""
     loads = loads_in_loop(mods, kernel)
     indices = [index for load in loads for index in load.args] + [i for x in mods.gradients for i in x.indices]
-    return set(loads) - set(ancestors(indices))
+    suits = lambda load: not reads_a_tile(load) if load.op == "read" else load.dtype == torch.float32
+    return {load for load in loads if load.axes == BOTH and suits(load)} - set(ancestors(indices))
 
 
 def hoisted(mods: Simplified, kernel: Kernel) -> list[Node]:
@@ -190,7 +205,7 @@ class _Stages:
         if kernel.gluon:  # a kept query is not its base and step, if it overhangs
             self.scope.stepwise = BOTH if kernel.key_rows else frozenset({"kv"})
         elif dialect.target == "cuda":
-            self.scope.in_place = _final_loads(mods, kernel)
+            self.scope.in_place = _loads_in_place(mods, kernel)
         self.terms: list[Node] = []
         # The backward recomputes the score, and must round it exactly as the forward did.
         sure = decisive([mods.score, *mods.masks[kernel.streamed]])

@@ -91,8 +91,9 @@ def _value(writer: Writer, gradient: Gradient, base_2: bool) -> str:
 def _added(writer: Writer, gradient: Gradient, total: str, value: str) -> str:
     if gradient.kind == simplify.OVER_BATCH:
         return f"{total} + {value}"
-    if (dimension := summing.key_dimension(gradient)) is None or gradient.kind != simplify.BY_KEY_GROUP:
+    if gradient.kind != simplify.BY_KEY_GROUP:
         return f"{total} + tl.sum({value}, 1)[:, None]"
+    dimension = gradient.group_dimension
     size = writer.size(gradient.slot, dimension, len(gradient.indices))
     in_halves = writer.dialect.fast_math and writer.dialect.target != "interpreter"
     return f"{_SUM_GROUPS}({total}, {value}, {writer.value(gradient.indices[dimension])}, {size}, {in_halves})"
@@ -102,9 +103,10 @@ def _after_loop(scope: Scope, carried: Sequence[Gradient], columns: int) -> str:
     writer = Writer(scope, _exact_indices(carried))
     writer.lines.append(PLACE)
     for number, gradient in enumerate(carried):
-        if (dimension := summing.key_dimension(gradient)) is not None and gradient.kind == simplify.BY_KEY_GROUP:
-            gradient = summing.by_column(gradient, dimension)
-            writer.names[gradient.indices[dimension]] = writer.assign(f"tl.arange(0, {columns})[None, :]")
+        if gradient.kind == simplify.BY_KEY_GROUP:
+            gradient = summing.by_column(gradient)
+            group = gradient.indices[gradient.group_dimension]
+            writer.names[group] = writer.assign(f"tl.arange(0, {columns})[None, :]")
         _add_tile(writer, gradient, f"sums[{number}]")
     return writer.function(_CARRIED_GRADIENTS) if carried else ""
 

@@ -65,7 +65,8 @@ class Gradient(NamedTuple):
     indices: tuple[Node, ...]
     value: Node
     has_sums: bool = False  # it goes to a sum for each diagonal or query, and to the capture's gradient afterwards
-    groups: int = 1  # under `BY_KEY_GROUP`: a power of two that the size of the keys' dimension does not pass
+    group_dimension: int = 0  # under `BY_KEY_GROUP`: the one whose index depends on the key,
+    groups: int = 1  # and a power of two that its size does not pass
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -21,26 +21,26 @@ def rerouted(
         is_shared = not any(index.inputs & {"b", *COMPUTED} for index in gradient.indices)
         if gradient.kind in (BY_PAIR, GENERAL) and is_shared and may_walk_batch():
             gradient = gradient._replace(kind=OVER_BATCH)
-        elif gradient.kind == GENERAL and may_group and (dimension := key_dimension(gradient)) is not None:
+        elif gradient.kind == GENERAL and may_group and (dimension := _key_dimension(gradient)) is not None:
             size = shapes[gradient.slot][dimension]
             width = next((width for width in (16, 32, 64, 128) if size <= width), 2 * _MOST_GROUPS)
             if max([width, *groups]) * (len(groups) + 1) <= _MOST_GROUPS:  # each gets the room of the widest
-                gradient = gradient._replace(kind=BY_KEY_GROUP, groups=width)
+                gradient = gradient._replace(kind=BY_KEY_GROUP, group_dimension=dimension, groups=width)
                 groups.append(width)
         gradients.append(gradient)
     return _with_gradients(mods, tuple(gradients))
 
 
-def key_dimension(gradient: Gradient) -> int | None:
+def _key_dimension(gradient: Gradient) -> int | None:
     """The only one whose index depends on the key, if that depends on no query."""
     found = [dimension for dimension, index in enumerate(gradient.indices) if "kv" in index.axes]
     return found[0] if len(found) == 1 and gradient.indices[found[0]].axes != BOTH else None
 
 
-def by_column(gradient: Gradient, dimension: int) -> Gradient:
-    """With that index as a parameter of its own, which counts the columns of the sums."""
+def by_column(gradient: Gradient) -> Gradient:
+    """With its group's index as a parameter of its own, which counts the columns of the sums."""
     indices = list(gradient.indices)
-    indices[dimension] = Builder().parameter("kv_group")
+    indices[gradient.group_dimension] = Builder().parameter("kv_group")
     return gradient._replace(indices=tuple(indices))
 
 

@@ -182,10 +182,10 @@ class Writer:
 
     def _look_up(self, node: Node, args: list[str]) -> str:
         address = " + ".join([self.origin("table", node.detail, [self.scope.tables[node.detail]]), *args])
-        return self._unguarded_load(node, address, node.axes == BOTH and node.dtype == torch.float32)
+        return self._unguarded_load(node, address)
 
-    def _unguarded_load(self, node: Node, address: str, suits: bool) -> str:
-        in_place = suits and node in self.scope.in_place and node.dtype in _LOADS_IN_PLACE
+    def _unguarded_load(self, node: Node, address: str) -> str:
+        in_place = node in self.scope.in_place and node.dtype in _LOADS_IN_PLACE
         return (_LOADS_IN_PLACE[node.dtype] if in_place else "tl.load({0})").format(address)
 
     def _operation(self, node: Node, args: list[str]) -> str:
@@ -254,8 +254,7 @@ class Writer:
         zero = "0.0" if node.dtype.is_floating_point else "0"
         guards = (check and f", mask={self.mask(check, address)}, other={zero}" for check in checks)
         anywhere, inside = (f"tl.load({address}{guard})" for guard in guards)
-        is_scattered = node.axes == BOTH and not reads_a_tile(node)
-        return by_tile(anywhere, inside if checks[1] else self._unguarded_load(node, address, is_scattered))
+        return by_tile(anywhere, inside if checks[1] else self._unguarded_load(node, address))
 
 
 def by_tile(anywhere: str, inside: str) -> str:
