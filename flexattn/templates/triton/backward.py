@@ -170,8 +170,9 @@ def attention_backward_dkdv(
                 rounded_weights = rounded_for(grad_out, only_kept(weights, kept, context), PRECISION)
                 d_weights = pair_products(values, grads, PRECISION, True)
                 if not plain:
-                    if extreme:
-                        d_weights = unless_saturated(d_weights, lse[None, :])
+                    if extreme:  # kept until now, lse would spill; the shift gives 0, which the compiler cannot tell
+                        bases = load_row_term(row_terms.bases + start, first + (position >> 30), site.q_len, TILE_Q)
+                        d_weights = unless_saturated(d_weights, bases[None, :])
                 delta = load_row_term(row_terms.deltas + start, first, site.q_len, TILE_Q)
                 dp_less_delta = less_delta(d_weights, delta[None, :], kept, context)
                 sums = add_capture_gradients(
