@@ -93,8 +93,7 @@ def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel
         unlisted = dataclasses.replace(problem, blocks=None) if problem.mask_varies_by_entry else problem
         arguments = _dense_work(unlisted, tiling, _L2_BUDGET, runs)
     elif any(reads_a_tile(load) and "b" not in load.inputs for load in loads):
-        arguments = _dense_work(problem, tiling, _L2_BUDGET)
-        arguments["walk"] += ((problem.key if key_rows else problem.query).shape[0],)  # they share those tiles in L2
+        arguments = _dense_work(problem, tiling, _L2_BUDGET, shares_bias=True)
     else:
         arguments = _dense_work(problem, tiling, _RESIDENT_L2_BUDGET if kernel.gluon and not key_rows else _L2_BUDGET)
     arguments["window"] = () if problem.window is None else _window_in_tiles(problem.window, tiling)
@@ -145,8 +144,14 @@ def _cache_room(problem: Problem, key_rows: bool, budget: int) -> tuple[int, int
     return (budget // (4 * column_bytes * group), 1) if key_rows else (budget // column_bytes, group)
 
 
-def _dense_work(problem: Problem, tiling: _Tiling, budget: int, runs: int | None = None) -> dict[str, Any]:
-    """`runs` stands in for the batch size."""
+def _dense_work(
+    problem: Problem, tiling: _Tiling, budget: int, runs: int | None = None, shares_bias: bool = False
+) -> dict[str, Any]:
+    """`runs` stands in for the batch size.
+
+    Batch entries that share a bias for each pair run side by side, to find its tiles in L2. They go a head at a time,
+    which reads longer stretches of the bias and is 3% faster. Without a mask that holds to the end: no item is heavy.
+    """
     (row_length, column_length), tiles, key_rows = tiling
     batch, heads = (problem.key if key_rows else problem.query).shape[:2]
     batch = batch if runs is None else runs
@@ -154,6 +159,9 @@ def _dense_work(problem: Problem, tiling: _Tiling, budget: int, runs: int | None
     columns_in_cache, sharing = _cache_room(problem, key_rows, budget)
     together = larger(1, smaller(columns_in_cache // column_length * sharing, batch * heads))
     last_items = _LAST_ROUNDS * problem.target.processors
+    if shares_bias:
+        together = smaller(together, batch)
+        last_items = 0 if problem.blocks is None and problem.window is None else last_items
     walk = (
         row_tiles,
         column_tiles,
@@ -163,6 +171,7 @@ def _dense_work(problem: Problem, tiling: _Tiling, budget: int, runs: int | None
         column_tiles - column_length // tiles[1],
         row_length // tiles[0] if key_rows else row_tiles,
         larger(0, batch * heads - larger(together, count_blocks(last_items, row_tiles))),
+        *([batch] if shares_bias else []),
     )
     work_list: tuple[Any, ...] = ()
     if problem.blocks is not None and problem.window is None:

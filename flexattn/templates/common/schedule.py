@@ -138,7 +138,10 @@ def has_rows(schedule, number, KEY_ROWS: tl.constexpr):
 
 @triton.jit
 def locate(schedule, sizes, number, KEY_ROWS: tl.constexpr):
-    """Heavy tiles go first, within groups of heads: those that fit in L2 together, and then a last group."""
+    """Heads go in groups: those that fit in L2 together, and then a last group, in which heavy tiles go first.
+
+    Before that, listed tiles go as they lie, since neighbours mostly read the same columns.
+    """
     if is_given(schedule.items.records):
         pointer = schedule.items.records + number.to(tl.int64) * ITEM_FIELDS
         return Item(recorded(pointer, SEQUENCE), recorded(pointer, HEAD), recorded(pointer, ROW_TILE), pointer)
@@ -158,9 +161,8 @@ def locate(schedule, sizes, number, KEY_ROWS: tl.constexpr):
             h = which - b * walk.heads
         if is_given(work_list.counts):
             mask_head = h * sizes.group if KEY_ROWS else h
-            row_tile = tl.load(
-                work_list.order + (b * work_list.batch_stride + mask_head * work_list.head_stride + row_tile)
-            )
+            order = work_list.order + (b * work_list.batch_stride + mask_head * work_list.head_stride)
+            row_tile = tl.load(order + row_tile, mask=is_last, other=row_tile)
         elif is_given(schedule.window):
             row_tile = tl.where(Window(*schedule.window).last_rows_first != 0, walk.row_tiles - 1 - row_tile, row_tile)
         return Item(b, h, row_tile)
