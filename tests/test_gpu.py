@@ -65,6 +65,22 @@ def test_many_items_for_each_block(name):
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("feature", ["plain", "learnable", "repeatable", "packed"])
+def test_many_tiles_of_keys_for_each_block(feature, dim):
+    """With one stage of keys or two. Some tiles have no queries, so their results follow closely on the last ones'."""
+    mask_mod = lambda b, h, q, kv: ((q - kv).abs() < 200) & (kv // 128 % 3 != 2)
+    if feature == "packed":
+        batch = make_batch(GPU, [1500, 0, 900, 2100], padding=[3] * 4, heads=(16, 16), dims=(dim, dim))
+        check_packed(batch, mask_mod=mask_mod)
+        return
+    table, labels = GPU.learnable(20), GPU.tensor(torch.randint(20, (900, 900)))
+    scoring = {"score_mod": lambda s, b, h, q, kv: s + table[labels[q, kv]], "learnable": [table]}
+    options = scoring if feature == "learnable" else {"deterministic": feature == "repeatable"}
+    check(GPU.qkv(9, 8, 900, dim=dim), block_mask=GPU.mask(mask_mod, 900), **options)
+
+
+@pytest.mark.hopper
 def test_streams_and_graphs_that_run_at_once_each_draw_all_their_items():
     qkv = [tensor.detach() for tensor in GPU.qkv(9, 8, 700, dim=64)]
     attend = lambda: flex_attention(*qkv, mask_mod=causal)

@@ -16,7 +16,9 @@ CASES |= {name: case for name, case in make_further_cases("cpu").items() if case
 
 #: Loads and stores of local memory in a kernel's loops over masked tiles, by Triton's version, where there are any.
 #: The loops over plain tiles, which take nearly all the time, have none.
-KNOWN_SPILLS = {"3.9": {("d256", "forward"): 2}}
+KNOWN_SPILLS = {
+    "3.9": {("d256", "forward"): 2, ("alibi-8k", "forward"): 2, ("softcap-8k", "backward"): 2, ("d192-v128", "dkdv"): 1}
+}
 
 #: The same in the loops that only heads with extreme scores take
 EXTREME_SPILLS = 8

@@ -59,6 +59,12 @@ def relative(q, k, v):
     return flex_attention(q, k, v, mods.relative_bias(torch.zeros(4, 65, requires_grad=True)), enable_gqa=True)
 
 
+def labelled(q, k, v):
+    """The gradient's sums go through shared memory."""
+    table, labels = torch.zeros(20, requires_grad=True), torch.zeros(512, 512, dtype=torch.int32)
+    return flex_attention(q, k, v, lambda s, b, h, q, kv: s + table[labels[q, kv]], enable_gqa=True)
+
+
 def regularised(q, k, v):
     """Dropout, a sink, and captured gradients in fixed point."""
     score_mod, sink = mods.relative_bias(torch.zeros(4, 65, requires_grad=True)), torch.zeros(4, requires_grad=True)
@@ -152,8 +158,9 @@ def test_portable_templates(card, attention, dtype, dim):
         (relative, torch.bfloat16, (64, 64)),
         (too_few_heads, torch.float16, (64, 64)),
         (regularised, torch.float16, (64, 64)),
+        (labelled, torch.float16, (128, 128)),
     ],
-    ids=["128", "64", "demanding", "long", "short", "mapped", "relative", "too few heads", "regularised"],
+    ids=["128", "64", "demanding", "long", "short", "mapped", "relative", "too few heads", "regularised", "labels"],
 )
 def test_hopper_templates(attention, dtype, dims):
     kernels = compile_and_check("sm90", "HOPPER", attention, dtype, *dims)

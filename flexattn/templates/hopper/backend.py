@@ -17,8 +17,8 @@ from flexattn.templates.hopper.dkdv import hopper_dkdv
 from flexattn.templates.hopper.dq import hopper_dq
 from flexattn.templates.hopper.forward import hopper_forward
 from flexattn.templates.hopper.tiles import NARROW, WIDE, Tiles
-from flexattn.templates.packing import Placement
 from flexattn.templates.problem import Gradients, Problem, Results
+from flexattn.templates.scheduling import Work
 from flexattn.templates.triton import backend as portable
 
 _FORWARD = Template(hopper_forward, aligned=("query", "key", "value", "out"), gluon=True)
@@ -33,13 +33,14 @@ def forward(problem: Problem, results: Results) -> None:
     mods = read_checks.before_forward(problem, tabulation.prepare(problem), results)
     tiles, stats = tiling.for_forward(problem, mods.simplified), row_passes.stats_of(problem, results)
     out = describe(results.out, NARROW, problem.is_packed)
-    placement = _launch_resident(_FORWARD, problem, mods, tiles, out=out, stats=stats, GROUPS=tiles.groups)
-    row_passes.clear_padding(problem.steps, placement, [results.out], stats=stats)
+    work, is_light = _schedule(problem, mods, tiles), tiling.is_light_in_forward(mods.simplified)
+    _launch(_FORWARD, problem, work, tiles, out=out, stats=stats, GROUPS=tiles.groups, LIGHT=is_light)
+    row_passes.clear_padding(problem.steps, work.placement, [results.out], stats=stats)
     read_checks.after_forward(problem.steps, mods, results)
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
-    """A block has one tile of keys, so few key heads would leave processors idle. They are repeated as needed."""
+    """An item is one tile of keys, so few key heads would leave processors idle. They are repeated as needed."""
     copies = tiling.key_head_copies(problem)
     if copies == 1:
         return _backward(problem, gradients)
@@ -63,36 +64,30 @@ def _add_up_copies(total: torch.Tensor, parts: torch.Tensor, copies: int) -> Non
 def _backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
     tiles, packed = tiling.for_backward(problem, mods.simplified), problem.is_packed
-    work = scheduling.schedule(problem, mods, tiles.q, tiles.kv, tiles.kernel)
+    work = _schedule(problem, mods, tiles)
     dq_sum = row_passes.new_dq_sum(problem, used_width(problem.key)) if tiles.kv == WIDE else None
     of_rows = row_passes.prepare(problem, gradients, mods, work.placement, dq_sum)
     grad_out = describe(gradients.grad_out, tiles.q, packed)  # for both passes, since it may take a copy
     if mods.simplified.has_gradient(BY_KEY_GROUP):  # Gluon has no product for the generated code to call
         portable.find_dq(problem, mods, gradients, of_rows)
     elif dq_sum is None:
-        given = {"grad_out": grad_out, **of_rows, "dq": describe(gradients.dq, NARROW, packed)}
-        placement = _launch_resident(_DQ, problem, mods, tiling.for_dq(problem), **given)
-        row_passes.clear_padding(problem.steps, placement, [gradients.dq])
+        _find_dq(problem, mods, gradients.dq, grad_out=grad_out, **of_rows)
         fixed_point.choose_units(problem.steps, mods, gradients.log_sums.numel())
     template, particular = (
         (_DKDV, {}) if tiles.has_wide_heads else (_BACKWARD, {"dq_sum": () if dq_sum is None else dq_sum})
     )
-    template.launch(
-        problem.steps,
-        work.items,
-        work.source,
-        tiles.options,
-        query=describe(problem.query, tiles.q, packed),
+    _launch(
+        template,
+        problem,
+        work,
+        tiles,
         grad_out=grad_out,
-        key=describe(work.key, tiles.kv, packed, problem.has_short_blocks),
-        value=describe(work.value, tiles.kv, packed, problem.has_short_blocks),
         dk=describe(gradients.dk, tiles.kv, packed),
         dv=describe(gradients.dv, tiles.kv, packed),
         row_terms=tuple(describe_row_terms(terms, tiles.q) for terms in of_rows["row_terms"]),
         extremes=of_rows["extremes"],
         **particular,
-        **_used_widths(problem),
-        **work.arguments,
+        KEY_STAGES=tiling.key_stages(problem, tiles),
     )
     portable.sum_over_batch(problem, mods, gradients, of_rows)
     tabulation.finish(problem.steps, mods, gradients.captures)
@@ -101,25 +96,31 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
         row_passes.finish_dq(problem, dq_sum, gradients.dq, work.placement)
 
 
-def _launch_resident(template: Template, problem: Problem, mods: CallMods, tiles: Tiles, **arguments: Any) -> Placement:
-    """A kernel whose blocks draw tiles of queries until none is left."""
-    work = scheduling.schedule(problem, mods, tiles.q, tiles.kv, tiles.kernel)
+def _find_dq(problem: Problem, mods: CallMods, dq: torch.Tensor, **arguments: Any) -> None:
+    tiles = tiling.for_dq(problem)
+    work = _schedule(problem, mods, tiles)
+    _launch(_DQ, problem, work, tiles, **arguments, dq=describe(dq, NARROW, problem.is_packed))
+    row_passes.clear_padding(problem.steps, work.placement, [dq])
+
+
+def _schedule(problem: Problem, mods: CallMods, tiles: Tiles) -> Work:
+    return scheduling.schedule(problem, mods, tiles.q, tiles.kv, tiles.kernel)
+
+
+def _launch(template: Template, problem: Problem, work: Work, tiles: Tiles, **arguments: Any) -> None:
+    """The blocks stay resident, and draw items until none is left."""
     blocks = smaller(work.items, problem.target.processors * tiles.blocks_a_processor)
     template.launch(
         problem.steps,
         blocks,
         work.source,
         tiles.options,
-        query=describe(problem.query, NARROW, problem.is_packed),
+        query=describe(problem.query, tiles.q if tiles.key_rows else NARROW, problem.is_packed),
         key=describe(work.key, tiles.kv, problem.is_packed, problem.has_short_blocks),
         value=describe(work.value, tiles.kv, problem.is_packed, problem.has_short_blocks),
         drawn=problem.steps.counters(are_read=bool(blocks < work.items)),
         **arguments,
         **work.arguments,
-        **_used_widths(problem),
+        KEY_DIM=used_width(problem.key),
+        VALUE_DIM=used_width(problem.value),
     )
-    return work.placement
-
-
-def _used_widths(problem: Problem) -> dict[str, int]:
-    return {"KEY_DIM": used_width(problem.key), "VALUE_DIM": used_width(problem.value)}

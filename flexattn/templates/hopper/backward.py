@@ -1,4 +1,4 @@
-"""The Hopper backward: one block for each key tile.
+"""The Hopper backward. Each block stays resident, and takes one key tile after another.
 
 Tiles are transposed, keys down the rows, and each consumer group owns 64 keys and their dk and dv. Two groups find dq
 in the same pass, five products in all. It needs the score gradients of both, so those meet in shared memory; each group
@@ -12,27 +12,21 @@ from typing import Any, NamedTuple
 
 from flexattn.templates.common.context import SCALE
 from flexattn.templates.common.dropout import kept_pairs, less_delta, only_kept, with_gain
-from flexattn.templates.common.records import is_given
 from flexattn.templates.common.reductions import add_few
 from flexattn.templates.common.schedule import (
     Items,
     Schedule,
     Sizes,
     Walk,
-    entry_at,
     first_row_term,
     has_extremes,
-    has_rows,
-    key_rows,
-    locate,
-    query_rows,
+    item_count,
     reader_of,
-    real_rows,
     real_site,
     site_of,
-    visits_of,
 )
 from flexattn.templates.common.scores import (
+    SCORE_GRADIENT,
     Extremes,
     RowTerms,
     Tile,
@@ -50,6 +44,16 @@ from flexattn.templates.common.scores import (
     tile_scores,
     tile_terms,
     unless_saturated,
+)
+from flexattn.templates.hopper.drawing import announced
+from flexattn.templates.hopper.feeding_backward import (
+    STAGES,
+    Tensors,
+    announced_item,
+    new_shared,
+    own_visits,
+    producer,
+    taken_entry,
 )
 from flexattn.templates.hopper.products import (
     accumulator_layout,
@@ -70,13 +74,9 @@ from flexattn.templates.hopper.ring import (
     GROUP_ROWS,
     HOISTS_DESCRIPTORS,
     PRODUCER_REGISTERS,
-    corner,
-    fill,
     height_of,
     matrix,
     new_barriers,
-    new_ring,
-    new_tiles,
     opaque,
     phase_of,
     release,
@@ -89,26 +89,11 @@ from flexattn.triton_private import (
     gl,
     gluon,
     mbarrier,
-    tma_load,
-    tma_store,
-    tma_store_wait,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
-STAGES = gl.constexpr(2)
 ADD_FOUR = gl.constexpr("red.relaxed.gpu.global.add.v4.f32 [$1], {$2, $3, $4, $5};")
-
-
-class Shared(NamedTuple):
-    k: Any  # one tile, which at the end holds dk
-    v: Any  # likewise, dv
-    loaded: Any
-    q: Any  # a ring; each stage comes with the rows' lse
-    lse: Any
-    grads: Any  # a ring of the output's gradient; each stage comes with the rows' delta
-    delta: Any
-    finished: Any
 
 
 class Exchange(NamedTuple):
@@ -124,32 +109,29 @@ class OwnKeys(NamedTuple):
     terms: Any
     site: Any
     visits: Any
+    stage: Any  # of `Shared.k`
 
 
 @gluon.jit
 def hopper_backward(
-    query, key, value, grad_out, row_terms, extremes, dq_sum, dk, dv, sizes, walk, work_list, items, window, context,
-    KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, MODS,
+    query, key, value, grad_out, row_terms, extremes, dq_sum, dk, dv, drawn, sizes, walk, work_list, items, window,
+    context, KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, KEY_STAGES: gl.constexpr, MODS,
 ):  # fmt: skip
-    row_terms, extremes = RowTerms(*row_terms), Extremes(*extremes)
+    tensors, extremes = Tensors(query, key, value, grad_out, RowTerms(*row_terms), dk, dv), Extremes(*extremes)
     # `Sizes` is built where it is passed, so that a single reader stays a constant and needs no loop.
     schedule = Schedule(Walk(*walk), work_list, Items(*items), window)
-    if is_given(schedule.items.records):
-        if not has_rows(schedule, gl.program_id(0), True):
-            return
     TILE_Q: gl.constexpr = height_of(query.block_shape)
     GROUPS: gl.constexpr = height_of(key.block_shape) // GROUP_ROWS
-    shared = new_shared(query, key, value, grad_out, row_terms, GROUPS)
+    shared = new_shared(tensors, GROUPS, KEY_STAGES)
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (consumer, (shared, (0,), (dk, dv), extremes, Sizes(*sizes), schedule, context, MODS,
-                            KEY_DIM, VALUE_DIM, 0)),
-                (producer, (shared, query, key, value, grad_out, row_terms, Sizes(*sizes), schedule, context)),
+                (consumer, (shared, (0,), extremes, Sizes(*sizes), schedule, context, MODS, KEY_DIM, VALUE_DIM, 0)),
+                (producer, (shared, tensors, drawn, Sizes(*sizes), schedule, context)),
             ],
             [1],
             [PRODUCER_REGISTERS],
-        )  # fmt: skip
+        )
     else:
         exchange = Exchange(
             gl.allocate_shared_memory(query.dtype, [STAGES, 2 * GROUP_ROWS, TILE_Q], gl.NVMMASharedLayout(128, 16)),
@@ -158,63 +140,13 @@ def hopper_backward(
         )
         gl.warp_specialize(
             [
-                (consumer, (shared, exchange, (dk,), extremes, Sizes(*sizes), schedule, context, MODS,
-                            KEY_DIM, VALUE_DIM, 0)),
-                (consumer, (shared, exchange, (dv,), extremes, Sizes(*sizes), schedule, context, MODS,
-                            KEY_DIM, VALUE_DIM, 1)),
-                (producer, (shared, query, key, value, grad_out, row_terms, Sizes(*sizes), schedule, context)),
+                (consumer, (shared, exchange, extremes, Sizes(*sizes), schedule, context, MODS, KEY_DIM, VALUE_DIM, 0)),
+                (consumer, (shared, exchange, extremes, Sizes(*sizes), schedule, context, MODS, KEY_DIM, VALUE_DIM, 1)),
+                (producer, (shared, tensors, drawn, Sizes(*sizes), schedule, context)),
             ],
             [4, 1],
             [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
-        )  # fmt: skip
-
-
-@gluon.jit
-def new_shared(query, key, value, grad_out, row_terms, GROUPS: gl.constexpr):
-    TILE_Q: gl.constexpr = height_of(query.block_shape)
-    return Shared(
-        new_tiles(key, 1),
-        new_tiles(value, 1),
-        new_barriers(1, 1),
-        new_ring(query, STAGES, GROUPS),
-        gl.allocate_shared_memory(gl.float32, [STAGES, TILE_Q], row_terms.bases.layout),
-        new_ring(grad_out, STAGES, GROUPS),
-        gl.allocate_shared_memory(gl.float32, [STAGES, TILE_Q], row_terms.deltas.layout),
-        new_barriers(1, GROUPS),
-    )
-
-
-@gluon.jit
-def fill_with_terms(ring, step, descriptor, rows, first, terms, term_descriptor, start):
-    slot = slot_of(ring, step)
-    fill(ring, step, descriptor, rows, first, term_descriptor.block_type.nbytes)
-    tma_load(term_descriptor, [start + first], ring.full.index(slot), terms.index(slot))
-
-
-@gluon.jit
-def own_visits(shared, sizes, schedule, item, b, h):
-    return visits_of(schedule, sizes, item, b, h, height_of(shared.k.shape), height_of(shared.q.tiles.shape), True)
-
-
-@gluon.jit
-def producer(shared, query, key, value, grad_out, row_terms, sizes, schedule, context):
-    item = locate(schedule, sizes, gl.program_id(0), True)
-    first_key = item.row_tile * height_of(key.block_shape)
-    place = corner(key, real_rows(key_rows(sizes, item, item.h), first_key, context), first_key)
-    loaded = shared.loaded.index(0)
-    mbarrier.expect(loaded, key.block_type.nbytes + value.block_type.nbytes)
-    tma_load(key, place, loaded, shared.k.index(0))
-    tma_load(value, place, loaded, shared.v.index(0))
-    step = 0
-    for reader in range(sizes.readers):
-        b, h = reader_of(sizes, item, reader)
-        visits, _, count = own_visits(shared, sizes, schedule, item, b, h)
-        q_rows, start = query_rows(sizes, item, b, h), first_row_term(sizes, item, b, h).to(gl.int32)
-        for position in range(count):
-            first = (entry_at(visits, position) >> 1) * height_of(query.block_shape)
-            fill_with_terms(shared.q, step, query, q_rows, first, shared.lse, row_terms.bases, start)
-            fill_with_terms(shared.grads, step, grad_out, q_rows, first, shared.delta, row_terms.deltas, start)
-            step += 1
+        )
 
 
 @gluon.jit
@@ -250,14 +182,17 @@ def start_dq(exchange, slot, phase, keys, KEY_DIM: gl.constexpr, GROUP: gl.const
 
 
 @gluon.jit
-def add_dq(part, exchange, first_row, KEY_DIM: gl.constexpr, HALF: gl.constexpr, GROUP: gl.constexpr):
+def add_dq(part, exchange, first_row, KEY_DIM: gl.constexpr, HALF: gl.constexpr, MODS, GROUP: gl.constexpr):
     """`first_row` counts as the row terms do."""
     BY_COLUMNS: gl.constexpr = exchange.d_products.shape[2] == GROUP_ROWS
     LEFT: gl.constexpr = GROUP * HALF if BY_COLUMNS else 0
     registers = registers_of(part)
     top = first_row + (0 if BY_COLUMNS else GROUP * GROUP_ROWS)
     start = exchange.dq_sum + top.to(gl.int64) * KEY_DIM + LEFT * GROUP_ROWS
-    pointers = start + 4 * gl.arange(0, 128, registers[0].type.layout)
+    threads = gl.arange(0, 128, registers[0].type.layout)
+    if MODS[SCORE_GRADIENT] is not None:  # it needs the registers in which LLVM would keep each thread's pointer
+        threads = opaque(threads).to(gl.uint32).to(gl.int64)
+    pointers = start + 4 * threads
     for eight in gl.static_range(part.shape[1] // 8):
         if LEFT + 8 * eight < KEY_DIM:
             four, address = registers[4 * eight : 4 * eight + 4], (pointers + 8 * GROUP_ROWS * eight).to(gl.int64)
@@ -305,23 +240,23 @@ def visit(
     state, begin, end, shared, exchange, start, own, maxima, context, MODS, GROUP: gl.constexpr, MASKED: gl.constexpr
 ):
     TILE_Q: gl.constexpr = shared.lse.shape[1]
-    FINDS_DQ: gl.constexpr = height_of(shared.k.shape) > GROUP_ROWS
+    FINDS_DQ: gl.constexpr = height_of(shared.v.shape) > GROUP_ROWS
     COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, accumulator_layout(TILE_Q))
-    kv, terms, site, visits = own
+    kv, terms, site, visits, stage = own
     step, d_keys, d_values, sums = state
     # Formed early, the last three products' descriptors overflow the uniform registers, and then the ordinary ones.
     # So those products look up their tiles again.
     FINDS_ANEW: gl.constexpr = HOISTS_DESCRIPTORS and FINDS_DQ
     for position in range(begin, end):
-        entry = entry_at(visits, position)
         slot = slot_of(shared.q, step)
-        zero = unforeseen_zero(position)
-        keys = matrix(shared.k, zero)
+        key_slot = stage + unforeseen_zero(position)
+        keys = matrix(shared.k.tiles, key_slot)
 
         queries = take(shared.q, step)
+        entry = taken_entry(shared, step, visits, position)
         product = start_product(used_columns(own_rows(keys, GROUP), columns_of(d_keys)), queries)
         grads = take(shared.grads, step)
-        values = used_columns(own_rows(matrix(shared.v, zero), GROUP), columns_of(d_values))
+        values = used_columns(own_rows(matrix(shared.v, key_slot), GROUP), columns_of(d_values))
         if maxima is None:
             d_weights = start_product(values, grads)
         q = across((entry >> 1) * TILE_Q, gl.arange(0, TILE_Q, COLUMN_LAYOUT))
@@ -352,7 +287,7 @@ def visit(
         own_d_product = as_left(d_product, d_keys)
         if FINDS_DQ:
             if FINDS_ANEW:
-                keys = matrix(shared.k, opaque(zero))
+                keys = matrix(shared.k.tiles, opaque(key_slot))
             dq_part = start_dq(exchange, slot, phase_of(shared.q, step), keys, columns_of(d_keys), GROUP, FINDS_ANEW)
         else:
             pending_keys = start_adding(d_keys, own_d_product, queries)
@@ -364,7 +299,8 @@ def visit(
                 queries = matrix(shared.q.tiles, opaque(slot))
             pending_keys = start_adding(d_keys, own_d_product, queries)
             dq_part = warpgroup_mma_wait(len(d_keys), deps=[dq_part])
-            add_dq(dq_part, exchange, start + (entry >> 1) * TILE_Q, columns_of(d_keys), keys.shape[1] // 2, GROUP)
+            first_row = start + (entry >> 1) * TILE_Q
+            add_dq(dq_part, exchange, first_row, columns_of(d_keys), keys.shape[1] // 2, MODS, GROUP)
         d_keys = await_sum(pending_keys, own_d_product, 0)
         release(shared.q, step)
         step += 1
@@ -372,44 +308,37 @@ def visit(
 
 
 @gluon.jit
-def meet(barrier, PHASE: gl.constexpr):
-    mbarrier.arrive(barrier.index(0))
-    mbarrier.wait(barrier.index(0), PHASE)
-
-
-@gluon.jit
 def consumer(
-    shared, exchange, results, extremes, sizes, schedule, context, MODS,
+    shared, exchange, extremes, sizes, schedule, context, MODS,
     KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, GROUP: gl.constexpr,
 ):  # fmt: skip
-    """`results` are the ones of dk and dv that this group sends off."""
-    item = locate(schedule, sizes, gl.program_id(0), True)
-    first_key = item.row_tile * height_of(shared.k.shape)
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(shared.lse.shape[1]))
-    kv = down(first_key + GROUP * GROUP_ROWS, gl.arange(0, GROUP_ROWS, ROW_LAYOUT))
+    turn = 0
     step = 0
-    d_keys, d_values = new_result(KEY_DIM), new_result(VALUE_DIM)
-    for reader in range(sizes.readers):
-        b, h = reader_of(sizes, item, reader)
-        visits, maxima, masked_end, extreme_end, end = own_loops(shared, extremes, sizes, schedule, item, b, h)
-        site = real_site(site_of(sizes, item, b, h), first_key, context)
-        start = first_row_term(sizes, item, b, h).to(gl.int32)
-        own = OwnKeys(kv, steady_terms(kv, site, context, MODS, True), site, visits)
-        state = (step, d_keys, d_values, new_sums(kv, MODS))
-        mbarrier.wait(shared.loaded.index(0), 0)
-        state = visit(state, 0, masked_end, shared, exchange, start, own, None, context, MODS, GROUP, True)
-        state = visit(state, masked_end, extreme_end, shared, exchange, start, own, maxima, context, MODS, GROUP, True)
-        state = visit(state, extreme_end, end, shared, exchange, start, own, None, context, MODS, GROUP, False)
-        step, d_keys, d_values, sums = state
-        add_carried(sums, place_of(kv, kv, site, True), context, MODS, None)
+    number = announced(shared.k, shared.notices, turn)
+    while number < item_count(schedule):
+        item, stage = announced_item(shared, turn, sizes, schedule), slot_of(shared.k, turn)
+        first_key = item.row_tile * height_of(shared.v.shape)
+        kv = down(first_key + GROUP * GROUP_ROWS, gl.arange(0, GROUP_ROWS, ROW_LAYOUT))
+        d_keys, d_values = new_result(KEY_DIM), new_result(VALUE_DIM)
+        for reader in range(sizes.readers):
+            b, h = reader_of(sizes, item, reader)
+            visits, maxima, masked_end, plain, end = own_loops(shared, extremes, sizes, schedule, item, b, h)
+            site = real_site(site_of(sizes, item, b, h), first_key, context)
+            start = first_row_term(sizes, item, b, h).to(gl.int32)
+            own = OwnKeys(kv, steady_terms(kv, site, context, MODS, True), site, visits, stage)
+            state = (step, d_keys, d_values, new_sums(kv, MODS))
+            state = visit(state, 0, masked_end, shared, exchange, start, own, None, context, MODS, GROUP, True)
+            state = visit(state, masked_end, plain, shared, exchange, start, own, maxima, context, MODS, GROUP, True)
+            state = visit(state, plain, end, shared, exchange, start, own, None, context, MODS, GROUP, False)
+            step, d_keys, d_values, sums = state
+            add_carried(sums, place_of(kv, kv, site, True), context, MODS, None)
 
-    place = corner(results[0], key_rows(sizes, item, item.h), first_key)  # dk and dv share their coordinates
-    meet(shared.finished, 0)  # the other group has no more use for these keys
-    store_result(own_rows(matrix(shared.k, 0), GROUP), scaled(d_keys, context[SCALE]))
-    store_result(own_rows(matrix(shared.v, 0), GROUP), scaled(d_values, with_gain(1.0, context)))
-    fence_async_shared()
-    meet(shared.finished, 1)
-    for number in gl.static_range(len(results)):
-        tile = shared.v.index(0) if GROUP + number else shared.k.index(0)
-        tma_store(results[number], place, tile.reshape(results[number].block_shape))
-    tma_store_wait(0)
+        mbarrier.arrive(shared.finished.index(0))
+        store_result(own_rows(matrix(shared.v, stage), GROUP), scaled(d_values, with_gain(1.0, context)))
+        mbarrier.wait(shared.finished.index(0), turn & 1)  # dq takes both groups' keys
+        store_result(own_rows(matrix(shared.k.tiles, stage), GROUP), scaled(d_keys, context[SCALE]))
+        fence_async_shared()
+        release(shared.k, turn)
+        turn += 1
+        number = announced(shared.k, shared.notices, turn)

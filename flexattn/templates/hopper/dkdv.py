@@ -1,22 +1,18 @@
 """The Hopper pass for dk and dv with heads wider than 128, either of which fills a consumer group's registers.
 
-A block has one narrow tile of keys, which both groups work on: one finds dk and the other dv. Each computes the scores
+An item is one narrow tile of keys, which both groups work on: one finds dk and the other dv. Each computes the scores
 for itself, so they never wait for each other inside the loop. dq is left to `hopper_dq`.
 """
 
 from flexattn.templates.common.context import SCALE
 from flexattn.templates.common.dropout import kept_pairs, only_kept, with_gain
-from flexattn.templates.common.records import is_given
 from flexattn.templates.common.reductions import add_few
 from flexattn.templates.common.schedule import (
     Items,
     Schedule,
     Sizes,
     Walk,
-    entry_at,
-    has_rows,
-    key_rows,
-    locate,
+    item_count,
     reader_of,
     real_site,
     site_of,
@@ -39,13 +35,12 @@ from flexattn.templates.common.scores import (
 )
 from flexattn.templates.hopper.backward import (
     OwnKeys,
-    meet,
-    new_shared,
     own_loops,
-    producer,
     tile_less_delta,
     tile_weights,
 )
+from flexattn.templates.hopper.drawing import announced
+from flexattn.templates.hopper.feeding_backward import Tensors, announced_item, new_shared, producer, taken_entry
 from flexattn.templates.hopper.products import (
     accumulator_layout,
     as_left,
@@ -62,7 +57,6 @@ from flexattn.templates.hopper.ring import (
     CONSUMER_REGISTERS,
     GROUP_ROWS,
     PRODUCER_REGISTERS,
-    corner,
     matrix,
     release,
     slot_of,
@@ -74,8 +68,6 @@ from flexattn.triton_private import (
     gl,
     gluon,
     mbarrier,
-    tma_store,
-    tma_store_wait,
     warpgroup_mma_wait,
 )
 
@@ -84,21 +76,18 @@ TILE = GROUP_ROWS
 
 @gluon.jit
 def hopper_dkdv(
-    query, key, value, grad_out, row_terms, extremes, dk, dv, sizes, walk, work_list, items, window, context,
-    KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, MODS,
+    query, key, value, grad_out, row_terms, extremes, dk, dv, drawn, sizes, walk, work_list, items, window, context,
+    KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, KEY_STAGES: gl.constexpr, MODS,
 ):  # fmt: skip
-    row_terms, extremes = RowTerms(*row_terms), Extremes(*extremes)
+    tensors, extremes = Tensors(query, key, value, grad_out, RowTerms(*row_terms), dk, dv), Extremes(*extremes)
     # `Sizes` is built where it is passed, as in `hopper_backward`.
     schedule = Schedule(Walk(*walk), work_list, Items(*items), window)
-    if is_given(schedule.items.records):
-        if not has_rows(schedule, gl.program_id(0), True):
-            return
-    shared = new_shared(query, key, value, grad_out, row_terms, 2)
+    shared = new_shared(tensors, 2, KEY_STAGES)
     gl.warp_specialize(
         [
-            (consumer, (shared, dk, extremes, Sizes(*sizes), schedule, context, MODS, KEY_DIM, VALUE_DIM, True)),
-            (consumer, (shared, dv, extremes, Sizes(*sizes), schedule, context, MODS, KEY_DIM, VALUE_DIM, False)),
-            (producer, (shared, query, key, value, grad_out, row_terms, Sizes(*sizes), schedule, context)),
+            (consumer, (shared, extremes, Sizes(*sizes), schedule, context, MODS, KEY_DIM, VALUE_DIM, True)),
+            (consumer, (shared, extremes, Sizes(*sizes), schedule, context, MODS, KEY_DIM, VALUE_DIM, False)),
+            (producer, (shared, tensors, drawn, Sizes(*sizes), schedule, context)),
         ],
         [4, 1],
         [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
@@ -111,16 +100,16 @@ def visit(
     KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, FINDS_DK: gl.constexpr, MASKED: gl.constexpr,
 ):  # fmt: skip
     COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, accumulator_layout(TILE))
-    kv, terms, site, visits = own
+    kv, terms, site, visits, stage = own
     step, result, sums = state
     for position in range(begin, end):
-        entry = entry_at(visits, position)
         slot = slot_of(shared.q, step)
-        zero = unforeseen_zero(position)
+        key_slot = stage + unforeseen_zero(position)
         queries = take(shared.q, step)
-        product = start_product(used_columns(matrix(shared.k, zero), KEY_DIM), queries)
+        entry = taken_entry(shared, step, visits, position)
+        product = start_product(used_columns(matrix(shared.k.tiles, key_slot), KEY_DIM), queries)
         grads = take(shared.grads, step)
-        values = used_columns(matrix(shared.v, zero), VALUE_DIM)
+        values = used_columns(matrix(shared.v, key_slot), VALUE_DIM)
         if FINDS_DK and maxima is None:
             d_weights = start_product(values, grads)
         q = across((entry >> 1) * TILE, gl.arange(0, TILE, COLUMN_LAYOUT))
@@ -161,34 +150,35 @@ def add_product(result, left, right):
 
 @gluon.jit
 def consumer(
-    shared, gradient, extremes, sizes, schedule, context, MODS,
+    shared, extremes, sizes, schedule, context, MODS,
     KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, FINDS_DK: gl.constexpr,
 ):  # fmt: skip
-    item = locate(schedule, sizes, gl.program_id(0), True)
-    first_key = item.row_tile * TILE
-    kv = down(first_key, gl.arange(0, TILE, gl.SliceLayout(1, accumulator_layout(TILE))))
+    turn = 0
     step = 0
-    result = new_result(KEY_DIM if FINDS_DK else VALUE_DIM)
-    for reader in range(sizes.readers):
-        b, h = reader_of(sizes, item, reader)
-        visits, maxima, masked_end, extreme_end, end = own_loops(shared, extremes, sizes, schedule, item, b, h)
-        site = real_site(site_of(sizes, item, b, h), first_key, context)
-        own = OwnKeys(kv, steady_terms(kv, site, context, MODS, True), site, visits)
-        state = (step, result, new_sums(kv, MODS))
-        mbarrier.wait(shared.loaded.index(0), 0)
-        state = visit(state, 0, masked_end, shared, own, None, context, MODS, KEY_DIM, VALUE_DIM, FINDS_DK, True)
-        state = visit(
-            state, masked_end, extreme_end, shared, own, maxima, context, MODS, KEY_DIM, VALUE_DIM, FINDS_DK, True
-        )
-        state = visit(state, extreme_end, end, shared, own, None, context, MODS, KEY_DIM, VALUE_DIM, FINDS_DK, False)
-        step, result, sums = state
-        if FINDS_DK:
-            add_carried(sums, place_of(kv, kv, site, True), context, MODS, None)
+    number = announced(shared.k, shared.notices, turn)
+    while number < item_count(schedule):
+        item, stage = announced_item(shared, turn, sizes, schedule), slot_of(shared.k, turn)
+        first_key = item.row_tile * TILE
+        kv = down(first_key, gl.arange(0, TILE, gl.SliceLayout(1, accumulator_layout(TILE))))
+        result = new_result(KEY_DIM if FINDS_DK else VALUE_DIM)
+        for reader in range(sizes.readers):
+            b, h = reader_of(sizes, item, reader)
+            visits, maxima, masked, plain, end = own_loops(shared, extremes, sizes, schedule, item, b, h)
+            site = real_site(site_of(sizes, item, b, h), first_key, context)
+            own = OwnKeys(kv, steady_terms(kv, site, context, MODS, True), site, visits, stage)
+            state = (step, result, new_sums(kv, MODS))
+            state = visit(state, 0, masked, shared, own, None, context, MODS, KEY_DIM, VALUE_DIM, FINDS_DK, True)
+            state = visit(state, masked, plain, shared, own, maxima, context, MODS, KEY_DIM, VALUE_DIM, FINDS_DK, True)
+            state = visit(state, plain, end, shared, own, None, context, MODS, KEY_DIM, VALUE_DIM, FINDS_DK, False)
+            step, result, sums = state
+            if FINDS_DK:
+                add_carried(sums, place_of(kv, kv, site, True), context, MODS, None)
 
-    meet(shared.finished, 0)  # the other group has no more use for the keys and values
-    tiles = shared.k if FINDS_DK else shared.v
-    store_result(matrix(tiles, 0), scaled(result, context[SCALE] if FINDS_DK else with_gain(1.0, context)))
-    fence_async_shared()
-    place = corner(gradient, key_rows(sizes, item, item.h), first_key)
-    tma_store(gradient, place, tiles.index(0).reshape(gradient.block_shape))
-    tma_store_wait(0)
+        mbarrier.arrive(shared.finished.index(0))
+        mbarrier.wait(shared.finished.index(0), turn & 1)
+        place = matrix(shared.k.tiles if FINDS_DK else shared.v, stage)
+        store_result(place, scaled(result, context[SCALE] if FINDS_DK else with_gain(1.0, context)))
+        fence_async_shared()
+        release(shared.k, turn)
+        turn += 1
+        number = announced(shared.k, shared.notices, turn)

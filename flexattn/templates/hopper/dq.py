@@ -38,7 +38,8 @@ from flexattn.templates.common.scores import (
     unless_saturated,
 )
 from flexattn.templates.hopper.backward import loop_ends
-from flexattn.templates.hopper.feeding import OwnInputs, announced, new_shared, producer, release_queries, send_result
+from flexattn.templates.hopper.drawing import announced
+from flexattn.templates.hopper.feeding import OwnInputs, new_shared, producer, release_queries, send_result
 from flexattn.templates.hopper.forward import OwnQueries, open_tile
 from flexattn.templates.hopper.products import (
     accumulator_layout,
@@ -161,7 +162,7 @@ def consumer(
     HELD: gl.constexpr = MODS[SCORE] is None and KEY_DIM <= 128 and VALUE_DIM <= 128
     turn = 0
     step = 0
-    number = announced(shared, turn)
+    number = announced(shared.q, shared.notices, turn)
     while number < item_count(schedule):
         item = locate(schedule, sizes, number, False)
         b, h, row_tile = item.b, item.h, item.row_tile
@@ -196,5 +197,5 @@ def consumer(
         result = without_empty_rows(scaled(result, context[SCALE]), lse)
         send_result(shared, dq, result, query_rows(sizes, item, b, h), row_tile * TILE, turn, 0)
         turn += 1
-        number = announced(shared, turn)
+        number = announced(shared.q, shared.notices, turn)
     tma_store_wait(0)

@@ -1,11 +1,9 @@
-"""The producer warp of a block that stays resident. It draws tiles of queries, and streams their keys and values."""
+"""The producer warp of the forward and of dq's pass. It draws tiles of queries, and streams their keys and values."""
 
 from typing import Any, NamedTuple
 
-from flexattn.templates.common.records import is_given
 from flexattn.templates.common.schedule import (
     entry_at,
-    has_rows,
     item_count,
     key_rows,
     locate,
@@ -13,15 +11,13 @@ from flexattn.templates.common.schedule import (
     real_rows,
     visits_of,
 )
-from flexattn.templates.hopper.products import (
-    store_result,
-)
+from flexattn.templates.hopper.drawing import announce, announce_end, draw, new_notices, stop_drawing, unless_spare
+from flexattn.templates.hopper.products import store_result
 from flexattn.templates.hopper.ring import (
     GROUP_ROWS,
     NARROW_VALUES,
     Ring,
     await_empty,
-    await_full,
     corner,
     fill,
     height_of,
@@ -48,7 +44,7 @@ class OwnInputs(NamedTuple):
 class Shared(NamedTuple):
     q: Any  # a ring of one or two stages, each of which holds a tile for each group
     grads: Any  # in the pass for dq, the output's gradient, which comes and goes with the queries
-    item: Any  # for each stage, the number of the work item that its queries belong to
+    notices: Any
     k: Any
     v: Any
     results: Any  # a tile for each group
@@ -67,50 +63,11 @@ def new_shared(own, key, value, result, GROUPS: gl.constexpr, OWN_STAGES: gl.con
     return Shared(
         queries,
         new_tiles(own.grad_out, TILES) if own.grad_out is not None else queries.tiles,
-        gl.allocate_shared_memory(gl.int32, [OWN_STAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        new_notices(OWN_STAGES),
         new_ring(key, STAGES, GROUPS),
         new_ring(value, STAGES, GROUPS),
         queries.tiles if is_crowded(key.block_shape, value.block_shape) else new_tiles(result, GROUPS),
     )
-
-
-@gluon.jit
-def announce(shared, turn, number):
-    await_empty(shared.q, turn)
-    notice = gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
-    shared.item.index(slot_of(shared.q, turn)).store(notice)
-
-
-@gluon.jit
-def announced(shared, turn):
-    await_full(shared.q, turn)
-    return gl.max(shared.item.index(slot_of(shared.q, turn)).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
-
-
-@gluon.jit
-def unless_spare(schedule, number):
-    """A packed batch's spare items count as past the end."""
-    if is_given(schedule.items.records):
-        number = gl.where(has_rows(schedule, number, False), number, item_count(schedule))
-    return number
-
-
-@gluon.jit
-def draw(drawn, schedule):
-    """`drawn` counts the items taken beyond each block's first. It is not read if there are none."""
-    number = gl.num_programs(0)
-    if number < item_count(schedule):
-        number += gl.atomic_add(drawn, 1, sem="relaxed")
-    return number
-
-
-@gluon.jit
-def stop_drawing(drawn, schedule):
-    """A second counter has the blocks that are done. The last of them leaves both at 0, as the next launch needs."""
-    if gl.num_programs(0) < item_count(schedule):
-        if gl.atomic_add(drawn + 1, 1, sem="acq_rel") == gl.num_programs(0) - 1:
-            gl.store(drawn, 0)
-            gl.store(drawn + 1, 0)
 
 
 @gluon.jit
@@ -122,7 +79,8 @@ def own_place(shared, turn, GROUP: gl.constexpr):
 @gluon.jit
 def fill_own(shared, own, rows, row_tile, turn, number):
     GROUPS: gl.constexpr = shared.results.shape[0]
-    announce(shared, turn, number)
+    await_empty(shared.q, turn)
+    announce(shared.q, shared.notices, turn, number)
     full = shared.q.full.index(slot_of(shared.q, turn))
     GRAD_BYTES: gl.constexpr = 0 if own.grad_out is None else own.grad_out.block_type.nbytes
     mbarrier.expect(full, GROUPS * (own.query.block_type.nbytes + GRAD_BYTES))
@@ -140,7 +98,7 @@ def producer(shared, own, key, value, drawn, sizes, schedule, context):
     KEYS_LEAD: gl.constexpr = own.grad_out is None  # the forward uses each tile of values one turn after its keys
     # The queries are the likeliest to miss the L2 cache, so they go first wherever their place is free by then.
     OWN_LEAD: gl.constexpr = KEYS_LEAD and width_of(value.block_shape) <= NARROW_VALUES
-    number = unless_spare(schedule, gl.program_id(0))
+    number = unless_spare(schedule, gl.program_id(0), False)
     turn = 0
     step = 0
     while number < item_count(schedule):
@@ -166,14 +124,14 @@ def producer(shared, own, key, value, drawn, sizes, schedule, context):
             first, rows = following, following_rows
             step += 1
         if KEYS_LEAD:  # the last values have time to spare, and the next item has none
-            number = unless_spare(schedule, draw(drawn, schedule))
+            number = draw(drawn, schedule, False)
         fill(shared.v, step, value, rows, first)
         if not KEYS_LEAD:
-            number = unless_spare(schedule, draw(drawn, schedule))
+            number = draw(drawn, schedule, False)
         step += 1
         turn += 1
-    announce(shared, turn, number)
-    mbarrier.arrive(shared.q.full.index(slot_of(shared.q, turn)))
+    await_empty(shared.q, turn)
+    announce_end(shared.q, shared.notices, turn, number)
     stop_drawing(drawn, schedule)
 
 

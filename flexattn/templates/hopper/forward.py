@@ -42,9 +42,9 @@ from flexattn.templates.common.scores import (
     tile_terms,
 )
 from flexattn.templates.common.windows import Window, is_outside
+from flexattn.templates.hopper.drawing import announced
 from flexattn.templates.hopper.feeding import (
     OwnInputs,
-    announced,
     new_shared,
     own_place,
     producer,
@@ -99,7 +99,7 @@ class Pipeline(NamedTuple):
 @gluon.jit
 def hopper_forward(
     query, key, value, out, stats, drawn, sizes, walk, work_list, items, window, context,
-    GROUPS: gl.constexpr, KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, MODS,
+    GROUPS: gl.constexpr, KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, LIGHT: gl.constexpr, MODS,
 ):  # fmt: skip
     # A mod, a look-up of states or dropout wants the registers that a wide tile of scores leaves.
     HAS_MOD: gl.constexpr = MODS[SCORE] is not None or MODS[FETCH] is not None
@@ -110,7 +110,7 @@ def hopper_forward(
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, 0)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, LIGHT, 0)),
                 (producer, (shared, own, key, value, drawn, sizes, schedule, context)),
             ],
             [1],
@@ -119,8 +119,8 @@ def hopper_forward(
     elif GROUPS == 2:
         gl.warp_specialize(
             [
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, 0)),
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, 1)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, LIGHT, 0)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, LIGHT, 1)),
                 (producer, (shared, own, key, value, drawn, sizes, schedule, context)),
             ],
             [4, 1],
@@ -129,9 +129,9 @@ def hopper_forward(
     else:
         gl.warp_specialize(
             [
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, 0)),
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, 1)),
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, 2)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, LIGHT, 0)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, LIGHT, 1)),
+                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, LIGHT, 2)),
                 (producer, (shared, own, key, value, drawn, sizes, schedule, context)),
             ],
             [4, 4, 1],
@@ -257,19 +257,20 @@ def hold(queries, shared, turn):
 @gluon.jit
 def consumer(
     shared, out, stats, sizes, schedule, context, MODS,
-    KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, GROUP: gl.constexpr,
+    KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, LIGHT: gl.constexpr, GROUP: gl.constexpr,
 ):  # fmt: skip
+    """`LIGHT` says that the score_mod leaves registers for the queries."""
     TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
     GROUPS: gl.constexpr = shared.results.shape[0]
     Q_STAGES: gl.constexpr = shared.q.full.shape[0]
     HELD: gl.constexpr = Q_STAGES == 1 and VALUE_DIM <= NARROW_VALUES
     # What only the mask needs is free again in the loop that has none.
-    HELD_LATER: gl.constexpr = GROUPS == 2 and Q_STAGES == 2 and MODS[SCORE] is None and not has_dropout(context)
+    HELD_LATER: gl.constexpr = GROUPS == 2 and Q_STAGES == 2 and LIGHT and not has_dropout(context)
     if GROUP == 2:
         named_barrier(shared, "arrive", 0)
     turn = 0
     step = 0
-    number = announced(shared, turn)
+    number = announced(shared.q, shared.notices, turn)
     while number < item_count(schedule):
         queries = used_columns(matrix(shared.q.tiles, own_place(shared, turn, GROUP)), KEY_DIM)
         if HELD:
@@ -311,5 +312,5 @@ def consumer(
         send_result(shared, out, scale_result(result, factor), q_rows, first_row, turn, GROUP)
         step += 1
         turn += 1
-        number = announced(shared, turn)
+        number = announced(shared.q, shared.notices, turn)
     tma_store_wait(0)

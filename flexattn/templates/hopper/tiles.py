@@ -88,6 +88,15 @@ def for_backward(problem: Problem, mods: Simplified) -> Tiles:
     return Tiles(tile_q if roomy and tile_kv == WIDE else NARROW, tile_kv, True, width)
 
 
+def key_stages(problem: Problem, tiles: Tiles) -> int:
+    """In the backward the next item's keys and values arrive early, where they take no room that is needed.
+
+    The widest heads need it, and a second block. Wide tiles add to dq through the L1 cache, and with less of that they
+    are up to 5% slower.
+    """
+    return 1 if tiles.kv == WIDE or tile_width(problem.key) == tile_width(problem.value) >= 128 else 2
+
+
 def for_dq(problem: Problem) -> Tiles:
     return Tiles(NARROW, NARROW, False, _head_width(problem))
 
@@ -114,6 +123,13 @@ def _is_light(mods: Simplified) -> bool:
     simple = all(node.op in ("parameter", "table", "add", "mul") for node in steps)
     learns_little = len(mods.gradients) <= 1 and not mods.has_gradient(BY_PAIR, GENERAL)
     return simple and len(steps) <= 5 and mods.score_gradient is None and learns_little
+
+
+@functools.lru_cache(maxsize=256)
+def is_light_in_forward(mods: Simplified) -> bool:
+    """Whether the score_mod takes no more than ALiBi does: a few plain steps for each key, and no load."""
+    steps = [node for node in ancestors([mods.score]) if "kv" in node.axes]
+    return len(steps) <= 14 and all(node.op in ("parameter", "add", "mul", "cast", "abs") for node in steps)
 
 
 def _head_width(problem: Problem) -> int:
