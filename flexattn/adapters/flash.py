@@ -12,7 +12,7 @@ from flexattn.adapters.combining import all_of, in_turn
 from flexattn.api import checks
 from flexattn.api.attention import flex_attention, flex_attention_paged, flex_attention_varlen
 from flexattn.api.preparation import ScoreMod
-from flexattn.sparsity import offsets, pages
+from flexattn.sparsity import offsets
 from flexattn.sparsity.base_mask import MaskMod
 
 TOKENS_BEFORE_HEADS = ("batch", "length", "heads", "head dim")
@@ -110,9 +110,9 @@ def flash_attn_varlen_func(
     elif dropout_p:
         raise ValueError(f"dropout_p is {dropout_p}, but a call with block_table is for inference and has no dropout")
     else:
-        cache = in_power_of_two_pages(k, v, block_table)
+        cache = (k, v, block_table, cu_seqlens_k.diff())
         with own_precision(q, k, v):
-            out, lse = flex_attention_paged(q, *cache, cu_seqlens_k.diff(), cu_seqlens_q=cu_seqlens_q, **keywords)
+            out, lse = flex_attention_paged(q, *cache, cu_seqlens_q=cu_seqlens_q, **keywords)
     return _returned(out, lse, return_attn_probs)
 
 
@@ -164,24 +164,6 @@ def _alibi(slopes: Tensor, batch: int, heads: int) -> ScoreMod:
     if slopes.shape != (batch, heads):
         raise ValueError(f"alibi_slopes is {tuple(slopes.shape)}, but must be {(heads,)} or {(batch, heads)}")
     return lambda score, b, h, q_idx, kv_idx: score - slopes[b, h].to(score.dtype) * (q_idx - kv_idx).abs()
-
-
-def in_power_of_two_pages(key_cache: Tensor, value_cache: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """flash-attn takes any multiple of 256 as a page size. Such a page is viewed as several smaller ones."""
-    size = key_cache.shape[1]
-    part = size & -size
-    if part == size or part < pages.SMALLEST_PAGE or not isinstance(table, Tensor) or table.ndim != 2:
-        return key_cache, value_cache, table  # the paged call takes these, or says what is wrong
-    if not (rows_are_evenly_spaced(key_cache) and rows_are_evenly_spaced(value_cache)):
-        raise ValueError(f"the cache has pages of {size} tokens with gaps between them; that needs a power of two")
-    parts = table[:, :, None].long() * (size // part) + torch.arange(size // part, device=table.device)
-    keys, values = (cache.view(-1, part, *cache.shape[2:]) for cache in (key_cache, value_cache))
-    return keys, values, parts.flatten(1)
-
-
-def rows_are_evenly_spaced(cache: Tensor) -> bool:
-    """Whether its first two dimensions can be viewed as one."""
-    return cache.shape[0] == 1 or cache.stride(0) == cache.shape[1] * cache.stride(1)
 
 
 def _check_probs(return_attn_probs: bool, dropout_p: float) -> None:

@@ -1,5 +1,6 @@
 """`flash_attn_with_kvcache`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,13 +8,7 @@ import torch
 from torch import Tensor
 
 from flexattn.adapters import rotary
-from flexattn.adapters.flash import (
-    TOKENS_BEFORE_HEADS,
-    flex_keywords,
-    in_power_of_two_pages,
-    own_precision,
-    rows_are_evenly_spaced,
-)
+from flexattn.adapters.flash import TOKENS_BEFORE_HEADS, flex_keywords, own_precision
 from flexattn.api import checks
 from flexattn.api.attention import flex_attention_paged, flex_attention_varlen
 from flexattn.api.preparation import ScoreMod, autocast
@@ -193,21 +188,35 @@ class _Cache:
         self.ends = self.ends + k.shape[1]
 
     def attend(self, q: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        keys, values, table = self.keys, self.values, self.table
-        in_place = rows_are_evenly_spaced(keys) and rows_are_evenly_spaced(values)
-        if self.entries is not None and self.starts is None and in_place and self.room % pages.SMALLEST_PAGE == 0:
-            table = self.entries[:, None]  # each entry is one long page
-        if table is not None:
-            cache = in_power_of_two_pages(keys, values, table)
-            out, lse = flex_attention_paged(q.transpose(1, 2), *cache, self.ends, **keywords)
+        if (paged := self._as_pages()) is not None:
+            out, lse = flex_attention_paged(q.transpose(1, 2), *paged, **keywords)
             return out.transpose(1, 2), lse
-        if self.entries is not None or not in_place:
-            warn_once(
-                "flexattn: flash_attn_with_kvcache copies this cache at each step. It reads one in place if no gaps "
-                "part its entries and, with cache_batch_idx, its length is a multiple of 16 and it has no cache_leftpad"
-            )
         chosen = slice(self.batch) if self.entries is None else self.entries
-        return self._attend_padded(q, keys[chosen].flatten(0, 1), values[chosen].flatten(0, 1), keywords)
+        return self._attend_padded(q, self.keys[chosen].flatten(0, 1), self.values[chosen].flatten(0, 1), keywords)
+
+    def _as_pages(self) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:
+        """The caches, a page table and the lengths. None if the cache is a padded batch, or has to be copied to one."""
+        keys, values, device = self.keys, self.values, self.keys.device
+        if self.table is not None:
+            return keys, values, self.table, self.ends
+        has_gaps = _has_gaps(keys) or _has_gaps(values)
+        if (self.entries is None and not has_gaps) or not self.room:
+            return None
+        entries = (torch.arange(self.batch, device=device) if self.entries is None else self.entries)[:, None]
+        if self.starts is None:
+            return keys, values, entries, self.ends  # each entry is one long page
+        if not has_gaps:
+            tokens, steps = [cache.flatten(0, 1).unsqueeze(1) for cache in (keys, values)], (self.room, 1)
+        elif not torch.compiler.is_compiling() and (steps := _steps_of(keys)) == _steps_of(values):
+            tokens = [_tokens_as_pages(cache, steps) for cache in (keys, values)]
+        else:  # a compiled graph need not keep the gaps in a tensor that it has written to
+            warn_once(
+                "flexattn: flash_attn_with_kvcache copies this cache at each step, since it has cache_leftpad and gaps "
+                "between its entries, and the call is compiled or its keys and values are laid out differently"
+            )
+            return None
+        positions = self.starts[:, None] + torch.arange(self.room, device=device)
+        return tokens[0], tokens[1], entries.long() * steps[0] + positions * steps[1], self.ends - self.starts
 
     def _attend_padded(
         self, q: Tensor, keys: Tensor, values: Tensor, keywords: dict[str, Any]
@@ -222,3 +231,20 @@ class _Cache:
         tokens = (q.flatten(0, 1), keys, values)
         out, lse = flex_attention_varlen(*tokens, *offsets, cu_seqlens_k_padded=first_rows, **keywords)
         return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
+
+
+def _has_gaps(cache: Tensor) -> bool:
+    """Whether its entries and their tokens cannot be viewed as one dimension."""
+    return cache.shape[0] != 1 and cache.stride(0) != cache.shape[1] * cache.stride(1)
+
+
+def _steps_of(cache: Tensor) -> tuple[int, int]:
+    """From an entry to the next and from a token to the next, in the largest unit that measures both."""
+    unit = max(1, math.gcd(*cache.stride()[:2]))
+    return cache.stride(0) // unit, cache.stride(1) // unit
+
+
+def _tokens_as_pages(cache: Tensor, steps: tuple[int, int]) -> Tensor:
+    """A page of one token starts at each of those units, though only some are the cache's."""
+    count = (cache.shape[0] - 1) * steps[0] + (cache.shape[1] - 1) * steps[1] + 1
+    return cache.as_strided((count, 1, *cache.shape[2:]), (math.gcd(*cache.stride()[:2]), *cache.stride()[1:]))

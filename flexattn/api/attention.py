@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flexattn.api import jagged
+from flexattn.api import checks, jagged
 from flexattn.api.preparation import AnyMask, Keywords, ScoreMod, prepare, prepare_paged, prepare_varlen
 from flexattn.runtime.collectives import is_dtensor
 from flexattn.runtime.options import FlexKernelOptions
@@ -159,12 +159,13 @@ def flex_attention_paged(
     v_scale: Tensor | float | None = None,
     return_lse: bool = False,
     kernel_options: FlexKernelOptions | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """`flex_attention` over a paged cache, for inference. `b` is the sequence, and the mods see positions in it.
 
     Args:
         query: (B, H, Lq, D), or with `cu_seqlens_q` (total_q, H, D).
-        key_cache: (pages, page size, Hkv, D), with any strides. The page size is a power of two from 16.
+        key_cache: (pages, page size, Hkv, D), with any strides and any page size.
         value_cache: (pages, page size, Hkv, Dv). Either cache may be `torch.float8_e4m3fn`.
         page_table: (B, most pages): each sequence's pages in order. Entries beyond its length are not read.
         kv_lens: (B,): each sequence's keys, those of the queries included.
@@ -172,6 +173,7 @@ def flex_attention_paged(
         align: By default the queries are their sequence's last tokens.
         k_scale: Multiplies the keys. A number, or a tensor of one element or of shape (Hkv,).
         v_scale: Likewise, the values.
+        out: Receives the output, and is returned. It has the output's shape and dtype, and any strides.
 
     The other keywords are `flex_attention`'s.
 
@@ -181,7 +183,12 @@ def flex_attention_paged(
     caches, scales = (key_cache, value_cache), (k_scale, v_scale)
     keywords = Keywords(score_mod, None, scale, enable_gqa, kernel_options, mask_mod, align, sink)
     body, tensors = prepare_paged(query, caches, page_table, kv_lens, cu_seqlens_q, scales, keywords)
-    return _requested(body.attend(tensors, return_lse), return_lse, None, packed=cu_seqlens_q is not None)
+    packed = cu_seqlens_q is not None
+    if out is None:
+        return _requested(body.attend(tensors, return_lse), return_lse, None, packed)
+    checks.check_out(out, tensors[0], (*query.shape[:-1], value_cache.shape[3]))
+    results = body.attend_into(out.unsqueeze(0).transpose(1, 2) if packed else out, tensors, return_lse)
+    return (out, results[1].squeeze(0) if packed else results[1]) if return_lse else out
 
 
 def _requested(results: Sequence[Tensor], return_lse: bool, return_aux: AuxRequest | None, packed: bool = False) -> Any:

@@ -86,6 +86,23 @@ def check_sink(sink: torch.Tensor, query: torch.Tensor) -> None:
         raise ValueError(f"sink is {sink.dtype}, but must be bfloat16, float16, float32 or float64")
 
 
+def check_out(out: torch.Tensor, query: torch.Tensor, shape: tuple[int, ...]) -> None:
+    if not isinstance(out, torch.Tensor):
+        raise TypeError(f"out must be a tensor, not a {type(out).__name__}")
+    if type(out) is not torch.Tensor:
+        refuse_dtensors("a paged call", out)
+    if out.is_nested or out.layout != torch.strided:
+        raise ValueError("out must be an ordinary dense tensor, not a nested or sparse one")
+    if out.shape != shape or out.dtype != query.dtype or out.device != query.device:
+        raise ValueError(
+            f"out is {out.dtype} {tuple(out.shape)} on {out.device}, but must be {query.dtype} {shape} on {query.device}"
+        )
+    if any(stride == 0 and size > 1 for size, stride in zip(shape, out.stride(), strict=True)) and out.numel():
+        raise ValueError("out is expanded, so that several of its elements share their memory; give each its own")
+    if out.requires_grad and torch.is_grad_enabled():
+        raise ValueError("flex_attention_paged is for inference, but out requires a gradient")
+
+
 def check_dropout(dropout_p: float) -> None:
     if dropout_p is None or isinstance(dropout_p, (str, torch.Tensor)):
         raise TypeError(f"dropout_p must be a number, not a {type(dropout_p).__name__}")

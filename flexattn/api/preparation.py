@@ -62,6 +62,14 @@ class AttentionBody(Body):
         spec, operands = calls.make_call(self.request, mods, scale, tensors, self.builds)
         return calls.attend_directly(spec, operands, with_statistics)
 
+    def attend_into(self, out: Tensor, tensors: Sequence[Tensor], with_statistics: bool) -> Sequence[Tensor]:
+        """Likewise, for inference, with the output in `out`."""
+        if self.is_direct:
+            return calls.attend_into(out, *self.call(*tensors), with_statistics)
+        results = self.attend(tensors, with_statistics)
+        out.copy_(results[0])
+        return results
+
     def score_and_visible(self, stage: Stage, parameter: Parameters) -> tuple[Tensor, Tensor | None]:
         return stages.score_and_visible(stage.scaled_score(self.scale), parameter, self.score_mod, self.mask_mod)
 
@@ -73,7 +81,7 @@ class AttentionBody(Body):
 
     def call(self, *tensors: Tensor) -> tuple[Spec, Operands]:
         """For an eager call."""
-        mods, scale = stages.traced_mods(tensors[0], self.score_mod, self.mask_mod, self.scale)
+        mods, scale = stages.traced_mods(tensors[0], self.score_mod, self.mask_mod, self.scale, self.is_direct)
         return calls.make_call(self.request, mods, scale, tensors, self.builds)
 
     def run_eagerly(self, *tensors: Tensor) -> Any:

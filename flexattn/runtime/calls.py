@@ -76,6 +76,21 @@ def attend_directly(spec: Spec, operands: Operands, with_statistics: bool) -> Se
     return execution.forward(spec, operands) if with_statistics else execution.output(spec, operands)
 
 
+def attend_into(out: Tensor, spec: Spec, operands: Operands, with_statistics: bool) -> Sequence[Tensor]:
+    """Likewise, for a paged call. The kernels write to `out` themselves, unless they may still read its memory."""
+    if torch.is_grad_enabled():
+        _refuse_gradients(operands)
+    inputs = [x for x in (*operands[:3], *operands.captures, *operands.extras[:-1]) if x is not None]
+    if autograd.are_plain((out, *inputs)):
+        memory = out.untyped_storage().data_ptr()
+        if all(tensor.untyped_storage().data_ptr() != memory for tensor in inputs):
+            torch.autograd.graph.increment_version(out)
+            return execution.forward_into(out, spec, operands, with_statistics)
+    results = attend(spec, operands)
+    out.copy_(results[0])
+    return results
+
+
 def _refuse_gradients(operands: Operands) -> None:
     inputs = {"query": operands.query, "key_cache": operands.key, "value_cache": operands.value}
     named = [*inputs.items(), *operands.extras._asdict().items()]

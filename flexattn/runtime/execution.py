@@ -1,7 +1,7 @@
 """The planners of a forward and a backward: they allocate the results, pick the backend and hand over."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,6 +44,12 @@ def output(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
     return plans.run(_plan_output, spec, environment_of(operands.query.device, operands.query.dtype), (operands,))
 
 
+def forward_into(out: Tensor, spec: Spec, operands: Operands, with_statistics: bool) -> tuple[Tensor, ...]:
+    """As one of those two. `out` may have any strides, which the decoding kernel and TORCH take."""
+    environment = environment_of(operands.query.device, operands.query.dtype)
+    return plans.run(plan_forward if with_statistics else _plan_output, spec, environment, (operands, out))
+
+
 def backward(spec: Spec, learnable: Sequence[bool], operands: Operands, given: Given) -> list[Tensor]:
     """The gradients of query, key, value, the learnable captures, and the sink if there is one."""
     environment = environment_of(operands.query.device, operands.query.dtype)
@@ -69,9 +75,9 @@ def empty_in_order_of(steps: Steps, tensor: Tensor, width: int) -> Tensor:
     return steps.new((*tensor.shape[:3], width), tensor.dtype, (*memory_order(tensor), 3))
 
 
-def empty_results(steps: Steps, operands: Operands) -> Results:
+def empty_results(steps: Steps, operands: Operands, out: Tensor | None = None) -> Results:
     rows, dtype = operands.query.shape[:3], accumulation_dtype(operands.query.dtype)
-    out = empty_in_order_of(steps, operands.query, operands.value.shape[3])
+    out = empty_in_order_of(steps, operands.query, operands.value.shape[3]) if out is None else out
     return Results(out, *(steps.new(rows, dtype) for _ in range(3)))
 
 
@@ -85,9 +91,11 @@ def _is_empty(operands: Operands) -> bool:
     )
 
 
-def plan_forward(steps: Steps, spec: Spec, environment: Environment, operands: Operands) -> tuple[Tensor, ...]:
+def plan_forward(
+    steps: Steps, spec: Spec, environment: Environment, operands: Operands, out: Tensor | None = None
+) -> tuple[Tensor, ...]:
     operand_checks.check(*operands[:3], paged=spec.layout == PAGED)
-    choice, results = selection.for_call(spec, environment, operands), empty_results(steps, operands)
+    choice, results = selection.for_call(spec, environment, operands), empty_results(steps, operands, out)
     is_empty = _is_empty(operands)
     if choice.name == "TORCH" or environment.debugging:
         steps.do(value_checks.check, spec, operands)
@@ -103,8 +111,8 @@ def plan_forward(steps: Steps, spec: Spec, environment: Environment, operands: O
     return tuple(results)
 
 
-def _plan_output(steps: Steps, spec: Spec, environment: Environment, operands: Operands) -> tuple[Tensor, ...]:
-    return plan_forward(steps, spec, environment, operands)[:1]
+def _plan_output(*arguments: Any) -> tuple[Tensor, ...]:
+    return plan_forward(*arguments)[:1]
 
 
 def _attend(

@@ -6,17 +6,12 @@ import torch
 
 from flexattn.sparsity.states import count_blocks
 
-SMALLEST_PAGE = 16
-
 
 def check_shapes(cache: torch.Tensor, page_table: torch.Tensor, kv_lens: torch.Tensor, sequences: int) -> None:
     """`cache` is (pages, page size, heads, head dim)."""
     size = operator.index(cache.shape[1])
-    if size < SMALLEST_PAGE or size & (size - 1):
-        raise ValueError(
-            f"key_cache has pages of {size} tokens, but needs a power of two from {SMALLEST_PAGE}; "
-            "its dimensions are (pages, page size, heads, head dim)"
-        )
+    if size < 1:
+        raise ValueError("key_cache has pages of 0 tokens; its dimensions are (pages, page size, heads, head dim)")
     for name, tensor, rank in (("page_table", page_table, 2), ("kv_lens", kv_lens, 1)):
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} must be a tensor, not a {type(tensor).__name__}")

@@ -130,7 +130,7 @@ def _copy_real(
 class Results(NamedTuple):
     """In the order of the operator's results."""
 
-    out: torch.Tensor  # (B, H, Lq, Dv), with Dv innermost
+    out: torch.Tensor  # (B, H, Lq, Dv), with Dv innermost unless the call is paged
     lse: torch.Tensor  # (B, H, Lq), contiguous
     max_scores: torch.Tensor  # likewise
     log_sums: torch.Tensor  # likewise: lse less the larger of the maximum and the sink, which lse itself may round away

@@ -257,11 +257,20 @@ def next_tile(turns, number, bits, TILE: tl.constexpr):
         return (turns.first + number * turns.distance) * TILE, bits
 
 
+@triton.constexpr_function
+def starts_anywhere(page_size, tile):
+    """Whether a tile may start within one page and go on in the next."""
+    return page_size % tile != 0 and tile % page_size != 0
+
+
 @triton.jit
 def page_entries(pages, site, first, TILE: tl.constexpr):
     """Each key's entry in the page table."""
     if not is_given(pages):
         return first
+    elif starts_anywhere(pages[PAGE_SIZE], TILE):
+        kv, row = first + tl.arange(0, TILE), pages[PAGE_TABLE] + site.b.to(tl.int64) * pages[PAGE_TABLE_STRIDE]
+        return tl.load(row + kv // pages[PAGE_SIZE], mask=kv < site.kv_len, other=-1)
     else:
         row = pages[PAGE_TABLE] + (site.b.to(tl.int64) * pages[PAGE_TABLE_STRIDE] + first // pages[PAGE_SIZE])
         steps = tl.arange(0, TILE) // pages[PAGE_SIZE]
@@ -296,9 +305,12 @@ def load_tile(key, value, pages, rows, entries, first, site, context, DTYPE: tl.
 def slot_pointers(tensor, page, kv_h, first, SIZE: tl.constexpr):
     TILE: tl.constexpr = page.shape[0]
     start = kv_h.to(tl.int64) * tensor[HEAD_STRIDE]
-    if SIZE > TILE:
+    slots = tl.arange(0, TILE)
+    if starts_anywhere(SIZE, TILE):
+        slots += first
+    elif SIZE > TILE:
         start += (first % SIZE).to(tl.int64) * tensor[ROW_STRIDE]
-    slots, across_head = (tl.arange(0, TILE) % SIZE).to(tl.int64), tl.arange(0, tensor[PADDED_DIM]).to(tl.int64)
+    slots, across_head = (slots % SIZE).to(tl.int64), tl.arange(0, tensor[PADDED_DIM]).to(tl.int64)
     in_page = tensor[POINTER] + start
     in_page += slots[:, None] * tensor[ROW_STRIDE] + across_head[None, :] * tensor[COLUMN_STRIDE]
     return in_page + (page.to(tl.int64) * tensor[SLAB_STRIDE])[:, None]
