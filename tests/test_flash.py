@@ -1,5 +1,6 @@
 """flash-attn's entry points, against its documented rules written out on dense float64 scores."""
 
+import functools
 import inspect
 import itertools
 
@@ -8,6 +9,7 @@ import torch
 
 import flexattn
 from flexattn import errors, flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from flexattn.adapters import kvcache
 from tests.judge import TOLERANCE, assert_gradients, assert_near, counted, on, seeded
 
 HEADS, KV_HEADS, DIM = 4, 2, 16
@@ -122,7 +124,9 @@ LAYOUTS = {
     "plain": ((4, 50), {}),
     "leftpad": ((3, 50), {"cache_leftpad": [4, 0, 17]}),
     "entries": ((5, 48), {"cache_batch_idx": [4, 0, 2]}),
-    "entries-copied": ((5, 50), {"cache_batch_idx": [4, 0, 2], "cache_leftpad": [4, 0, 17]}),
+    "entries-leftpad": ((5, 50), {"cache_batch_idx": [4, 0, 2], "cache_leftpad": [4, 0, 17]}),
+    "gaps": ((4, 50), {}),
+    "gaps-leftpad": ((5, 50), {"cache_batch_idx": [4, 0, 2], "cache_leftpad": [4, 0, 17]}),
     "paged": ((9, 16), {"block_table": [[5, 2, -1], [7, -1, -1], [0, 8, 3]]}),
     "paged-48": ((4, 48), {"block_table": [[3], [1], [0]]}),
 }
@@ -141,7 +145,10 @@ def rows_of(layout, b, count):
 def filled_cache(backend, layout):
     """NaN wherever no token is."""
     shape, placing = LAYOUTS[layout]
-    caches = torch.full((2, *shape, KV_HEADS, DIM), torch.nan, dtype=backend.dtype, device=backend.device).unbind()
+    caches = torch.full((2, *shape, KV_HEADS, DIM), torch.nan, dtype=backend.dtype, device=backend.device)
+    if layout.startswith("gaps"):  # each entry has its keys and then its values, with the heads first
+        caches = caches.permute(1, 0, 3, 2, 4).contiguous().permute(1, 0, 3, 2, 4)
+    caches = caches.unbind()
     for cache, (b, end) in itertools.product(caches, enumerate(ENDS)):
         cache[rows_of(layout, b, end)] = torch.randn_like(cache[rows_of(layout, b, end)])
     return caches, {name: backend.tensor(x, torch.int32) for name, x in {**placing, "cache_seqlens": ENDS}.items()}
@@ -191,7 +198,7 @@ def test_rotary(interleaved, options):
     check_step(on("cpu"), "leftpad", options, interleaved)
 
 
-@pytest.mark.parametrize("layout", ["leftpad", "paged-48"])
+@pytest.mark.parametrize("layout", ["leftpad", "entries-leftpad", "gaps-leftpad", "paged-48"])
 def test_compiled_step(target, layout):
     check_step(target, layout, {"causal": True}, True, counted(flash_attn_with_kvcache, target)[0])
 
@@ -204,10 +211,26 @@ def test_a_step_without_new_keys(length):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_only_a_copied_cache_warns(layout, recwarn):
+def test_a_step_hands_on_the_cache_itself(layout, monkeypatch):
+    def watched(attention, q, keys, values, *rest, **keywords):
+        seen.extend((keys, values))
+        return attention(q, keys, values, *rest, **keywords)
+
+    for name in ("flex_attention_paged", "flex_attention_varlen"):
+        monkeypatch.setattr(kvcache, name, functools.partial(watched, getattr(kvcache, name)))
+    (caches, placing), seen = filled_cache(on("cpu"), layout), []
+    q, new = random(on("cpu"), 3, 2, HEADS), random(on("cpu"), 3, 2, KV_HEADS)
+    flash_attn_with_kvcache(q, *caches, new, new, torch.ones(50, 4), torch.zeros(50, 4), **placing)
+    assert [tensor.data_ptr() for tensor in seen] == [cache.data_ptr() for cache in caches]
+
+
+def test_a_cache_that_has_to_be_copied_warns():
     errors._warn.cache_clear()
-    check_step(on("cpu"), layout, {})
-    assert any("copies this cache" in str(warning.message) for warning in recwarn) == layout.endswith("copied")
+    (keys, values), placing = filled_cache(on("cpu"), "gaps-leftpad")
+    q = random(on("cpu"), 3, 1, HEADS)
+    with pytest.warns(flexattn.PerformanceWarning, match="copies this cache"):
+        out = flash_attn_with_kvcache(q, keys, values.contiguous(), **placing)
+    torch.testing.assert_close(out, flash_attn_with_kvcache(q, keys, values, **placing))
 
 
 @pytest.mark.parametrize("layout", ["paged", "paged-48"])

@@ -26,6 +26,45 @@ def test_equals_contiguous(backend, page_size, q_len):
     assert_near(out[:1], want, TOLERANCE[out.dtype], 0, "out")
 
 
+@pytest.mark.parametrize("page_size", [1, 3, 8, 48, 192, 528])
+def test_any_page_size(backend, page_size):
+    """With a page of -1, and with tiles that start within a page and end several further on."""
+    cache = make_cache(backend, [600, 0, 2] if page_size > 128 else [150, 0, 2], page_size, heads=1)
+    cache[2][0, 1 if page_size < 528 else 0] = -1
+    offsets, keywords = cumulative(backend, [5, 1, 1]), {"score_mod": model(backend, 2)["score_mod"]}
+    check_paged(queries(backend, 7, 2, 16), cache, cu_seqlens_q=offsets, mask_mod=causal, **keywords)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_out_receives_the_result_and_nothing_around_it_changes(backend, packed):
+    cache, shape = make_cache(backend, [200, 30], dims=(16, 24)), (7, 4) if packed else (2, 4, 3)
+    keywords = {"cu_seqlens_q": cumulative(backend, [1, 4])} if packed else {}
+    whole = queries(backend, 24, *reversed(shape), 2).fill_(7)
+    out, query = whole[..., 0].permute(*reversed(range(len(shape) + 1))), queries(backend, *shape, 16)
+    attention, version = lambda *args, **kwargs: flex_attention_paged(*args, **kwargs, out=out), out._version
+    assert check_paged(query, cache, attention, mask_mod=causal, **keywords) is out
+    assert (whole[..., 1] == 7).all() and out._version > version
+    want = out.clone()
+    out.fill_(torch.nan)
+    assert attention(query, *cache, mask_mod=causal, enable_gqa=True, kernel_options={"SPLIT_KV": 3}, **keywords) is out
+    assert torch.equal(out, want)
+
+
+def test_out_may_be_the_query(backend):
+    cache, query = make_cache(backend, [200, 30]), queries(backend, 2, 2, 3, 16)
+    want = flex_attention_paged(query, *cache)
+    assert flex_attention_paged(query, *cache, out=query) is query and torch.equal(query, want)
+
+
+def test_out_when_compiled_or_negated(target):
+    cache, query = make_cache(target, [200, 30]), queries(target, 5, 2, 16)
+    keywords, out = {"cu_seqlens_q": cumulative(target, [1, 4])}, queries(target, 16, 2, 5).permute(2, 1, 0)
+    want = flex_attention_paged(query, *cache, **keywords)
+    assert counted(flex_attention_paged, target)[0](query, *cache, **keywords, out=out) is out
+    assert torch.equal(out, want)
+    assert torch.equal(flex_attention_paged(query, *cache, **keywords, out=torch._neg_view(out)), want)
+
+
 @pytest.mark.parametrize("align", ["bottom_right", "top_left"])
 def test_prefill_and_decoding_in_one_batch(backend, align):
     cache = make_cache(backend, [200, 333, 17, 40, 0], heads=1, dims=(24, 40))
@@ -140,8 +179,13 @@ def test_a_page_of_minus_one_is_none(backend, mask_mod):
         ({"kv_lens": [40, 9]}, TypeError, "kv_lens must be a tensor, not a list"),
         ({"kv_lens": torch.zeros(2, 1).int()}, ValueError, r"kv_lens must be \(2,\)"),
         ({"kv_lens": torch.zeros(2, device="meta").int()}, ValueError, "kv_lens is on meta"),
-        (dict.fromkeys(("key_cache", "value_cache"), torch.zeros(9, 24, 2, 16)), ValueError, "pages of 24 tokens"),
-        (dict.fromkeys(("key_cache", "value_cache"), torch.zeros(9, 8, 2, 16)), ValueError, "power of two from 16"),
+        (dict.fromkeys(("key_cache", "value_cache"), torch.zeros(9, 0, 2, 16)), ValueError, "pages of 0 tokens"),
+        ({"out": [0]}, TypeError, "out must be a tensor"),
+        ({"out": torch.zeros(2, 2, 2, 16)}, ValueError, r"must be torch.float32 \(2, 2, 1, 16\) on cpu"),
+        ({"out": torch.zeros(2, 2, 1, 16).half()}, ValueError, "out is torch.float16"),
+        ({"out": torch.zeros(2, 2, 1, 16, device="meta")}, ValueError, "on meta, but must be"),
+        ({"out": torch.zeros(16).expand(2, 2, 1, 16)}, ValueError, "out is expanded"),
+        ({"out": torch.zeros(2, 2, 1, 16, requires_grad=True)}, ValueError, "out requires a gradient"),
         ({"value_cache": torch.zeros(1, 16, 2, 16)}, ValueError, "their pages, page size and heads must agree"),
         ({"key_cache": torch.zeros(7, 16, 2, 16).double()}, ValueError, "cast them to one dtype"),
         ({"key_cache": torch.zeros(7, 16, 2, 16).to(torch.float8_e5m2)}, ValueError, "read in place is"),

@@ -47,6 +47,7 @@ def flex_attention(
     sink: Tensor | None = None,
     dropout_p: float = 0,
     deterministic: bool | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """Attention with `softmax(score_mod(scale * q·k, b, h, q_idx, kv_idx))` over the visible pairs.
 
@@ -67,13 +68,14 @@ def flex_attention(
         sink: (H,). Adds `exp(sink[h])` to the softmax's denominator, and gets a gradient.
         dropout_p: The chance that a weight is dropped, after the softmax. It follows PyTorch's generator.
         deterministic: Bitwise repeatable gradients. By default as `torch.use_deterministic_algorithms` says.
+        batch_invariant: A row's output and lse depend, to the last bit, only on its own sequence and the mods. So
+            decoding, chunked prefill and a paged cache give what the training forward gives. Not with dropout.
 
     Returns:
         The output, (B, H, Lq, Dv). A row that sees no key is 0, and its lse is -inf, or the sink.
     """
-    keywords = Keywords(
-        score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, deterministic
-    )
+    modes = (dropout_p, deterministic, batch_invariant)
+    keywords = Keywords(score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, *modes)
     body, tensors = prepare(query, key, value, keywords)
     with_statistics = return_lse or return_aux is not None
     if type(query) is Tensor:
@@ -112,6 +114,7 @@ def flex_attention_varlen(
     sink: Tensor | None = None,
     dropout_p: float = 0,
     deterministic: bool | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """`flex_attention` for each sequence of a packed batch. `b` is the sequence, and positions start at 0 in it.
 
@@ -133,9 +136,8 @@ def flex_attention_varlen(
         The output, (total_q, H, Dv); lse is (H, total_q). A row that is padding or sees no key is 0, and its lse -inf.
     """
     offsets = Offsets(cu_seqlens_q, cu_seqlens_k, cu_seqlens_q_padded, cu_seqlens_k_padded)
-    keywords = Keywords(
-        score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, deterministic
-    )
+    modes = (dropout_p, deterministic, batch_invariant)
+    keywords = Keywords(score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, *modes)
     body, tensors = prepare_varlen(query, key, value, offsets, keywords)
     results = body.attend(tensors, return_lse or return_aux is not None)
     return _requested(results, return_lse, return_aux, packed=True)
@@ -159,6 +161,7 @@ def flex_attention_paged(
     v_scale: Tensor | float | None = None,
     return_lse: bool = False,
     kernel_options: FlexKernelOptions | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Any:
     """`flex_attention` over a paged cache, for inference. `b` is the sequence, and the mods see positions in it.
@@ -181,7 +184,9 @@ def flex_attention_paged(
         The output, shaped as `flex_attention`'s, or with `cu_seqlens_q` as `flex_attention_varlen`'s.
     """
     caches, scales = (key_cache, value_cache), (k_scale, v_scale)
-    keywords = Keywords(score_mod, None, scale, enable_gqa, kernel_options, mask_mod, align, sink)
+    keywords = Keywords(
+        score_mod, None, scale, enable_gqa, kernel_options, mask_mod, align, sink, 0, None, batch_invariant
+    )
     body, tensors = prepare_paged(query, caches, page_table, kv_lens, cu_seqlens_q, scales, keywords)
     packed = cu_seqlens_q is not None
     if out is None:

@@ -94,9 +94,8 @@ def check_out(out: torch.Tensor, query: torch.Tensor, shape: tuple[int, ...]) ->
     if out.is_nested or out.layout != torch.strided:
         raise ValueError("out must be an ordinary dense tensor, not a nested or sparse one")
     if out.shape != shape or out.dtype != query.dtype or out.device != query.device:
-        raise ValueError(
-            f"out is {out.dtype} {tuple(out.shape)} on {out.device}, but must be {query.dtype} {shape} on {query.device}"
-        )
+        found = f"{out.dtype} {tuple(out.shape)} on {out.device}"
+        raise ValueError(f"out is {found}, but must be {query.dtype} {shape} on {query.device}")
     if any(stride == 0 and size > 1 for size, stride in zip(shape, out.stride(), strict=True)) and out.numel():
         raise ValueError("out is expanded, so that several of its elements share their memory; give each its own")
     if out.requires_grad and torch.is_grad_enabled():

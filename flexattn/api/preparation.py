@@ -44,6 +44,7 @@ class Keywords(NamedTuple):
     sink: Tensor | None = None
     dropout_p: float = 0
     deterministic: bool | None = None
+    batch_invariant: bool = False
 
 
 class AttentionBody(Body):
@@ -195,7 +196,7 @@ def _prepare(
     keywords: Keywords,
     is_direct: bool,
 ) -> Prepared:
-    score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, repeatable = keywords
+    score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, _, invariant = keywords
     shape = query.shape
     if not enable_gqa and key.shape[1] != shape[1]:
         raise ValueError(
@@ -219,11 +220,11 @@ def _prepare(
         scale = (operator.index(shape[3]) or 1) ** -0.5
     elif not isinstance(scale, _NUMBERS):
         scale = _as_scale(scale, query)
-    encoded_options, prescale = options.encode(kernel_options, repeatable)
+    encoded_options, prescale = options.encode(kernel_options, keywords.deterministic, invariant)
     if prescale:
         query, scale = query * scale, 1.0
     is_bare = sink is None and type(dropout_p) in (int, float) and dropout_p == 0
-    extras = paging if is_bare else _extras(query, offsets, paging, sink, dropout_p)
+    extras = paging if is_bare else _extras(query, offsets, paging, sink, dropout_p, invariant)
     request = Request(_masking(mask, align, shape), mask_mod is not None, encoded_options, offsets, extras)
     body = AttentionBody(score_mod, mask_mod, scale, request, is_direct)
     if mask is not None and (is_direct or not torch.compiler.is_compiling()):
@@ -252,8 +253,14 @@ def _masking(mask: BlockMask | VarlenBlockMask | None, align: str | None, shape:
     return Masking(blocks, size, bottom_right, mask._open, mask._origin, mask.kv_block_sizes)
 
 
-def _extras(query: Tensor, offsets: Offsets | None, paging: Extras, sink: Tensor | None, dropout_p: float) -> Extras:
+def _extras(
+    query: Tensor, offsets: Offsets | None, paging: Extras, sink: Tensor | None, dropout_p: float, invariant: bool
+) -> Extras:
     checks.check_dropout(dropout_p)
+    if invariant and dropout_p > 0:
+        raise ValueError(
+            f"dropout_p is {dropout_p}, but a batch_invariant call has no dropout: its draws go by the batch"
+        )
     seeds = None
     if sink is not None:
         checks.check_sink(sink, query)

@@ -79,7 +79,7 @@ def specialised_ints(mods: Mods) -> IntKinds:
 
 def _lowered(mods: Mods, extent: Extent, learnable: tuple[bool, ...] | None = None) -> LoweredMods:
     plain = lowering.lower(mods.program, specialised_ints(mods), learnable)
-    return narrowing.narrowed(plain, extent.limit, extent.bottom_right)
+    return narrowing.narrowed(plain, extent.limit, extent.has_negative_queries)
 
 
 def lowered_mask(mods: Mods, extent: Extent) -> Node:
@@ -110,7 +110,8 @@ def for_call(
     lowered = _lowered(mods, extent, learnable)
     short = bool(extent.q_len <= affine.LONGEST) and bool(extent.kv_len <= affine.LONGEST)
     positive = tuple(map(folding.is_ordinary_and_positive, mods.floats))
-    premises = simplify.Premises(dtype.itemsize == 2, extent.bottom_right, extent.packed, short, positive, extent.paged)
+    of_layout = (extent.has_negative_queries, extent.packed, short, positive, extent.paged, not extent.invariant)
+    premises = simplify.Premises(dtype.itemsize == 2, *of_layout)
     simplified = simplify.simplify(lowered, premises)
     dialect = _dialect(mods, (lowered.score, lowered.mask), target, premises.fast_math, lowered.score)
     fixed_point = any(buffer.dtype == torch.int64 for buffer in (gradients or {}).values())

@@ -23,6 +23,7 @@ class Extent(NamedTuple):
     bottom_right: bool
     packed: bool
     paged: bool = False
+    invariant: bool = False  # the mods must be compiled as they would be for any other extent
 
     @property
     def reach(self) -> int:
@@ -32,9 +33,14 @@ class Extent(NamedTuple):
     @property
     def limit(self) -> int:
         """A bound on the four sizes. It has few values, and a symbolic size gets no guard that it is likely to fail."""
-        if all(statically_known_true(size <= _SHORT) for size in self[:4]):
+        if not self.invariant and all(statically_known_true(size <= _SHORT) for size in self[:4]):
             return _SHORT
         return LONGEST if all(bool(size <= LONGEST) for size in self[:4]) else 2**31
+
+    @property
+    def has_negative_queries(self) -> bool:
+        """As far as the compiler is to know."""
+        return self.bottom_right or self.invariant
 
     def positions(self) -> dict[str, Range]:
         queries = (0, self.q_len - 1)

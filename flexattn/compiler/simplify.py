@@ -44,6 +44,7 @@ class Premises(NamedTuple):
     short: bool  # no length is above `affine.LONGEST`
     positive_floats: tuple[bool, ...]
     paged: bool  # a table would span the page table's room, which may be far more than the keys in use
+    tabulates: bool = True  # a term is rounded otherwise in a table, and some layouts have no room for one
 
     def positions(self) -> dict[str | int, Range]:
         reach = REACH if self.short else 2**31 - 1
@@ -186,7 +187,9 @@ class _Simplifier:
         return not self.premises.paged and not (self.premises.packed and any("b" in node.inputs for node in nodes))
 
     def deserves_table(self, node: Node) -> bool:
-        if node.inputs & COMPUTED or not node.axes or not self.algebra or not self.has_room((node,)):
+        if node.inputs & COMPUTED or not node.axes or not self.algebra:
+            return False
+        if not self.premises.tabulates or not self.has_room((node,)):
             return False
         if node.axes == BOTH and not self.algebra.is_diagonal(node):
             return False

@@ -7,7 +7,7 @@ import torch
 
 from flexattn import torch_private
 from flexattn.runtime import autograd, execution, ops, tangents
-from flexattn.runtime.options import PRESCALED
+from flexattn.runtime.options import INVARIANT, PRESCALED
 from flexattn.runtime.spec import PAGED, Extras, Operands, Spec, spec_of
 from flexattn.sparsity import agreement
 from flexattn.sparsity.agreement import Masking
@@ -43,7 +43,7 @@ def make_call(
         tangents.refuse(tensors, mods.captures, extras)
     if mods.refusals is not None:
         reaches = term_values.reaches_of(query, key, offsets, extras, masking.bottom_right)
-        mods = term_values.computed_ahead(mods, reaches, offsets is not None, query.device)
+        mods = term_values.computed_ahead(mods, reaches, offsets is not None, query.device, INVARIANT in options)
     mask, scale = masking.blocks, None if PRESCALED in options else scale
     if has_mask_mod and extras.page_table is None:
         if needs_blocks:

@@ -95,6 +95,8 @@ def plan_forward(
     steps: Steps, spec: Spec, environment: Environment, operands: Operands, out: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     operand_checks.check(*operands[:3], paged=spec.layout == PAGED)
+    if options.INVARIANT in spec.options:
+        operand_checks.check_invariant(operands.query.shape[2], operands.extras.key_room(operands.key))
     choice, results = selection.for_call(spec, environment, operands), empty_results(steps, operands, out)
     is_empty = _is_empty(operands)
     if choice.name == "TORCH" or environment.debugging:
@@ -136,6 +138,7 @@ def plan_backward(
     captures, sink, dtype, overlap = operands.captures, operands.extras.sink, log_sums.dtype, None
     # An extreme maximum must be this backend's, to the last bit.
     if selection.changes_arithmetic(spec, environment, operands) and not is_empty:
+        spec = spec._replace(options=spec.options.replace(options.INVARIANT, ""))
         _attend(steps, choice, spec, environment, operands, again := empty_results(steps, operands))
         maxima, log_sums = again.max_scores, again.log_sums
     if sink is not None:
@@ -217,7 +220,7 @@ def problem_of(
     blocks, window = _blocks(steps, spec, operands, in_kernels), _window(spec, operands)
     size = None if blocks is None and window is None else spec.block_size
     given = (query, key, value, mods, scale, blocks, window, size, spec.bottom_right)
-    return Problem(steps, *given, chosen.tuning, repeatable, environment.tf32, offsets, extras)
+    return Problem(steps, *given, chosen.tuning, repeatable, environment.tf32, offsets, extras, chosen.invariant)
 
 
 def _window(spec: Spec, operands: Operands) -> windows.Window | None:

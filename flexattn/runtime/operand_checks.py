@@ -8,6 +8,7 @@ import operator
 
 import torch
 
+from flexattn.compiler.affine import LONGEST
 from flexattn.runtime.symbols import compares_freely
 
 Tensor = torch.Tensor
@@ -48,3 +49,12 @@ def check_shapes(query: Tensor, key: Tensor, value: Tensor, paged: bool) -> None
         raise ValueError(f"query has {heads} heads, which must be a multiple of key's {kv_heads}")
     if not torch.compiler.is_compiling() and compares_freely(q_len, kv_len) and (q_len > 2**30 or kv_len > 2**30):
         raise ValueError(f"the lengths are {q_len} and {kv_len}, but positions are int32: at most 2**30")
+
+
+def check_invariant(*sizes: int) -> None:
+    """Beyond that the compiler cannot regroup a mod as it does for other calls."""
+    for size in sizes:
+        if size > LONGEST:
+            raise ValueError(
+                f"batch_invariant takes up to {LONGEST} tokens, or room for them, but this call has {size}"
+            )

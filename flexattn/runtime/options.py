@@ -10,6 +10,7 @@ BACKENDS = ("AUTO", "HOPPER", "TRITON", "TORCH")
 PRESCALED = "prescaled=1"
 BUILT = "built=1"  # the blocks were built from the mod as it now is
 NUMERIC = "numeric=1"  # by this very call, from no tensor; so an operator that gets none can find them again
+INVARIANT = "invariant=1"
 MOST_SPLITS = 256
 _MEANS_AUTO = ("FLASH", "TRITON_DECODE", "FLYDSL")
 
@@ -57,6 +58,7 @@ class Options(NamedTuple):
     deterministic: bool | None
     tuning: dict[str, int]
     may_decode: bool
+    invariant: bool
 
 
 def backend_name(name: object, origin: str) -> str:
@@ -68,11 +70,12 @@ def backend_name(name: object, origin: str) -> str:
     return upper
 
 
-def encode(kernel_options: Mapping[str, Any] | None, deterministic: bool | None) -> tuple[str, bool]:
+def encode(kernel_options: Mapping[str, Any] | None, deterministic: bool | None, invariant: bool) -> tuple[str, bool]:
     """The options as `key=value` words, and whether the query is to be scaled first."""
-    if kernel_options is None and deterministic is None:
+    if kernel_options is None and deterministic is None and not invariant:
         return "", False
     words = [] if deterministic is None else [f"deterministic={int(bool(deterministic))}"]
+    words += [INVARIANT] if invariant else []
     prescale = False
     for key, value in (kernel_options or {}).items():
         name = key[4:] if key[:4] in ("fwd_", "bwd_") else key
@@ -103,4 +106,5 @@ def decode(text: str, backward: bool) -> Options:
     given |= {key.removeprefix(prefix): value for key, value in given.items() if key.startswith(prefix)}
     deterministic = given["deterministic"] == "1" if "deterministic" in given else None
     tuning = {key: int(given[key]) for key in (*_TUNING_VALUES, "SPLIT_KV") if key in given}
-    return Options(given.get("BACKEND"), deterministic, tuning, given.get("FORCE_USE_FLEX_ATTENTION") != "1")
+    may_decode = given.get("FORCE_USE_FLEX_ATTENTION") != "1"
+    return Options(given.get("BACKEND"), deterministic, tuning, may_decode, INVARIANT in text)

@@ -8,7 +8,7 @@ import torch
 from flexattn.compiler.target import has_triton, interpreting, target_of
 from flexattn.errors import warn_once
 from flexattn.runtime.environment import Environment
-from flexattn.runtime.options import Options, backend_name, decode
+from flexattn.runtime.options import INVARIANT, Options, backend_name, decode
 from flexattn.runtime.spec import PAGED, Operands, Spec
 from flexattn.templates.problem import Backend
 
@@ -52,7 +52,9 @@ def means_portable_templates(spec: Spec, environment: Environment, operands: Ope
 
 
 def changes_arithmetic(spec: Spec, environment: Environment, operands: Operands) -> bool:
-    """Whether the user named TORCH for one direction alone."""
+    """Whether the user named TORCH for one direction alone, or its products have other shapes in the forward."""
+    if INVARIANT in spec.options and for_call(spec, environment, operands).name == "TORCH":
+        return True
     if decode(spec.options, False).backend == decode(spec.options, True).backend:
         return False
     forward, backward = (for_call(spec, environment, operands, is_backward).name for is_backward in (False, True))
@@ -64,8 +66,11 @@ def _job(environment: Environment, operands: Operands) -> Job:
 
 
 def _decodes(spec: Spec, environment: Environment, operands: Operands) -> bool:
-    """The queries are too few to fill a tile, or to give every processor one. That kernel has no dropout."""
-    if spec.layout == PAGED:
+    """The queries are too few to fill a tile, or to give every processor one. That kernel has no dropout.
+
+    It alone reads every layout, so it also takes the calls whose bits must not depend on theirs.
+    """
+    if spec.layout == PAGED or INVARIANT in spec.options:
         return True
     if environment.packaged:  # only the portable templates can become part of a package
         return False

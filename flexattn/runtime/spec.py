@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from flexattn.runtime.options import INVARIANT
 from flexattn.sparsity.offsets import Offsets
 from flexattn.tracing.program import Mods
 
@@ -94,7 +95,8 @@ def spec_of(operands: Operands, program: str, block_size: Sequence[int], bottom_
         sparsity = LISTS if operands.offsets is None else STATES
     else:
         sparsity = MAP if mask[0].dtype is torch.bool else STATES
-    constants = constants_of(program, operands.ints)
+    # What is compiled in goes by the process's earlier calls, and a constant can change how a mod is regrouped.
+    constants = (None,) * len(operands.ints) if INVARIANT in options else constants_of(program, operands.ints)
     return Spec(program, constants, layout, sparsity, (block_size[0], block_size[1]), bottom_right, options)
 
 

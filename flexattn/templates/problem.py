@@ -57,6 +57,7 @@ class Problem:
     tf32: bool  # float32 products may round their inputs
     offsets: Offsets | None = None
     extras: Extras = dataclasses.field(default_factory=Extras)
+    invariant: bool = False  # a row's results must not depend on the batch, the layout or the other rows
     sequence: int = 0  # the mods' `b`, for a sequence that was cut out of a packed batch
 
     @property
@@ -90,7 +91,8 @@ class Problem:
         batch, heads, q_len, _ = self.query.shape
         batch = batch if self.offsets is None else self.offsets.sequences
         ragged = self.is_packed or self.is_paged
-        return Extent(batch, heads, q_len, self.extras.key_room(self.key), self.bottom_right, ragged, self.is_paged)
+        sizes = (batch, heads, q_len, self.extras.key_room(self.key))
+        return Extent(*sizes, self.bottom_right, ragged, self.is_paged, self.invariant)
 
     @property
     def mask_varies_by_entry(self) -> bool:

@@ -30,6 +30,9 @@ Reaches = dict[str, tuple[int, int]]
 #: A step of a term makes at most this many elements at once.
 _MOST_AT_ONCE = 2**26
 
+#: For `batch_invariant`, so many places are computed at once. PyTorch's operators round by their operands' shapes.
+_FIXED_PART = 1024
+
 #: Beyond this, a kernel that is slow to compile is better than a tensor for all pairs.
 _MOST_PAIRS = 2**26
 
@@ -50,8 +53,10 @@ def reaches_of(query: Tensor, key: Tensor, offsets: Offsets | None, extras: Extr
     }
 
 
-def computed_ahead(mods: Mods, reaches: Reaches, is_packed: bool, device: torch.device) -> Mods:
+def computed_ahead(mods: Mods, reaches: Reaches, is_packed: bool, device: torch.device, invariant: bool) -> Mods:
     learned = tuple(capture.requires_grad and torch.is_grad_enabled() for capture in mods.captures)
+    if invariant:  # the same steps must be left to the kernels in training and in serving
+        is_packed, learned = True, ()
     split = terms.split(mods.program, is_packed, learned)
     if any(len(term.positions) > 1 for term in split.terms) and sum(reaches["q"]) * reaches["kv"][0] > _MOST_PAIRS:
         split = terms.split(mods.program, is_packed, ())
@@ -64,13 +69,13 @@ def computed_ahead(mods: Mods, reaches: Reaches, is_packed: bool, device: torch.
         if len(term.positions) > 1:
             warn_once(_QUADRATIC)
         own = Mods(term.program, [captures[slot] for slot in term.slots], mods.ints, mods.floats)
-        captures.append(_tensor_of(term, own, reaches, device))
+        captures.append(_tensor_of(term, own, reaches, device, invariant))
     origins = [*mods.origins, *captures[len(mods.captures) :]] if mods.origins else captures
     captures, origins = ([things[slot] for slot in split.slots] for things in (captures, origins))
     return Mods(split.rest, captures, mods.ints, mods.floats, origins)
 
 
-def _tensor_of(term: Term, mods: Mods, reaches: Reaches, device: torch.device) -> Tensor:
+def _tensor_of(term: Term, mods: Mods, reaches: Reaches, device: torch.device, invariant: bool) -> Tensor:
     """A distance is a query's position beside key 0."""
     axes = " ".join("q" if axis == "distance" else axis for axis in term.slices + term.positions)
     function = _OPERATOR if torch.compiler.is_exporting() else _values
@@ -78,15 +83,24 @@ def _tensor_of(term: Term, mods: Mods, reaches: Reaches, device: torch.device) -
     places = [_places(*reaches[axis], device) for axis in term.slices + term.positions]
     if not places:
         return values_at([_places(1, 0, device)])[0]
+    if invariant and term.positions:  # a position keeps its place within a part, whatever the lengths
+        counts = (-(-count // _FIXED_PART) * _FIXED_PART for count in reaches[term.positions[-1]])
+        places[-1] = _places(*counts, device=device)
     columns = [column.flatten() for column in torch.meshgrid(*places, indexing="ij")]
-    work = columns[0].shape[0] * term.width
-    is_any_length = isinstance(work, torch.SymInt) and len(term.positions) < 2  # a count of parts would be a guard
-    count = 1 if is_any_length else operator.index((work + _MOST_AT_ONCE - 1) // _MOST_AT_ONCE)
+    count = _count_parts(term, columns[0].shape[0], places[-1].shape[0], invariant)
     parts = zip(*(column.tensor_split(count) if count > 1 else [column] for column in columns), strict=True)
     values = torch.cat([values_at(part) for part in parts])
     values = values.unflatten(0, [axis.shape[0] for axis in places])
     positions = range(len(term.slices), len(places))
     return values.movedim(tuple(positions), tuple(range(-len(positions), 0))).contiguous()
+
+
+def _count_parts(term: Term, places: int, innermost: int, invariant: bool) -> int:
+    if invariant:
+        return operator.index(-(-places // (_FIXED_PART if term.positions else innermost if "h" in term.slices else 1)))
+    work = places * term.width
+    is_any_length = isinstance(work, torch.SymInt) and len(term.positions) < 2  # a count of parts would be a guard
+    return 1 if is_any_length else operator.index((work + _MOST_AT_ONCE - 1) // _MOST_AT_ONCE)
 
 
 def _places(count: int, below: int, device: torch.device) -> Tensor:

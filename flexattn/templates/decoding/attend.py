@@ -62,11 +62,16 @@ from flexattn.templates.decoding.splits import (
     PAGE_SIZE,
     PAGE_TABLE,
     PAGE_TABLE_STRIDE,
+    RUN,
+    SUBSETS,
+    Part,
     Parts,
     SplitWalk,
     finish_heads,
+    first_run,
     head_pointers,
     locate_share,
+    merged,
     part_rows,
     rows_at,
     with_heads,
@@ -116,7 +121,8 @@ class Cache(NamedTuple):
 @triton.jit
 def attention_decode(
     query, key, value, out, stats, parts, pages, scales, sizes, walk, placement, context,
-    ROWS: tl.constexpr, TILE: tl.constexpr, PACKED: tl.constexpr, PRECISION: tl.constexpr, DIVIDES: tl.constexpr, MODS,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PACKED: tl.constexpr, PRECISION: tl.constexpr, DIVIDES: tl.constexpr,
+    INVARIANT: tl.constexpr, MODS,
 ):  # fmt: skip
     stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
     sequences = Sequences(*placement)
@@ -135,34 +141,77 @@ def attention_decode(
     # So that the loop sums within threads: columns that are 8 apart are one thread's, unless warps share the rows.
     sums = tl.zeros([ROWS, 8 if ROWS >= 64 else TILE], tl.float32)
     running = no_scores_yet(tl.zeros([ROWS], tl.float32), terms[GAIN], MODS)
-    state = Accumulator(tl.zeros([ROWS, value[PADDED_DIM]], tl.float32), running, sums)
+    empty = Accumulator(tl.zeros([ROWS, value[PADDED_DIM]], tl.float32), running, sums)
     low, high = tiles_in_range(own, site, context, MODS, TILE)
+    if INVARIANT:
+        part = Part(empty.result, tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32))
+        for subset in range(split, tl.minimum(tl.cdiv(high, RUN), SUBSETS), splits):
+            if first_run(subset, low) * RUN < high:
+                state = take_subset(
+                    empty,
+                    subset,
+                    low,
+                    high,
+                    Cache(key, value, pages, kv_rows),
+                    own,
+                    site,
+                    context,
+                    MODS,
+                    TILE,
+                    PRECISION,
+                )
+                part = merged(part, part_of(state, own, v_scales, share.kv_h, MODS, DIVIDES))
+    else:
+        state = take_share(
+            empty, share, low, high, Cache(key, value, pages, kv_rows), own, site, context, MODS, TILE, PRECISION
+        )
+        part = part_of(state, own, v_scales, share.kv_h, MODS, DIVIDES)
+    if splits == 1:
+        finish_heads(out, stats, *part, rows, share.q_slab, site, sizes, PACKED)
+    else:
+        places = part_rows(share, walk, tl.arange(0, ROWS), ROWS) + split
+        pointers = parts.results + places[:, None] * value[PADDED_DIM] + tl.arange(0, value[PADDED_DIM])
+        tl.store(pointers, part.result, mask=rows.real[:, None])
+        tl.store(parts.statistics + 2 * places, part.maximum, mask=rows.real)
+        tl.store(parts.statistics + 2 * places + 1, part.row_sum, mask=rows.real)
+
+
+@triton.jit
+def take_share(state, share, low, high, cache, own, site, context, MODS, TILE: tl.constexpr, PRECISION: tl.constexpr):
+    """Each `splits`th tile."""
+    split, splits = share.split, share.splits
     if has_states(context) or MODS[MASK] is not None:
         for start in range(low + split, high, splits * ROUND):
-            turns = Turns(start, splits, *visible_tiles(start, splits, high, own, site, context, MODS, TILE))
-            state = take_tiles(
-                state, turns, Cache(key, value, pages, kv_rows), own, site, context, MODS, TILE, PRECISION
-            )
+            turns = Turns(start, splits, *visible_tiles(start, splits, high, own, site, context, MODS, TILE, ROUND))
+            state = take_tiles(state, turns, cache, own, site, context, MODS, TILE, PRECISION, True)
     else:
         turns = Turns(low + split, splits, tl.cdiv(tl.maximum(high - low - split, 0), splits))
-        state = take_tiles(state, turns, Cache(key, value, pages, kv_rows), own, site, context, MODS, TILE, PRECISION)
+        state = take_tiles(state, turns, cache, own, site, context, MODS, TILE, PRECISION, True)
+    return state
 
+
+@triton.jit
+def take_subset(state, subset, low, high, cache, own, site, context, MODS, TILE: tl.constexpr, PRECISION: tl.constexpr):
+    for run in range(first_run(subset, low), tl.cdiv(high, RUN), SUBSETS):
+        start, end = tl.maximum(run * RUN, low), tl.minimum(run * RUN + RUN, high)
+        if has_states(context) or MODS[MASK] is not None:
+            turns = Turns(start, 1, *visible_tiles(start, 1, end, own, site, context, MODS, TILE, RUN))
+        else:
+            turns = Turns(start, 1, end - start)
+        state = take_tiles(state, turns, cache, own, site, context, MODS, TILE, PRECISION, False)
+    return state
+
+
+@triton.jit
+def part_of(state, own, v_scales, kv_h, MODS, DIVIDES: tl.constexpr):
     row_sum = tl.sum(state.sums, 1)
-    maximum, factor = row_maximum(state.running, row_sum, terms[GAIN], MODS)
+    maximum, factor = row_maximum(state.running, row_sum, own.terms[GAIN], MODS)
     if DIVIDES:
         tl.device_assert(maximum != FAULTY_SCORE, "flexattn: score_mod divides an integer by 0, or reads out of range")
     elif MODS[READS_OUTSIDE] is not None:
         tl.device_assert(maximum != FAULTY_SCORE, "flexattn: score_mod reads a tensor out of range at a visible pair")
     factor += tl.zeros_like(maximum)
-    result, row_sum = state.result * (factor * head_scale(v_scales, share.kv_h))[:, None], row_sum * factor
-    if splits == 1:
-        finish_heads(out, stats, result, maximum, row_sum, rows, share.q_slab, site, sizes, PACKED)
-    else:
-        places = part_rows(share, walk, tl.arange(0, ROWS), ROWS) + split
-        pointers = parts.results + places[:, None] * value[PADDED_DIM] + tl.arange(0, value[PADDED_DIM])
-        tl.store(pointers, result, mask=rows.real[:, None])
-        tl.store(parts.statistics + 2 * places, maximum, mask=rows.real)
-        tl.store(parts.statistics + 2 * places + 1, row_sum, mask=rows.real)
+    return Part(state.result * (factor * head_scale(v_scales, kv_h))[:, None], maximum, row_sum * factor)
 
 
 @triton.jit
@@ -195,10 +244,10 @@ def without_states(context):
 
 
 @triton.jit
-def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.constexpr):
-    """Of this program's next tiles, how many have a key that some row may see, and a bit for each of those."""
-    turns = tl.arange(0, ROUND)
-    seen = tl.zeros([ROUND], tl.int32)
+def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.constexpr, COUNT: tl.constexpr):
+    """Of this program's next `COUNT` tiles, how many have a key that some row may see, and a bit for each of those."""
+    turns = tl.arange(0, COUNT)
+    seen = tl.zeros([COUNT], tl.int32)
     if has_states(context):
         BLOCK: tl.constexpr = block_width(context)
         first = ((start + turns * splits) * TILE)[None, :]
@@ -207,7 +256,7 @@ def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.conste
             states = pair_states(own.q.whole, tl.where(kv < first + TILE, kv, site.kv_len), site, context)
             seen |= tl.max(states.to(tl.int32), 0)
     else:
-        for turn in range(tl.minimum(tl.cdiv(high - start, splits), ROUND)):
+        for turn in range(tl.minimum(tl.cdiv(high - start, splits), COUNT)):
             kv = across((start + turn * splits) * TILE, tl.arange(0, TILE))
             tile = Tile(own.terms, place_of(own.q, kv, site, False), own.q.whole)
             visible = visible_pairs(tile, start * 0 + PARTIAL, site, context, MODS, False)
@@ -217,7 +266,10 @@ def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.conste
 
 
 @triton.jit
-def take_tiles(state, turns, cache, own, site, context, MODS, TILE: tl.constexpr, PRECISION: tl.constexpr):
+def take_tiles(
+    state, turns, cache, own, site, context, MODS, TILE: tl.constexpr, PRECISION: tl.constexpr, ANY_DTYPE: tl.constexpr
+):
+    """Without `ANY_DTYPE`, the weights are rounded to the queries' dtype whatever the cache's is."""
     result, running, sums = state
     queries = parts_of(own.queries, PRECISION)
     # Each turn's place and pages are found a turn ahead, which lets the compiler prefetch the tiles that they name.
@@ -226,7 +278,7 @@ def take_tiles(state, turns, cache, own, site, context, MODS, TILE: tl.constexpr
     for number in range(turns.number):
         next_first, bits = next_tile(turns, number + 1, bits, TILE)
         next_entries = page_entries(cache.pages, site, next_first, TILE)  # first, or it would queue behind the tiles
-        keys, values, present = load_tile(*cache, entries, first, site, context, own.queries.dtype, TILE)
+        keys, values, present = load_tile(*cache, entries, first, site, context, own.queries.dtype, TILE, ANY_DTYPE)
         product = pair_products(queries, parts_of(keys, PRECISION), PRECISION, False) * own.k_scale
         kv = across(first, tl.arange(0, TILE))
         tile = Tile(own.terms, place_of(own.q, kv, site, False), own.q.whole)
@@ -278,7 +330,19 @@ def page_entries(pages, site, first, TILE: tl.constexpr):
 
 
 @triton.jit
-def load_tile(key, value, pages, rows, entries, first, site, context, DTYPE: tl.constexpr, TILE: tl.constexpr):
+def load_tile(
+    key,
+    value,
+    pages,
+    rows,
+    entries,
+    first,
+    site,
+    context,
+    DTYPE: tl.constexpr,
+    TILE: tl.constexpr,
+    ANY_DTYPE: tl.constexpr,
+):
     """Keys and values, which are 0 beyond the length, and which of the others are there.
 
     A short block's padding is not, nor are the keys of a page that is -1 or wrong. Those are 0 too.
@@ -297,8 +361,8 @@ def load_tile(key, value, pages, rows, entries, first, site, context, DTYPE: tl.
     keys = tl.load(keys, mask=whole_rows(key, inside & present), other=0.0)
     values = tl.load(values, mask=whole_rows(value, inside & present), other=0.0)
     # float16 holds any float8 and any weight, and takes a third of the instructions to reach.
-    VALUE_DTYPE: tl.constexpr = tl.float16 if values.dtype.primitive_bitwidth == 8 and DTYPE == tl.bfloat16 else DTYPE
-    return converted(keys, DTYPE), converted(values, VALUE_DTYPE), present
+    IN_FLOAT16: tl.constexpr = ANY_DTYPE and values.dtype.primitive_bitwidth == 8 and DTYPE == tl.bfloat16
+    return converted(keys, DTYPE), converted(values, tl.float16 if IN_FLOAT16 else DTYPE), present
 
 
 @triton.jit

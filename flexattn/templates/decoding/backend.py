@@ -12,7 +12,7 @@ from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing, read_checks, row_passes, scheduling, tabulation
 from flexattn.templates.decoding.attend import attention_decode
-from flexattn.templates.decoding.splits import PAGES_AT_ONCE, merge_parts, share_out
+from flexattn.templates.decoding.splits import PAGES_AT_ONCE, RUN, SUBSETS, merge_parts, share_out
 from flexattn.templates.packing import Placement
 from flexattn.templates.problem import Problem, Results
 from flexattn.templates.row_passes import padded_width, strided
@@ -51,7 +51,10 @@ def forward(problem: Problem, results: Results) -> None:
     mean_rows = count_blocks(rows, larger(1, problem.extent.batch) if packed else 1)
     demand = demand_of(problem, mods, _ROLE)
     is_float8 = problem.key.element_size() == 1
-    tiling = tiles.choose_for_decoding(mean_rows, problem.is_paged, is_float8, target, demand, problem.tuning)
+    if problem.invariant:
+        tiling = tiles.choose_for_invariance(target, demand)
+    else:
+        tiling = tiles.choose_for_decoding(mean_rows, problem.is_paged, is_float8, target, demand, problem.tuning)
     sharing, bound = _share(problem, rows, tiling, cache["pages"]), mods.for_kernel(_ROLE)
     part_rows = larger(1, sharing.parts) * kv_heads * tiling.rows
     lanes = count_blocks(smaller(rows, tiling.rows), sharing.splits)
@@ -65,6 +68,7 @@ def forward(problem: Problem, results: Results) -> None:
         "placement": sharing.placement,
         "ROWS": tiling.rows,
         "PACKED": packed,
+        "INVARIANT": problem.invariant,
     }
     _DECODE.launch(
         steps,
@@ -93,15 +97,20 @@ def _share(problem: Problem, rows: int, tiling: tiles.Tiling, pages: tuple[Any, 
     if "SPLIT_KV" in problem.tuning:
         budget, fewest = problem.tuning["SPLIT_KV"] * row_tiles, 1
     room = problem.extras.key_room(problem.key)
+    subsets = smaller(count_blocks(room, tiling.columns * RUN.value), SUBSETS.value)
     if not (problem.is_packed or problem.is_paged):
         most = smaller(count_blocks(room, tiling.columns) // fewest, MOST_SPLITS)
         splits = larger(1, smaller(budget // row_tiles, most))
+        splits = subsets if problem.invariant and splits > 1 else splits
         return _Sharing(row_tiles * splits, row_tiles * splits * (splits > 1), splits, ())
     sides = packing.sides_of_problem(problem)
     given = packing.placement_arguments(problem.steps, sides, sequences, problem.blocks, _SHARING_WARPS)
     given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
+    given["INVARIANT"] = problem.invariant
     runs = count_blocks(room // problem.key.shape[2], PAGES_AT_ONCE.value) if pages else 0
     _SHARE_OUT.launch(problem.steps, 1 + sequences * runs, None, {"num_warps": _SHARING_WARPS}, **given)
+    if problem.invariant:  # each tile of rows that is split has taken at least 2 of the budget
+        budget = smaller(budget // 2, row_tiles) * subsets * (subsets > 1)
     return _Sharing(row_tiles + budget, budget * (budget > 1), 2, given["placement"])
 
 

@@ -2,6 +2,11 @@
 
 The rows of a key head are its sequence's queries, each with all the query heads of the group. A tile of rows goes to
 `splits` programs, which take the key tiles in turn, so that any run of visible tiles is shared evenly.
+
+That makes a row's last bits depend on `splits`. Under `INVARIANT` the keys' positions alone fix the order of every sum.
+A run is `RUN` adjacent tiles, and run r belongs to subset r % `SUBSETS`. Each subset's softmax starts anew, and the
+subsets are merged in their order: by one program that takes them all, or afterwards from a program each. A tile or a
+subset that a row does not see changes no bit of it.
 """
 
 from typing import Any, NamedTuple
@@ -43,6 +48,7 @@ SPLITS = tl.constexpr(7)
 
 MOST = tl.constexpr(MOST_SPLITS)
 PAGES_AT_ONCE = tl.constexpr(1024)
+RUN, SUBSETS = tl.constexpr(8), tl.constexpr(32)
 
 # The fields of `pages`, which is absent if the keys are contiguous
 PAGE_TABLE = tl.constexpr(0)
@@ -67,6 +73,15 @@ class Parts(NamedTuple):
 
     results: Any  # not normalised
     statistics: Any  # each row's maximum and sum, side by side
+
+
+@record
+class Part(NamedTuple):
+    """Some rows' attention to some of their keys."""
+
+    result: Any  # not normalised
+    maximum: Any
+    row_sum: Any  # relative to that
 
 
 @record
@@ -112,10 +127,11 @@ def check_pages(number, pages, keys):
 
 
 @triton.jit
-def share_out(placement, queries, keys, built, pages, sizes, TILES, CHUNK: tl.constexpr):
+def share_out(placement, queries, keys, built, pages, sizes, TILES, CHUNK: tl.constexpr, INVARIANT: tl.constexpr):
     """The first program fills in the sequences, and meanwhile any others check the `pages`.
 
-    Sequences get the `budget` of parts in proportion to their work.
+    Sequences get the `budget` of parts in proportion to their work. Under `INVARIANT`, one that would get several
+    gets one for each of its subsets.
     """
     if is_given(pages):
         if tl.program_id(0) > 0:
@@ -135,6 +151,8 @@ def share_out(placement, queries, keys, built, pages, sizes, TILES, CHUNK: tl.co
         rows, columns = tiles_of(sequences, b, group, TILES)
         splits = tl.minimum(columns * budget // tl.maximum(work, 1), tl.minimum(columns // fewest_tiles, MOST))
         splits = tl.maximum(splits, 1)
+        if INVARIANT:
+            splits = tl.where(splits > 1, tl.minimum(tl.cdiv(columns, RUN), SUBSETS), 1)
         first_part, parts = running_sum(tl.where(splits > 1, rows * splits, 0), parts)
         first_program, programs = running_sum(rows * splits, programs)
         fields = (first_part, first_program, splits)
@@ -204,25 +222,70 @@ def finish_heads(out, stats, result, maximum, row_sum, rows, slab, site, sizes, 
 
 
 @triton.jit
-def merge_parts(out, stats, parts, sizes, walk, placement, ROWS: tl.constexpr, PACKED: tl.constexpr):
-    CHUNK: tl.constexpr = min(64, 8192 // out[PADDED_DIM])
+def first_run(subset, low):
+    """Of the subset, among those that end after tile `low`."""
+    return subset + tl.cdiv(tl.maximum(low // RUN - subset, 0), SUBSETS) * SUBSETS
+
+
+@triton.jit
+def merged(earlier, later):
+    """Each product is an FMA of its own, which leaves the compiler no choice of what to fuse."""
+    maximum = tl.maximum(earlier.maximum, later.maximum)
+    base = tl.where(maximum == float("-inf"), 0.0, maximum)
+    first, second = tl.exp2((earlier.maximum - base) * LOG2E), tl.exp2((later.maximum - base) * LOG2E)
+    result = tl.fma(earlier.result, first[:, None], tl.fma(later.result, second[:, None], 0.0))
+    return Part(result, maximum, tl.fma(earlier.row_sum, first, tl.fma(later.row_sum, second, 0.0)))
+
+
+@triton.jit
+def merged_in_order(part, parts, row, splits):
+    """One row's parts."""
+    DIM: tl.constexpr = part.result.shape[1]
+    for first in range(0, splits, 8):
+        for step in tl.static_range(8):  # so that their loads are under way together
+            split = first + step + tl.arange(0, 1)
+            statistics, there = parts.statistics + 2 * (row + split), split < splits
+            pointers = parts.results + (row + split)[:, None] * DIM + tl.arange(0, DIM)
+            result = tl.load(pointers, mask=there[:, None], other=0.0)
+            maximum = tl.load(statistics, mask=there, other=float("-inf"))
+            part = merged(part, Part(result, maximum, tl.load(statistics + 1, mask=there, other=0.0)))
+    return part
+
+
+@triton.jit
+def merged_at_once(part, parts, share, walk, offset, ROWS: tl.constexpr):
+    """Likewise, in whatever order is quickest."""
+    result, maximum, row_sum = part
+    DIM: tl.constexpr = result.shape[1]
+    CHUNK: tl.constexpr = min(64, 8192 // DIM)
+    for first in range(0, share.splits, CHUNK):
+        row, splits = part_rows(share, walk, offset, ROWS) + first, tl.arange(0, CHUNK)
+        statistics, there = parts.statistics + 2 * row + 2 * splits, splits < share.splits - first
+        maxima = tl.load(statistics, mask=there, other=float("-inf"))
+        sums = tl.load(statistics + 1, mask=there, other=0.0)
+        elements = splits[:, None] * DIM + tl.arange(0, DIM)
+        results = tl.load(parts.results + row * DIM + elements, mask=there[:, None], other=0.0)
+        new_maximum = tl.maximum(maximum, tl.max(maxima, 0))
+        base = tl.where(new_maximum == float("-inf"), 0.0, new_maximum)
+        rescale, weights = tl.exp2((maximum - base) * LOG2E), tl.exp2((maxima - base) * LOG2E)
+        result = result * rescale[:, None] + tl.sum(results * weights[:, None], 0)[None, :]
+        maximum, row_sum = new_maximum, row_sum * rescale + tl.sum(sums * weights, 0)
+    return Part(result, maximum, row_sum)
+
+
+@triton.jit
+def merge_parts(
+    out, stats, parts, sizes, walk, placement, ROWS: tl.constexpr, PACKED: tl.constexpr, INVARIANT: tl.constexpr
+):
     stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
     share, site = locate_share(tl.program_id(0) // walk.lanes, sizes, walk, Sequences(*placement), FIRST_PART, ROWS)
     offset = tl.program_id(0) % walk.lanes * share.splits + share.split
     if (offset < ROWS) & (share.row_tile.to(tl.int64) * ROWS + offset < site.q_len.to(tl.int64) * sizes.group):
         maximum, row_sum = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
-        result = tl.zeros([1, out[PADDED_DIM]], tl.float32)
-        for first in range(0, share.splits, CHUNK):
-            row, splits = part_rows(share, walk, offset, ROWS) + first, tl.arange(0, CHUNK)
-            statistics, there = parts.statistics + 2 * row + 2 * splits, splits < share.splits - first
-            maxima = tl.load(statistics, mask=there, other=float("-inf"))
-            sums = tl.load(statistics + 1, mask=there, other=0.0)
-            elements = splits[:, None] * out[PADDED_DIM] + tl.arange(0, out[PADDED_DIM])
-            results = tl.load(parts.results + row * out[PADDED_DIM] + elements, mask=there[:, None], other=0.0)
-            new_maximum = tl.maximum(maximum, tl.max(maxima, 0))
-            base = tl.where(new_maximum == float("-inf"), 0.0, new_maximum)
-            rescale, weights = tl.exp2((maximum - base) * LOG2E), tl.exp2((maxima - base) * LOG2E)
-            result = result * rescale[:, None] + tl.sum(results * weights[:, None], 0)[None, :]
-            maximum, row_sum = new_maximum, row_sum * rescale + tl.sum(sums * weights, 0)
+        part = Part(tl.zeros([1, out[PADDED_DIM]], tl.float32), maximum, row_sum)
+        if INVARIANT:
+            part = merged_in_order(part, parts, part_rows(share, walk, offset, ROWS), share.splits)
+        else:
+            part = merged_at_once(part, parts, share, walk, offset, ROWS)
         own = rows_at(offset + tl.arange(0, 1), share, site, sizes, ROWS)
-        finish_heads(out, stats, result, maximum, row_sum, own, share.q_slab, site, sizes, PACKED)
+        finish_heads(out, stats, *part, own, share.q_slab, site, sizes, PACKED)

@@ -10,8 +10,10 @@ from flexattn.compiler.ir import LoweredMods
 from flexattn.runtime import dropout
 from flexattn.sparsity.states import PARTIAL, count_blocks, real_keys
 from flexattn.templates.problem import SATURATED, Gradients, Problem, Results
+from flexattn.templates.torch import invariant
 from flexattn.templates.torch.evaluate import Evaluator, Scorer, accumulate
 from flexattn.templates.torch.gathering import paged_sequences
+from flexattn.templates.torch.softmax import RunningSoftmax, finite_or_zero, grouped_product, stacked
 from flexattn.templates.torch.walk import Band, bands, positions, sequences
 from flexattn.tracing.program import Mods
 
@@ -61,31 +63,19 @@ class _Tiles:
         return lambda tile: tile.where(kept, 0).div_(1 - chance)
 
 
-def _times(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    """(B, H, M, K) @ (B or 1, Hkv, K, N), with the query heads of a group stacked so that `matrix` is not copied."""
-    return (_stacked(rows, matrix.shape[1]) @ matrix).view(*rows.shape[:3], -1)
-
-
-def _stacked(rows: torch.Tensor, kv_heads: int) -> torch.Tensor:
-    return rows.reshape(len(rows), kv_heads, -1, rows.shape[3])
-
-
 def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     """total += leftᵀ @ right, summed over the heads and batch entries that share `total`."""
-    total += (_stacked(left, total.shape[1]).mT @ _stacked(right, total.shape[1])).sum_to_size(total.shape)
-
-
-def _finite_or_zero(base: torch.Tensor) -> torch.Tensor:
-    return base.masked_fill(base == -torch.inf, 0)
+    total += (stacked(left, total.shape[1]).mT @ stacked(right, total.shape[1])).sum_to_size(total.shape)
 
 
 def forward(problem: Problem, results: Results) -> None:
+    dense_forward = invariant.forward if problem.invariant else _dense_forward
     if not problem.is_packed and not problem.is_paged:
-        return _dense_forward(problem, results)
+        return dense_forward(problem, results)
     results.clear(problem.extras.sink, problem.offsets)
     for sequence, span in paged_sequences(problem) if problem.is_paged else sequences(problem):
         b = 0 if problem.is_packed else sequence.sequence
-        _dense_forward(sequence, Results(*(buffer[b : b + 1, :, span.queries] for buffer in results)))
+        dense_forward(sequence, Results(*(buffer[b : b + 1, :, span.queries] for buffer in results)))
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
@@ -106,27 +96,14 @@ def _dense_forward(problem: Problem, results: Results) -> None:
     tiles = _Tiles(problem, lowering.lower(mods.program, binding.runtime_ints(mods.ints)), dtype)
     for band in bands(problem):
         queries = tiles.rows(problem.query, band)
-        maximum = queries.new_full((*queries.shape[:3], 1), -torch.inf)
-        total, result = torch.zeros_like(maximum), queries.new_zeros((*queries.shape[:3], problem.value.shape[3]))
+        softmax = RunningSoftmax(queries, problem.value.shape[3])
         for keys, masked in band.runs:
-            product = _times(queries, tiles.keys(tiles.key, band, keys).to(dtype).mT)
+            product = grouped_product(queries, tiles.keys(tiles.key, band, keys).to(dtype).mT)
             scores, _ = tiles.scores(product, band, keys, masked)
-            new_maximum = torch.maximum(maximum, scores.amax(-1, keepdim=True))
-            base = _finite_or_zero(new_maximum)
-            weights, decay, maximum = (scores - base).exp_(), (maximum - base).exp_(), new_maximum
-            total = total * decay + weights.sum(-1, keepdim=True)
-            kept = tiles.dropper(band, keys)(weights)
-            result = result * decay + _times(kept, tiles.keys(tiles.value, band, keys).to(dtype))
-        place = (band.batch, band.heads, band.rows)
-        results.max_scores[place] = maximum.squeeze(-1)
-        if problem.extras.sink is not None:
-            sink = problem.extras.sink[band.heads, None, None]
-            base = _finite_or_zero(torch.maximum(maximum, sink))
-            decay, maximum = (maximum - base).exp(), base
-            result, total = result * decay, total * decay + (sink - base).exp()
-        results.out[place] = torch.where(total == 0, 0, result / total)
-        results.log_sums[place] = total.log().squeeze(-1)
-        results.lse[place] = maximum.squeeze(-1) + results.log_sums[place]
+            softmax.add(scores, tiles.keys(tiles.value, band, keys).to(dtype), tiles.dropper(band, keys))
+        sink = problem.extras.sink
+        for whole, part in zip(results, softmax.finish(None if sink is None else sink[band.heads]), strict=True):
+            whole[band.batch, band.heads, band.rows] = part
 
 
 def _dense_backward(problem: Problem, gradients: Gradients) -> None:
@@ -144,12 +121,12 @@ def _dense_backward(problem: Problem, gradients: Gradients) -> None:
         dq = torch.zeros_like(queries)
         for keys, masked in band.runs:
             key_tile, value_tile = (tiles.keys(tensor, band, keys).to(dtype) for tensor in (tiles.key, tiles.value))
-            scores, parameters = tiles.scores(_times(queries, key_tile.mT), band, keys, masked)
+            scores, parameters = tiles.scores(grouped_product(queries, key_tile.mT), band, keys, masked)
             weights, drop = (scores - maxima).clamp_(max=0).exp_(), tiles.dropper(band, keys)
             _add_product(tiles.keys(dv, band, keys), drop(weights), grads)
-            d_scores = drop(_times(unsaturated, value_tile.mT)).sub_(delta).mul_(weights)
+            d_scores = drop(grouped_product(unsaturated, value_tile.mT)).sub_(delta).mul_(weights)
             d_product = through_mod(d_scores, weights, parameters)
-            dq += _times(d_product, key_tile)
+            dq += grouped_product(d_product, key_tile)
             _add_product(tiles.keys(dk, band, keys), d_product, queries)
         gradients.dq[band.batch, band.heads, band.rows] = dq * tiles.scale
     gradients.dk.copy_(dk.mul_(tiles.scale))
@@ -173,7 +150,7 @@ def _row_terms(tiles: _Tiles, gradients: Gradients, band: Band) -> tuple[torch.T
         delta = delta - tiles.rows(gradients.grad_lse, band)[..., None]
     share = (-log_sums).exp()
     grads, delta = (torch.where(empty, 0, term * share) for term in (grads, delta))
-    return _finite_or_zero(maxima), grads, grads.masked_fill(saturated, 0), delta
+    return finite_or_zero(maxima), grads, grads.masked_fill(saturated, 0), delta
 
 
 class _ModBackward:

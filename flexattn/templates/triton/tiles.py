@@ -145,6 +145,13 @@ def choose_for_decoding(
     return choose(FORWARD, target, demand, preferred | dict(tuning))
 
 
+def choose_for_invariance(target: Target, demand: Demand) -> Tiling:
+    """For the decoding kernel. A tile's size picks the instructions and the order of a row's sums, so it follows from
+    the head dims, the dtype and the mods alone, with room for any strides and any mask's blocks."""
+    demand = demand._replace(block_size=(1, 1), may_transpose=True, length=None)
+    return choose_for_decoding(_ONE_TILE, False, False, target, demand, {})
+
+
 def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, int, int]:
     """Rows, columns, warps and stages."""
     width = max(demand.key_width, demand.value_width)

@@ -1,0 +1,239 @@
+"""`batch_invariant=True`: a row's bits follow from its own sequence and the mods."""
+
+import dataclasses
+import itertools
+import random
+
+import pytest
+import torch
+
+import flexattn
+from flexattn import flex_attention, flex_attention_paged, flex_attention_varlen, masks, mods, or_masks
+from flexattn.runtime import spec
+from tests.judge import TOLERANCE, assert_near, captured, causal, check, counted, on
+from tests.packed import cumulative
+from tests.paged import check_paged, make_cache, queries
+
+CPU = on("cpu")
+INVARIANT = {"batch_invariant": True, "enable_gqa": True, "return_lse": True, "align": "bottom_right"}
+
+
+@dataclasses.dataclass
+class Tokens:
+    """One sequence: (length, heads, head dim) each."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+
+    def chunk(self, start, end):
+        """What a step has that brings these tokens."""
+        return Tokens(self.q[start:end], self.k[:end], self.v[:end])
+
+
+def draw(backend, q_len, kv_len, heads=(4, 2), dim=16, dtype=None):
+    shapes = [(q_len, heads[0], dim), *[(kv_len, heads[1], dim)] * 2]
+    return Tokens(*(queries(backend, *shape, dtype=dtype) for shape in shapes))
+
+
+def sides(batch):
+    return [[getattr(tokens, name) for tokens in batch] for name in "qkv"]
+
+
+def dense(batch, attention=flex_attention, **keywords):
+    """These three return each sequence's (queries, heads, Dv) output and (heads, queries) lse."""
+    out, lse = attention(*(torch.stack(side).transpose(1, 2) for side in sides(batch)), **keywords)
+    return list(zip(out.transpose(1, 2), lse, strict=True))
+
+
+def by_sequence(batch, out, lse):
+    lengths = [len(tokens.q) for tokens in batch]
+    return list(zip(out.split(lengths), lse.split(lengths, 1), strict=True))
+
+
+def packed(batch, **keywords):
+    offsets = [cumulative(on(batch[0].q.device.type), map(len, side)) for side in sides(batch)[:2]]
+    return by_sequence(batch, *flex_attention_varlen(*map(torch.cat, sides(batch)), *offsets, **keywords))
+
+
+def paged(batch, page_size=16, attention=flex_attention_paged, **keywords):
+    backend, (q, k, v) = on(batch[0].q.device.type, batch[0].k.dtype), sides(batch)
+    *caches, table, lengths = make_cache(backend, list(map(len, k)), page_size, k[0].shape[1], [k[0].shape[2]] * 2)
+    for (cache, side), b in itertools.product(zip(caches, (k, v), strict=True), range(len(batch))):
+        at = torch.arange(len(side[b]), device=table.device)
+        cache[table[b, at // page_size], at % page_size] = side[b]
+    offsets = cumulative(backend, map(len, q))
+    return by_sequence(batch, *attention(torch.cat(q), *caches, table, lengths, cu_seqlens_q=offsets, **keywords))
+
+
+def same_bits(got, whole, start, end):
+    wanted = (whole[0][start:end], whole[1][:, start:end])
+    return all(torch.equal(*(x.contiguous().view(torch.uint8) for x in pair)) for pair in zip(got, wanted, strict=True))
+
+
+def models(backend, length):
+    """A score_mod, a mask and a sink each. The second has a term that an ordinary dense call would put in a table."""
+    slopes, table = mods.alibi_slopes(4, backend.device), backend.learnable(4, 33).detach()
+    alibi, cap, window = mods.alibi(slopes), mods.soft_cap(5.0), masks.sliding_window(length // 2)
+    return {
+        "window": {"score_mod": lambda s, *at: alibi(cap(s, *at), *at), "mask_mod": window, "sink": slopes * 3},
+        "listed": {
+            "score_mod": lambda s, b, h, q, kv: s + table[h, (q - kv).clamp(0, 32)] - (1 + (q - kv).abs()).log(),
+            "mask_mod": or_masks(window, lambda b, h, q, kv: (kv < 3 + h) & (kv <= q)),
+        },
+    }
+
+
+def some_call(chooser, backend, own, shape):
+    """A random layout and batch, as a function of the keywords that returns the results of `own`."""
+    layout, count = chooser.choice([dense, packed, paged, paged]), chooser.randrange(3)
+    lengths = [(chooser.choice([0, 1, 3, 20]), chooser.randrange(20, 700)) for _ in range(count)]
+    batch = [draw(backend, *((len(own.q), len(own.k)) if layout is dense else pair), **shape) for pair in lengths]
+    batch.insert(place := chooser.randrange(count + 1), own)
+    steering = {"kernel_options": chooser.choice([None, {"SPLIT_KV": 1}, {"SPLIT_KV": 4, "BLOCK_N": 32}])}
+    steering |= {"page_size": chooser.choice([1, 16, 528])} if layout is paged else {}
+    return lambda keywords: layout(batch, **keywords, **steering)[place]
+
+
+@pytest.mark.parametrize("model", ["window", "listed"])
+def test_every_way_to_a_row_gives_the_same_bits(backend, model):
+    """It also shows that these sizes tell the default mode apart."""
+    is_interpreted = (backend.name, backend.device) == ("TRITON", "cpu")
+    length, calls = (1100, 5) if is_interpreted else (1100, 24) if backend.device == "cpu" else (20_000, 24)
+    shape = {"dim": 128, "dtype": torch.bfloat16} if backend.device == "cuda" else {}
+    shape |= {"dtype": torch.float16} if is_interpreted else {}
+    keywords, first = models(backend, length)[model] | INVARIANT, length - 40 if is_interpreted else 0
+    ordinary, tokens = keywords | {"batch_invariant": False}, draw(backend, length, length, **shape)
+    whole, usual = (dense([tokens.chunk(first, length)], **given)[0] for given in (keywords, ordinary))
+    assert_near(whole[0], usual[0].double(), 2 * TOLERANCE[tokens.q.dtype], 0, "out")
+    chooser, default_differs = random.Random(model), False
+    for _ in range(calls):
+        start = chooser.randrange(first, length)
+        end = min(start + chooser.choice([1, 1, 4, 19, 300]), length)
+        call = some_call(chooser, backend, tokens.chunk(start, end), shape)
+        assert same_bits(call(keywords), whole, start - first, end - first), (start, end)
+        default_differs = default_differs or not same_bits(call(ordinary), usual, start - first, end - first)
+    assert default_differs
+
+
+def test_keys_that_go_round_all_the_subsets_twice(backend, monkeypatch):
+    """In the interpreter runs and subsets are made few, so that a short sequence does."""
+    length = 40_000
+    if (backend.name, backend.device) == ("TRITON", "cpu"):
+        from flexattn.templates.decoding import splits
+
+        monkeypatch.setattr(splits.RUN, "value", 2)
+        monkeypatch.setattr(splits.SUBSETS, "value", 3)
+        length = 1000
+    tokens = draw(backend, 2, length, heads=(2, 1))
+    keywords = {"mask_mod": masks.sliding_window(length * 6 // 7), **INVARIANT}
+    whole = dense([tokens], **keywords, kernel_options={"SPLIT_KV": 1})[0]
+    step = Tokens(tokens.q[:1], tokens.k[:-1], tokens.v[:-1])
+    assert same_bits(paged([step], **keywords, kernel_options={"SPLIT_KV": 8})[0], whole, 0, 1)
+    del keywords["batch_invariant"]
+    want = dense([tokens], flexattn.reference.flex_attention, **keywords)[0]
+    assert_near(whole[0], want[0], TOLERANCE[backend.dtype], 0, "out")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_token_by_token_is_the_training_forward(device, dtype):
+    backend = on(device, dtype)
+    tokens, keywords = draw(backend, 300, 300, dim=24), models(backend, 300)["window"] | INVARIANT
+    whole = dense([Tokens(*(x.clone().requires_grad_() for x in (tokens.q, tokens.k, tokens.v)))], **keywords)[0]
+    for at in range(0, 300, 1 if device == "cuda" else 7):
+        assert same_bits(paged([tokens.chunk(at, at + 1)], **keywords)[0], whole, at, at + 1), at
+
+
+def test_queries_that_have_no_position(backend):
+    """As in cross-attention: a row stands elsewhere in its tile, and the keys have other strides."""
+    tokens, keywords = draw(backend, 37, 70), INVARIANT | {"align": "top_left"}
+    whole = dense([tokens], **keywords)[0]
+    some = [x.transpose(0, 1)[None].mT.contiguous().mT for x in (tokens.q[5:], tokens.k, tokens.v)]
+    out, lse = flex_attention(*some, **keywords)
+    assert same_bits((out[0].transpose(0, 1), lse[0]), whole, 5, 37)
+
+
+def test_a_float8_cache_equals_its_keys_in_a_dense_call(device):
+    tokens = draw(on(device, torch.bfloat16), 3, 700, dim=64)
+    tokens.k, tokens.v = tokens.k.to(torch.float8_e4m3fn), tokens.v.to(torch.float8_e4m3fn)
+    assert same_bits(paged([tokens], **INVARIANT)[0], dense([tokens], **INVARIANT)[0], 0, 3)
+
+
+@pytest.mark.parametrize("of", ["distance", "head and key"])
+def test_a_module_in_a_mod(device, of):
+    backend, nn = on(device), torch.nn
+    net = nn.Sequential(nn.Linear(1, 48), nn.GELU(), nn.Linear(48, 4)).to(device)
+    score_mod = {
+        "distance": lambda s, b, h, q, kv: s + net((q - kv).float()[None] / 50)[h],
+        "head and key": lambda s, b, h, q, kv: s + net((kv + h).float()[None] / 50).sum(),
+    }[of]
+    tokens, keywords = draw(backend, 200, 200), {"score_mod": score_mod, "mask_mod": causal, **INVARIANT}
+    whole = dense([tokens], **keywords)[0]
+    with torch.no_grad():
+        for at in (0, 1, 2, 6, 77):
+            assert same_bits(dense([tokens.chunk(at, at + 1)], **keywords)[0], whole, at, at + 1)
+            assert same_bits(paged([tokens.chunk(at, at + 1)], 1, **keywords)[0], whole, at, at + 1)
+    keywords = {"score_mod": score_mod, "mask_mod": causal, "learnable": list(net.parameters())}
+    check(backend.qkv(1, 4, 40), attention=invariant, **keywords)
+
+
+def invariant(*args, **kwargs):
+    return flex_attention(*args, **kwargs, batch_invariant=True)
+
+
+def test_an_int_is_never_compiled_in(monkeypatch):
+    """Or the bits would go by whether another call has had another."""
+    monkeypatch.setattr(spec, "constants_of", None)
+    factor = 3
+    check(CPU.qkv(), lambda s, *_: s * factor, attention=invariant)
+
+
+@pytest.mark.parametrize("kind", ["blocks", "map", "extreme"])
+def test_values_and_gradients(backend, kind):
+    table, sink = backend.learnable(2, 2, 140), backend.learnable(2)
+    score_mod, keywords = lambda s, b, h, q, kv: s + table[b, h, q - kv], {"sink": sink, "learnable": [table, sink]}
+    if kind == "blocks":
+        keywords["block_mask"] = backend.mask(lambda b, h, q, kv: q >= kv + 20 * h + b, 40, 100, 2, 2, BLOCK_SIZE=24)
+    elif kind == "map":
+        shown, sizes = backend.tensor([[[[True, False, True, True]] * 2]]), backend.tensor([32, 5, 0, 3])
+        mask = flexattn.BlockMask.from_block_map(shown, 32, kv_block_sizes=sizes, seq_lengths=(40, 100))
+        keywords["block_mask"] = mask
+    else:
+        score_mod, keywords = lambda s, *_: s * 1e9, {}
+    check(backend.qkv(2, 2, 40, 100, kv_batch=1), score_mod, attention=invariant, **keywords)
+
+
+def test_holes_scales_and_empty_sequences(backend):
+    cache = make_cache(backend, [600, 0, 40], 48, heads=1)
+    cache[2][0, 3] = -1
+    attention = lambda *args, **kwargs: flex_attention_paged(*args, **kwargs, batch_invariant=True)
+    keywords = {"cu_seqlens_q": cumulative(backend, [3, 2, 0]), "k_scale": 0.5, "v_scale": 3.0, "mask_mod": causal}
+    check_paged(queries(backend, 7, 2, 16), cache, attention, **keywords)
+
+
+def test_compiled(target):
+    tokens, keywords = draw(target, 300, 300, dim=32), models(target, 300)["window"] | INVARIANT
+    whole = dense([tokens], **keywords)[0]
+    assert same_bits(dense([tokens], counted(flex_attention, target)[0], **keywords)[0], whole, 0, 300)
+    step = paged([tokens.chunk(290, 293)], 16, counted(flex_attention_paged, target, dynamic=True)[0], **keywords)
+    assert same_bits(step[0], whole, 290, 293)
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="batch_invariant call has no dropout"):
+        invariant(*CPU.qkv(), dropout_p=0.1)
+    query, (k, v, table, lengths) = queries(CPU, 1, 2, 1, 16), make_cache(CPU, [9])
+    with pytest.raises(ValueError, match="batch_invariant takes up to"):
+        flex_attention_paged(query, k, v, table[:, :1].expand(1, 2**23), lengths, batch_invariant=True)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_keeps_the_bits_as_lengths_grow():
+    gpu = on("cuda")
+    cache, query = make_cache(gpu, [5000, 5000], dims=(64, 64)), queries(gpu, 2, 4, 1, 64)
+    graph, results = captured(lambda: flex_attention_paged(query, *cache, **INVARIANT))
+    for lengths in ([3, 5000], [700, 0], [4999, 4100]):
+        cache[3].copy_(torch.tensor(lengths))
+        graph.replay()
+        alone = flex_attention_paged(query[:1], *cache[:2], cache[2][:1], cache[3][:1], **INVARIANT)
+        assert all(torch.equal(got[:1], want) for got, want in zip(results, alone, strict=True))
