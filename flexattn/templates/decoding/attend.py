@@ -316,17 +316,29 @@ def starts_anywhere(page_size, tile):
 
 
 @triton.jit
+def pages_on(first, SIZE: tl.constexpr, TILE: tl.constexpr):
+    """For each key of such a tile, how many pages it lies after the first key's."""
+    PIECE: tl.constexpr = min(SIZE & -SIZE, TILE)  # these keys share a page, and so the compiler finds it once
+    places = tl.arange(0, TILE) // PIECE * PIECE
+    if SIZE > TILE:
+        return (places >= SIZE - first % SIZE).to(tl.int32)
+    else:
+        return ((places + first % SIZE).to(tl.uint32) // SIZE).to(tl.int32)
+
+
+@triton.jit
 def page_entries(pages, site, first, TILE: tl.constexpr):
     """Each key's entry in the page table."""
     if not is_given(pages):
         return first
-    elif starts_anywhere(pages[PAGE_SIZE], TILE):
-        kv, row = first + tl.arange(0, TILE), pages[PAGE_TABLE] + site.b.to(tl.int64) * pages[PAGE_TABLE_STRIDE]
-        return tl.load(row + kv // pages[PAGE_SIZE], mask=kv < site.kv_len, other=-1)
     else:
-        row = pages[PAGE_TABLE] + (site.b.to(tl.int64) * pages[PAGE_TABLE_STRIDE] + first // pages[PAGE_SIZE])
-        steps = tl.arange(0, TILE) // pages[PAGE_SIZE]
-        return tl.load(row + steps, mask=first + steps * pages[PAGE_SIZE] < site.kv_len, other=-1)
+        SIZE: tl.constexpr = pages[PAGE_SIZE]
+        row = pages[PAGE_TABLE] + (site.b.to(tl.int64) * pages[PAGE_TABLE_STRIDE] + first // SIZE)
+        if starts_anywhere(SIZE, TILE):
+            steps, first = pages_on(first, SIZE, TILE), first - first % SIZE
+        else:
+            steps = tl.arange(0, TILE) // SIZE
+        return tl.load(row + steps, mask=first + steps * SIZE < site.kv_len, other=-1)
 
 
 @triton.jit
@@ -369,15 +381,16 @@ def load_tile(
 def slot_pointers(tensor, page, kv_h, first, SIZE: tl.constexpr):
     TILE: tl.constexpr = page.shape[0]
     start = kv_h.to(tl.int64) * tensor[HEAD_STRIDE]
-    slots = tl.arange(0, TILE)
-    if starts_anywhere(SIZE, TILE):
-        slots += first
-    elif SIZE > TILE:
+    if SIZE > TILE or starts_anywhere(SIZE, TILE):
         start += (first % SIZE).to(tl.int64) * tensor[ROW_STRIDE]
-    slots, across_head = (slots % SIZE).to(tl.int64), tl.arange(0, tensor[PADDED_DIM]).to(tl.int64)
+    slots = tl.arange(0, TILE) if starts_anywhere(SIZE, TILE) else tl.arange(0, TILE) % SIZE
+    slots, across_head = slots.to(tl.int64), tl.arange(0, tensor[PADDED_DIM]).to(tl.int64)
     in_page = tensor[POINTER] + start
     in_page += slots[:, None] * tensor[ROW_STRIDE] + across_head[None, :] * tensor[COLUMN_STRIDE]
-    return in_page + (page.to(tl.int64) * tensor[SLAB_STRIDE])[:, None]
+    page_start = page.to(tl.int64) * tensor[SLAB_STRIDE]
+    if starts_anywhere(SIZE, TILE):  # the slots have run on beyond the first page
+        page_start -= pages_on(first, SIZE, TILE).to(tl.int64) * (SIZE * tl.cast(tensor[ROW_STRIDE], tl.int64))
+    return in_page + page_start[:, None]
 
 
 @triton.jit

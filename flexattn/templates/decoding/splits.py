@@ -255,7 +255,7 @@ def merged_in_order(part, parts, row, splits):
 @triton.jit
 def merged_at_once(part, parts, share, walk, offset, ROWS: tl.constexpr):
     """Likewise, in whatever order is quickest."""
-    result, maximum, row_sum = part
+    maximum, row_sum, result = part.maximum, part.row_sum, part.result
     DIM: tl.constexpr = result.shape[1]
     CHUNK: tl.constexpr = min(64, 8192 // DIM)
     for first in range(0, share.splits, CHUNK):
