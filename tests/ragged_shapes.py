@@ -120,6 +120,19 @@ def paged(backend):
     print(backend, "paged")
 
 
+def other_pages(backend):
+    """Tiles that start within pages, and the sums of `batch_invariant`, into an `out` that has no room to spare."""
+    table = torch.tensor([4, -1, 5, 2**31 - 1, -(2**31), 0, 3] * 90, dtype=torch.int32).view(3, 210).cuda()
+    offsets, q = torch.tensor([0, 1, 1, 7]).cuda(), torch.randn(7, 2, 80).cuda().bfloat16()
+    keywords = {"cu_seqlens_q": offsets, "enable_gqa": True, "kernel_options": {"BACKEND": backend}}
+    for size, invariant in ((1, False), (136, False), (7, True)):
+        k, v, out = (torch.randn(x).cuda().bfloat16() for x in ((5, size, 1, 80), (5, size, 1, 40), (7, 2, 40)))
+        for lengths in ([210 * size, 0, 17], [210 * size + 1, -5, 2**31 - 1]):
+            cache = (k, v, table, torch.tensor(lengths, dtype=torch.int32).cuda())
+            assert flex_attention_paged(q, *cache, **keywords, batch_invariant=invariant, out=out).isfinite().all()
+    print(backend, "other pages")
+
+
 def regularised(backend):
     offsets, sink = torch.tensor([0, 70, 70, 129]).cuda(), torch.randn(2).cuda().requires_grad_()
     keywords = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "sink": sink, "dropout_p": 0.5, "deterministic": True}
@@ -131,7 +144,7 @@ if __name__ == "__main__":
     script.Script._with_one_scratch = lambda self, lines, last: lines  # so that each buffer has bounds of its own
     bounds.refuse_if_certain = torch_private.assert_on_device = lambda *_: None
     groups = (dense, windows, other_tiles, pair_biases, summed_biases)
-    groups += (packed, mapped, few_queries, paged, regularised)
+    groups += (packed, mapped, few_queries, paged, other_pages, regularised)
     for backend, cases in itertools.product(("HOPPER", "TRITON"), groups):
         if cases.__name__ in sys.argv or len(sys.argv) == 1:
             cases(backend)

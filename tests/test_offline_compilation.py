@@ -1,8 +1,11 @@
 """Every template compiles for its targets and fits their shared memory. No GPU is needed."""
 
+import collections
 import contextlib
+import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -30,6 +33,7 @@ from flexattn import (
 from flexattn.runtime.environment import environment_of
 from flexattn.templates import checksums
 from tests import offline, test_captured_gradients, test_operators, wrong_values
+from tests import test_batch_invariance as invariance
 from tests.judge import Backend, causal, listed_causal
 from tests.test_tracing_hazards import by_dual
 
@@ -202,6 +206,27 @@ def test_the_decoding_kernels(card, dtype, cache_dtype, dims, q_len):
     _, decode, merge = kernels
     assert max(decode.metadata.shared, merge.metadata.shared) <= offline.CARDS[card][2]
     assert card != "sm90" or len(offline.swizzles(decode)) == (dims[0] == dims[1])  # or else it takes no wgmma
+
+
+def arithmetic_of(kernel):
+    """Its float instructions, and the layouts in which it sums, which fix their order."""
+    layouts = dict(re.findall(r"^(#\w+) = (.*)", kernel.asm["ttgir"], re.MULTILINE))
+    sums = re.findall(r"arith.addf.*\n.*\n\s*}\) : \(tensor<(\w+), (#\w+)>", kernel.asm["ttgir"])
+    instructions = re.findall(r"\b(?:add|sub|mul|fma|div|ex2|tanh|wgmma)[\w.]*\.f32[\w.]*", kernel.asm["ptx"])
+    return collections.Counter(instructions), [(shape, layouts[name]) for shape, name in sums]
+
+
+def test_batch_invariant_calls_are_compiled_to_one_arithmetic():
+    """The interpreter cannot show this: it fuses nothing, and has no layouts."""
+    backend, found = Backend("HOPPER", "cpu", torch.bfloat16), []
+    tokens, keywords = invariance.draw(backend, 600, 600, dim=64), invariance.models(backend, 600)["listed"]
+    for layout, own in ((invariance.dense, tokens), (partial(invariance.paged, page_size=24), tokens.chunk(99, 100))):
+        with offline.compiling("sm90", "HOPPER") as kernels:
+            layout([own], **keywords, **invariance.INVARIANT)
+        (kernel,) = (kernel for kernel in kernels if kernel.name.endswith("attention_decode"))
+        assert kernel.metadata.shared <= offline.CARDS["sm90"][2] and not offline.serialises_wgmma(kernel)
+        found.append(arithmetic_of(kernel))
+    assert found[0] == found[1] and all(found[0])
 
 
 def test_the_kernels_that_check_values_compile():

@@ -14,7 +14,7 @@ from flexattn.api.mask_building import create_mask
 from flexattn.api.preparation import ScoreMod
 from flexattn.api.weights import attention_weights
 from flexattn.errors import require
-from flexattn.integrations import packed_rows
+from flexattn.integrations import packed_rows, paged_cache
 from flexattn.integrations.packed_rows import ModelMask
 from flexattn.runtime.options import FlexKernelOptions
 from flexattn.sparsity.base_mask import MaskMod
@@ -37,9 +37,11 @@ _NEED_A_TENSOR = ("deepseek_v4", "t5gemma2")
 
 
 def register() -> None:
-    """Add "flexattn" to transformers' registries of attention functions and of masks. Calling it again is harmless."""
+    """Add "flexattn" to transformers' registries of attention functions and of masks, and let it into continuous
+    batching. Calling it again is harmless."""
     AttentionInterface.register("flexattn", _attend)
     AttentionMaskInterface.register("flexattn", _build_mask)
+    paged_cache.register()
 
 
 def _build_mask(
@@ -119,18 +121,22 @@ def _attend(
     position_ids: Tensor | None = None,
     output_attentions: bool | None = None,
     deterministic: bool | None = None,
+    batch_invariant: bool = False,
     kernel_options: FlexKernelOptions | None = None,
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (B, heads, length, D). Returns (B, Lq, H, Dv), and the weights if they were asked for."""
-    for name, meaning in _CANNOT_HONOUR.items():
-        if others.get(name) is not None:
+    _refuse_what_would_be_lost(module, others)
+    cap = None if softcap is None else mods.soft_cap(softcap)
+    running: Any = {"sink": s_aux, "kernel_options": kernel_options, "batch_invariant": batch_invariant}
+    if "read_index" in others:  # continuous batching
+        if (step := others.get(paged_cache.STEP)) is None or attention_mask is not None or position_bias is not None:
             raise ValueError(
-                f"{type(module).__name__} attends with `{name}` ({meaning}), which flexattn's adapter does not take; "
-                "load this model with another attn_implementation"
+                f"{type(module).__name__} has a mask or a bias of its own, or takes another layer's keys; "
+                "for continuous batching, load this model with another attn_implementation"
             )
-    if type(module).__name__ == "DogeAttention":  # nothing that arrives here shows whether it has
-        raise ValueError("Doge drops a BlockMask before it attends; load this model with another attn_implementation")
+        both = (cu_seq_lens_q, cu_seq_lens_k)
+        return paged_cache.attend(step, query, key, value, both, score_mod=cap, scale=scaling, **running), None
     if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries
         query = query.expand(key.shape[0], -1, -1, -1)
     shape = (*query.shape[:3], key.shape[2])
@@ -141,15 +147,25 @@ def _attend(
         block_mask = _within_sequences(adopt(block_mask), offsets, position_ids if causal else None, query, key)
     elif offsets is not None:
         mask_mod = all_of([mask_mod, packed_rows.same_sequence(_starts(offsets, query, key))])
-    cap = None if softcap is None else mods.soft_cap(softcap)
     add_bias = None if position_bias is None else mods_of(position_bias, shape)[0]
     pairs = (in_turn([cap, add_bias, add_mask]), block_mask, scaling, True)
-    running: Any = {"dropout_p": dropout, "deterministic": deterministic or None, "kernel_options": kernel_options}
-    out = flex_attention(query, key, value, *pairs, mask_mod=mask_mod, sink=s_aux, **running)
+    running |= {"dropout_p": dropout, "deterministic": deterministic or None}
+    out = flex_attention(query, key, value, *pairs, mask_mod=mask_mod, **running)
     weights = None
     if output_attentions:
         weights = attention_weights(query, key, *pairs, mask_mod=mask_mod, sink=s_aux).to(out.dtype)
     return out.transpose(1, 2).contiguous(), weights
+
+
+def _refuse_what_would_be_lost(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
+    for name, meaning in _CANNOT_HONOUR.items():
+        if keywords.get(name) is not None:
+            raise ValueError(
+                f"{type(module).__name__} attends with `{name}` ({meaning}), which flexattn's adapter does not take; "
+                "load this model with another attn_implementation"
+            )
+    if type(module).__name__ == "DogeAttention":  # nothing that arrives here shows whether it has
+        raise ValueError("Doge drops a BlockMask before it attends; load this model with another attn_implementation")
 
 
 def _masking(
