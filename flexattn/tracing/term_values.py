@@ -84,8 +84,8 @@ def _tensor_of(term: Term, mods: Mods, reaches: Reaches, device: torch.device, i
     if not places:
         return values_at([_places(1, 0, device)])[0]
     if invariant and term.positions:  # a position keeps its place within a part, whatever the lengths
-        counts = (-(-count // _FIXED_PART) * _FIXED_PART for count in reaches[term.positions[-1]])
-        places[-1] = _places(*counts, device=device)
+        above, below = (-(-count // _FIXED_PART) * _FIXED_PART for count in reaches[term.positions[-1]])
+        places[-1] = _places(above, below, device)
     columns = [column.flatten() for column in torch.meshgrid(*places, indexing="ij")]
     count = _count_parts(term, columns[0].shape[0], places[-1].shape[0], invariant)
     parts = zip(*(column.tensor_split(count) if count > 1 else [column] for column in columns), strict=True)
