@@ -29,6 +29,8 @@ def flex_attention(
     sink: Tensor | None = None,
     dropout_p: float = 0.0,
     kept: Tensor | None = None,
+    key_indices: Tensor | None = None,
+    key_block_size: int = 1,
     dtype: torch.dtype = torch.float64,
 ) -> Any:
     """What `flexattn.flex_attention` should return, computed and returned in `dtype`.
@@ -42,7 +44,11 @@ def flex_attention(
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     scores = query @ key.mT * (query.shape[3] ** -0.5 if scale is None else scale)
     align = align or getattr(block_mask, "align", None)
-    visible = visible_pairs(scores.shape, scores.device, block_mask, mask_mod=mask_mod, align=align)
+    if key_indices is None:
+        visible = visible_pairs(scores.shape, scores.device, block_mask, mask_mod=mask_mod, align=align)
+    else:
+        counts = _times_listed(key_indices, key_block_size, scores.shape).to(dtype)
+        visible = counts > 0 if mask_mod is None else _shown(counts > 0, counts > 0, mask_mod, align)
     if score_mod is not None:
         scores = modified_scores(scores, visible, score_mod, align)
     if sink is not None:  # one more key, whose value is 0
@@ -51,11 +57,16 @@ def flex_attention(
     visible = visible & (scores != -torch.inf)
     empty = ~visible.any(-1, keepdim=True)
     scores = scores.masked_fill(~visible, -torch.inf).masked_fill(empty, 0)
-    weights = scores.softmax(-1).masked_fill(empty, 0)[..., : key.shape[2]]
+    weights, lse = scores.softmax(-1), scores.logsumexp(-1)
+    if key_indices is not None:  # added to a huge score, the count's logarithm would be lost
+        weights = weights * torch.nn.functional.pad(counts, (0, int(sink is not None)), value=1)
+        total = weights.sum(-1).masked_fill(empty[..., 0], 1)
+        weights, lse = weights / total[..., None], lse + total.log()
+    weights = weights.masked_fill(empty, 0)[..., : key.shape[2]]
     if dropout_p:
         weights = weights * (torch.rand_like(weights) >= dropout_p if kept is None else kept) / (1 - dropout_p)
     out = weights @ value
-    return (out, scores.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)) if return_lse else out
+    return (out, lse.masked_fill(empty[..., 0], -torch.inf)) if return_lse else out
 
 
 def flex_attention_varlen(
@@ -74,6 +85,7 @@ def flex_attention_varlen(
     mask_mod: Callable[..., Tensor] | None = None,
     return_lse: bool = False,
     kept: Tensor | None = None,
+    key_indices: Tensor | None = None,
     dtype: torch.dtype = torch.float64,
     **keywords: Any,
 ) -> Any:
@@ -86,6 +98,7 @@ def flex_attention_varlen(
         mods = {"score_mod": _in_sequence(score_mod, b), "mask_mod": _in_sequence(mask_mod, b)}
         keywords |= {**mods, "block_mask": None if block_mask is None else block_mask[b]}
         keywords["kept"] = None if kept is None else kept[:, queries, keys]
+        keywords["key_indices"] = None if key_indices is None else key_indices[queries].transpose(0, 1)[None]
         own_out, own_lse = flex_attention(q, k, v, return_lse=True, dtype=dtype, **keywords)
         out[queries], lse[:, queries] = own_out[0].transpose(0, 1), own_lse[0]
     return (out, lse) if return_lse else out
@@ -124,6 +137,8 @@ def flex_attention_paged(
     else:
         rows = (len(query), query.shape[2])
         tokens = query.transpose(1, 2).flatten(0, 1)
+        if keywords.get("key_indices") is not None:
+            keywords["key_indices"] = keywords["key_indices"].transpose(1, 2).flatten(0, 1)
         out, lse = flex_attention_varlen(tokens, key, value, torch.arange(rows[0] + 1) * rows[1], **keywords)
         out, lse = out.unflatten(0, rows).transpose(1, 2), lse.unflatten(1, rows).transpose(0, 1)
     return (out, lse) if return_lse else out
@@ -165,10 +180,20 @@ def visible_pairs(
             visible = _listed_pairs(lists.full_kv_num_blocks, lists.full_kv_indices, lists.BLOCK_SIZE, shape)
         if (real := _real_keys(block_mask, shape[3])) is not None:
             undecided, visible = undecided & real, visible & real
-    where = (undecided & ~visible).nonzero(as_tuple=True)
-    if mask_mod is None:
-        return visible
-    return visible.index_put(where, _on_pairs(mask_mod, _indices(where, shape, align)).bool())
+    return visible if mask_mod is None else _shown(undecided & ~visible, visible, mask_mod, align)
+
+
+def _shown(undecided: Tensor, visible: Tensor, mask_mod: Callable[..., Tensor], align: str | None) -> Tensor:
+    where = undecided.nonzero(as_tuple=True)
+    return visible.index_put(where, _on_pairs(mask_mod, _indices(where, visible.shape, align)).bool())
+
+
+def _times_listed(key_indices: Tensor, block_size: int, shape: Sequence[int]) -> Tensor:
+    """For each pair of a score matrix."""
+    blocks = torch.arange(shape[3], device=key_indices.device) // block_size
+    counts = key_indices.new_zeros((*key_indices.shape[:3], -(-shape[3] // block_size) + 1))  # -1 counts in the first
+    counts = counts.scatter_add(3, key_indices.long() + 1, torch.ones_like(key_indices))[..., blocks + 1]
+    return counts.repeat_interleave(shape[1] // key_indices.shape[1], 1)
 
 
 def modified_scores(scores: Tensor, visible: Tensor, score_mod: Callable[..., Tensor], align: str | None) -> Tensor:

@@ -11,6 +11,9 @@ import flexattn
 #: Relative RMS error: a few roundings of the dtype.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
 
+#: The keywords that the reference has no use for
+ONLY_HOW = ("kernel_options", "deterministic", "batch_invariant")
+
 
 def causal(b, h, q, kv):
     return q >= kv
@@ -117,7 +120,7 @@ def check(qkv, *args, learnable=(), attention=flexattn.flex_attention, truth=Non
     """Compare out, lse and every gradient. `truth` holds arguments that the reference takes in place of the call's."""
     out, lse = attention(*qkv, *args, **kwargs, return_lse=True)
     inputs = [tensor.detach().double().requires_grad_() for tensor in qkv]
-    kwargs = {name: value for name, value in kwargs.items() if name not in ("kernel_options", "deterministic")}
+    kwargs = {name: value for name, value in kwargs.items() if name not in ONLY_HOW}
     want_out, want_lse = flexattn.reference.flex_attention(*inputs, *args, **kwargs | (truth or {}), return_lse=True)
     assert (out.dtype, lse.dtype) == (qkv[0].dtype, torch.promote_types(out.dtype, torch.float32))
     empty = want_lse == -torch.inf

@@ -45,7 +45,7 @@ def pretending(card, backend):
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch("torch.cuda.get_device_properties", lambda device: properties),
         mock.patch("torch.version.hip", "7" if gpu.backend == "hip" else None),
-        mock.patch.object(selection, "choose", lambda job, _: selection.Choice(backend, "told", decodes=job.decodes)),
+        mock.patch.object(selection, "choose", lambda job, _: selection.Choice(backend, "told", shared=job.shared)),
         mock.patch.object(selection, "means_triton", lambda *_: backend == "TRITON"),
         mock.patch.object(selection, "prefers_hopper", lambda _: backend == "HOPPER"),
         mock.patch.object(selection, "builds_masks_with_triton", lambda device: True),

@@ -7,7 +7,7 @@ import torch
 
 import flexattn
 from flexattn import reference
-from tests.judge import TOLERANCE, assert_gradients, assert_near
+from tests.judge import ONLY_HOW, TOLERANCE, assert_gradients, assert_near
 
 
 @dataclasses.dataclass
@@ -59,7 +59,7 @@ def check_packed(batch, learnable=(), attention=flexattn.flex_attention_varlen, 
     spoiled = grads[0].where(batch.real[0][:, None, None], torch.nan), grads[1].where(batch.real[0], torch.nan)
     spoil_free_memory(batch.qkv)
     got = torch.autograd.grad((out, lse), [*batch.qkv, *learnable], spoiled)
-    keywords = {name: value for name, value in keywords.items() if name not in ("kernel_options", "deterministic")}
+    keywords = {name: value for name, value in keywords.items() if name not in ONLY_HOW}
     judge_packed(batch, (out, lse, *got), grads, learnable, keywords | (truth or {}))
     return out, got
 

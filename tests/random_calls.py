@@ -127,9 +127,16 @@ def paged(draw):
     return flexattn.flex_attention_paged(*given, cu_seqlens_q=offsets, mask_mod=masks.causal, **draw.keywords)
 
 
+def chosen(draw):
+    shape = (draw.batch, draw.pick("list_heads", 1, draw.kv_heads), draw.q_len, draw.pick("entries", 1, 64, 700))
+    lists, size = draw.new(*shape, dtype=torch.int32), draw.pick("key_block_size", 1, 16)
+    more = {"key_indices": lists, "key_block_size": size, "deterministic": draw.pick("repeatable", False, True)}
+    return flexattn.flex_attention(*draw.dense(), mask_mod=masks.causal, **more, **draw.keywords)
+
+
 FORMS = {
     form.__name__: form
-    for form in (plain, causal, window, documents, regularised, pair_bias, listed, mapped, packed, paged)
+    for form in (plain, causal, window, documents, regularised, pair_bias, listed, mapped, packed, paged, chosen)
 }
 
 

@@ -32,7 +32,7 @@ def test_wide_heads(backend, dims):
     check(backend.qkv(1, 1, 70, dim=dims[0], value_dim=dims[1]), mask_mod=causal)
 
 
-@pytest.mark.parametrize("dims", [(1, 1), (5, 33), (512, 512)], ids=str)
+@pytest.mark.parametrize("dims", [(1, 1), (5, 33), (512, 512), (640, 1024)], ids=str)
 def test_head_dims_that_hopper_leaves_to_triton(backend, dims):
     qkv = backend.qkv(1, 1, 70, dim=dims[0], value_dim=dims[1])
     if backend.name == "HOPPER":
@@ -40,6 +40,15 @@ def test_head_dims_that_hopper_leaves_to_triton(backend, dims):
             flex_attention(*qkv)
     else:
         check(qkv, mask_mod=causal)
+
+
+def test_only_torch_takes_the_widest_heads(backend):
+    qkv = backend.qkv(1, 1, 9, dim=1025)
+    if backend.name == "TORCH":
+        check(qkv)
+    else:
+        with pytest.raises(ValueError, match=r"up to (256|1024), not \(1025"):
+            flex_attention(*qkv)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)

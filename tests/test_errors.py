@@ -38,7 +38,7 @@ def mask(*arguments, **options):
         (lambda: flex_attention(Q, Q[:, :2], Q[:, :2]), "enable_gqa=True"),
         (lambda: flex_attention(Q, Q[:, :3], Q[:, :3], enable_gqa=True), "multiple of key's 3"),
         (lambda: flex_attention(Q[:1], Q, Q), "the same or 1"),
-        (lambda: flex_attention(Q, Q, torch.zeros(2, 4, 8, 513)), "from 1 to 512"),
+        (lambda: flex_attention(Q, Q, torch.zeros(2, 4, 8, 0)), "head dims start at 1"),
         (lambda: flex_attention(Q, Q.double(), Q), "cast them to one dtype"),
         (lambda: flex_attention(Q.int(), Q.int(), Q.int()), "must be bfloat16"),
         (lambda: flex_attention(Q, Q.to(torch.float8_e5m2).requires_grad_(), Q), "detach it"),

@@ -208,6 +208,25 @@ def test_the_decoding_kernels(card, dtype, cache_dtype, dims, q_len):
     assert card != "sm90" or len(offline.swizzles(decode)) == (dims[0] == dims[1])  # or else it takes no wgmma
 
 
+@pytest.mark.parametrize(
+    ("card", "dims", "demands"),
+    [("sm90", (128, 128), True), ("sm86", (512, 512), False)],
+    ids=["sm90", "for_wide_heads"],
+)
+def test_the_kernels_for_chosen_keys(card, dims, demands):
+    query, key, value = Backend("TRITON", "cpu", torch.bfloat16).qkv(1, 32, 2, 999, dims[0], kv_heads=1)
+    table, pages = torch.zeros(32, 50, requires_grad=True), torch.zeros(1, 200, dtype=torch.int32)
+    keywords = {"key_indices": torch.zeros(1, 1, 2, 300, dtype=torch.int64), "enable_gqa": True}
+    with offline.compiling(card, "TRITON") as kernels:
+        if demands:
+            cache = torch.zeros(9, 6, 1, dims[0], dtype=torch.float8_e4m3fn)
+            flex_attention_paged(query.detach(), cache, cache, pages, pages[:, 0], key_block_size=3, **keywords)
+            keywords |= {"score_mod": mods.relative_bias(table), "deterministic": True}
+        flex_attention(query, key, value, **keywords).sum().backward()
+    assert max(kernel.metadata.shared for kernel in kernels) <= offline.CARDS[card][2]
+    assert not demands or all("cp.async" in x.asm["ptx"] for x in kernels if "attention_chosen" in x.name)
+
+
 def arithmetic_of(kernel):
     """Its float instructions, and the layouts in which it sums, which fix their order."""
     layouts = dict(re.findall(r"^(#\w+) = (.*)", kernel.asm["ttgir"], re.MULTILINE))

@@ -47,7 +47,14 @@ def weights(target):
     return {"attention_weights"}
 
 
-@pytest.mark.parametrize("form", [dense, packed, paged, weights])
+def chosen(target):
+    qkv, lists = target.qkv(1, 2, 9), target.tensor(torch.randint(-1, 3, (1, 1, 9, 2)))
+    flex_attention(*qkv, key_indices=lists, key_block_size=3, deterministic=True).sum().backward()
+    attention_weights(*qkv[:2], key_indices=lists, key_block_size=3)
+    return {"attention", "attention_backward", "attention_weights"}
+
+
+@pytest.mark.parametrize("form", [dense, packed, paged, weights, chosen])
 def test_opcheck(target, form):
     with Calls() as calls:
         expected = form(target)

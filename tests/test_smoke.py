@@ -51,8 +51,18 @@ def paged(backend):
     check_paged(queries(backend, 2, 4, 1, 16), make_cache(backend, [200, 37]), mask_mod=causal)
 
 
+def invariant(backend):
+    check(backend.qkv(1, 2, 70), mask_mod=causal, batch_invariant=True)
+
+
+def chosen_keys(backend):
+    batch, lists = make_batch(backend, [2, 1], [90, 30]), backend.tensor(torch.randint(-1, 30, (3, 1, 200)))
+    check_packed(batch, key_indices=lists, kernel_options={"SPLIT_KV": 2})
+    flexattn.attention_weights(*batch.qkv[:2], **batch.offsets, key_indices=lists)
+
+
 CALLS = [documents_with_a_learned_bias, wide_heads_under_lists, small_blocks_and_a_checked_read]
-CALLS += [a_shared_bias, packed, paged]
+CALLS += [a_shared_bias, packed, paged, invariant, chosen_keys]
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -187,6 +187,46 @@ def size_beyond_the_block(backend):
     return lambda: flex_attention(*qkv, block_mask=mask), sizes, [65]
 
 
+def with_chosen_keys(backend, **keywords):
+    (q, k, v), lists = dense(backend, 50), backend.tensor([[[[0, -1, 4]]]])
+    return lambda: flex_attention(q[:, :, :1], k, v, key_indices=lists, **keywords), lists
+
+
+@case("key_indices holds")
+def chosen_block_beyond_the_keys(backend):
+    return *with_chosen_keys(backend, key_block_size=12), [[[[0, 5, 4]]]]
+
+
+@case("key_indices holds")
+def chosen_key_that_wraps_in_32_bits(backend):
+    return *with_chosen_keys(backend), [[[[0, -(2**32), 4]]]]
+
+
+@case("key_indices holds")
+def chosen_key_of_another_sequence(backend):
+    (q, k, v), lists = packed(backend), backend.tensor([[[99]], [[99]]])
+    cu_q, cu_k = backend.tensor([0, 1, 2]), backend.tensor([0, 100, 200])
+    return lambda: flex_attention_varlen(q[:2], k, v, cu_q, cu_k, key_indices=lists), lists, [[[100]], [[99]]]
+
+
+@case("key_indices holds")
+def chosen_key_where_there_are_none(backend):
+    (q, k, v), lists = dense(backend, 1, kv_len=0), backend.tensor([[[[-1]]]])
+    return lambda: flex_attention(q, k, v, key_indices=lists), lists, [[[[0]]]]
+
+
+@case(READ)
+def index_at_a_chosen_key(backend):
+    table = backend.tensor(torch.randn(5))
+    return *with_chosen_keys(backend, score_mod=lambda s, b, h, q, kv: s + table[kv]), [[[[0, 5, 4]]]]
+
+
+@case(READ)
+def index_that_hides_a_chosen_key(backend):
+    flags = backend.tensor([True] * 5)
+    return *with_chosen_keys(backend, mask_mod=lambda b, h, q, kv: flags[kv]), [[[[0, 5, 4]]]]
+
+
 @case("the cache.* room")
 def step_beyond_the_cache(backend):
     (q, k, v), ends = (tensor.transpose(1, 2).contiguous() for tensor in dense(backend, 32)), backend.tensor([32])

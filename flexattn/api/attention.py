@@ -48,6 +48,8 @@ def flex_attention(
     dropout_p: float = 0,
     deterministic: bool | None = None,
     batch_invariant: bool = False,
+    key_indices: Tensor | None = None,
+    key_block_size: int = 1,
 ) -> Any:
     """Attention with `softmax(score_mod(scale * q·k, b, h, q_idx, kv_idx))` over the visible pairs.
 
@@ -70,11 +72,14 @@ def flex_attention(
         deterministic: Bitwise repeatable gradients. By default as `torch.use_deterministic_algorithms` says.
         batch_invariant: A row's output and lse depend, to the last bit, only on its own sequence and the mods. So
             decoding, chunked prefill and a paged cache give what the training forward gives. Not with dropout.
+        key_indices: (B, Hkv or 1, Lq, K), int32 or int64: the keys that each query sees, in any order. -1 is none, and
+            a key that is listed twice counts twice. `mask_mod` hides further. Not with `block_mask`.
+        key_block_size: Entry `j` of `key_indices` then names keys `j * n` to `j * n + n - 1`, cut at the length.
 
     Returns:
         The output, (B, H, Lq, Dv). A row that sees no key is 0, and its lse is -inf, or the sink.
     """
-    modes = (dropout_p, deterministic, batch_invariant)
+    modes = (dropout_p, deterministic, batch_invariant, key_indices, key_block_size)
     keywords = Keywords(score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, *modes)
     body, tensors = prepare(query, key, value, keywords)
     with_statistics = return_lse or return_aux is not None
@@ -115,6 +120,8 @@ def flex_attention_varlen(
     dropout_p: float = 0,
     deterministic: bool | None = None,
     batch_invariant: bool = False,
+    key_indices: Tensor | None = None,
+    key_block_size: int = 1,
 ) -> Any:
     """`flex_attention` for each sequence of a packed batch. `b` is the sequence, and positions start at 0 in it.
 
@@ -129,6 +136,7 @@ def flex_attention_varlen(
         cu_seqlens_q_padded: Where each sequence's queries start, if padding follows them.
         cu_seqlens_k_padded: Likewise, its keys.
         block_mask: From `create_varlen_block_mask`.
+        key_indices: (total_q, Hkv or 1, K), by position in the query's own sequence.
 
     The other keywords are `flex_attention`'s.
 
@@ -136,7 +144,7 @@ def flex_attention_varlen(
         The output, (total_q, H, Dv); lse is (H, total_q). A row that is padding or sees no key is 0, and its lse -inf.
     """
     offsets = Offsets(cu_seqlens_q, cu_seqlens_k, cu_seqlens_q_padded, cu_seqlens_k_padded)
-    modes = (dropout_p, deterministic, batch_invariant)
+    modes = (dropout_p, deterministic, batch_invariant, key_indices, key_block_size)
     keywords = Keywords(score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, *modes)
     body, tensors = prepare_varlen(query, key, value, offsets, keywords)
     results = body.attend(tensors, return_lse or return_aux is not None)
@@ -162,6 +170,8 @@ def flex_attention_paged(
     return_lse: bool = False,
     kernel_options: FlexKernelOptions | None = None,
     batch_invariant: bool = False,
+    key_indices: Tensor | None = None,
+    key_block_size: int = 1,
     out: Tensor | None = None,
 ) -> Any:
     """`flex_attention` over a paged cache, for inference. `b` is the sequence, and the mods see positions in it.
@@ -176,6 +186,7 @@ def flex_attention_paged(
         align: By default the queries are their sequence's last tokens.
         k_scale: Multiplies the keys. A number, or a tensor of one element or of shape (Hkv,).
         v_scale: Likewise, the values.
+        key_indices: (B, Hkv or 1, Lq, K), or with `cu_seqlens_q` (total_q, Hkv or 1, K), by position in the sequence.
         out: Receives the output, and is returned. It has the output's shape and dtype, and any strides.
 
     The other keywords are `flex_attention`'s.
@@ -184,9 +195,8 @@ def flex_attention_paged(
         The output, shaped as `flex_attention`'s, or with `cu_seqlens_q` as `flex_attention_varlen`'s.
     """
     caches, scales = (key_cache, value_cache), (k_scale, v_scale)
-    keywords = Keywords(
-        score_mod, None, scale, enable_gqa, kernel_options, mask_mod, align, sink, 0, None, batch_invariant
-    )
+    modes = (0, None, batch_invariant, key_indices, key_block_size)
+    keywords = Keywords(score_mod, None, scale, enable_gqa, kernel_options, mask_mod, align, sink, *modes)
     body, tensors = prepare_paged(query, caches, page_table, kv_lens, cu_seqlens_q, scales, keywords)
     packed = cu_seqlens_q is not None
     if out is None:

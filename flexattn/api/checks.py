@@ -71,7 +71,7 @@ def check_sharded_alike(query: torch.Tensor, key: torch.Tensor, value: torch.Ten
             raise TypeError(f"only one of query and {name} is a DTensor; make all three DTensors, or none")
 
 
-def refuse_dtensors(call: str, *tensors: torch.Tensor) -> None:
+def refuse_dtensors(call: str, *tensors: Any) -> None:
     if any(is_dtensor(tensor) for tensor in tensors):
         raise TypeError(f"{call} takes no DTensors; pass each rank's own part, from to_local()")
 

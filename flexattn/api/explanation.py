@@ -32,6 +32,7 @@ _SUMMED = {
     simplify.BY_KEY_GROUP: "summed for each query and group of keys, by a matrix product",
     simplify.OVER_BATCH: "summed over the batch in registers, in a pass of its own",
 }
+_SUMMED_BY_HEAD = "summed over a tile's heads or keys where they read one element, and then added with atomics"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -78,12 +79,13 @@ def explain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: 
         gradients = {slot: torch.empty(0, dtype=torch.int64) for slot in gradients}
     compiled = binding.for_call(mods, target, operands.query.dtype, problem.extent, gradients, problem.may_walk_batch)
     kernel = Kernel(key_rows=True, gluon=backward.name == "HOPPER")
+    kernel = kernel if problem.chosen is None else Kernel(key_rows=False, head_rows=True)
     captures = [
         f"tensor {slot}: {capture.dtype} {tuple(capture.shape)}{', gets a gradient' if learnable[slot] else ''}"
         for slot, capture in enumerate(mods.captures)
     ]
     sources = list(_sources(compiled, kernel))
-    if lowering.outline(mods.program).mask is not None:
+    if lowering.outline(mods.program).mask is not None and problem.chosen is None:
         sources.append(
             binding.bound(codegen.for_mask, binding.lowered_mask(mods, compiled.extent), mods, target).source
         )
@@ -131,7 +133,8 @@ def _simplifications(mods: CallMods) -> Iterator[str]:
         always, inside = map(len, mods.proofs(forward))
         yield f"bounds checks removed: {always} of {len(indices)} in masked tiles, and {inside} in the others"
     for gradient in simplified.gradients:
-        yield f"the gradient of tensor {gradient.slot} is {_SUMMED[gradient.kind]}"
+        how = _SUMMED_BY_HEAD if mods.extent.chosen else _SUMMED[gradient.kind]
+        yield f"the gradient of tensor {gradient.slot} is {how}"
 
 
 def _prepare(*args: Any, **kwargs: Any) -> preparation.Prepared:

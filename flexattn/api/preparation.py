@@ -13,8 +13,8 @@ from flexattn.runtime import calls, dropout, operand_checks, options, tangents
 from flexattn.runtime.calls import Request
 from flexattn.runtime.execution import accumulation_dtype
 from flexattn.runtime.spec import Extras, Operands, Spec, flat_layout
+from flexattn.sparsity import chosen, pages
 from flexattn.sparsity import offsets as packed
-from flexattn.sparsity import pages
 from flexattn.sparsity.agreement import Masking
 from flexattn.sparsity.base_mask import MaskMod
 from flexattn.sparsity.block_mask import BlockMask, TorchBlockMask, adopt
@@ -45,6 +45,8 @@ class Keywords(NamedTuple):
     dropout_p: float = 0
     deterministic: bool | None = None
     batch_invariant: bool = False
+    key_indices: Tensor | None = None
+    key_block_size: int = 1
 
 
 class AttentionBody(Body):
@@ -196,8 +198,8 @@ def _prepare(
     keywords: Keywords,
     is_direct: bool,
 ) -> Prepared:
-    score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p, _, invariant = keywords
-    shape = query.shape
+    score_mod, block_mask, scale, enable_gqa, kernel_options, mask_mod, align, sink, dropout_p = keywords[:9]
+    shape, invariant = query.shape, keywords.batch_invariant
     if not enable_gqa and key.shape[1] != shape[1]:
         raise ValueError(
             f"query has {shape[1]} heads and key has {key.shape[1]}; for grouped queries pass enable_gqa=True"
@@ -225,7 +227,12 @@ def _prepare(
         query, scale = query * scale, 1.0
     is_bare = sink is None and type(dropout_p) in (int, float) and dropout_p == 0
     extras = paging if is_bare else _extras(query, offsets, paging, sink, dropout_p, invariant)
-    request = Request(_masking(mask, align, shape), mask_mod is not None, encoded_options, offsets, extras)
+    if keywords.key_indices is None:
+        masking = _masking(mask, align, shape)
+    else:
+        masking = _chosen_masking(keywords, query, key, offsets is not None)
+        encoded_options = f"{encoded_options} {options.LISTS_KEYS}".strip()
+    request = Request(masking, mask_mod is not None, encoded_options, offsets, extras)
     body = AttentionBody(score_mod, mask_mod, scale, request, is_direct)
     if mask is not None and (is_direct or not torch.compiler.is_compiling()):
         body.builds = mask._kept_builds()
@@ -251,6 +258,14 @@ def _masking(mask: BlockMask | VarlenBlockMask | None, align: str | None, shape:
     if len(own) > 2 and (own[0] > shape[0] > 0 or own[1] > shape[1] > 0):  # a mask for more serves with its first
         blocks = [tensor[: shape[0], : shape[1]] if tensor.ndim > 2 else tensor for tensor in blocks]
     return Masking(blocks, size, bottom_right, mask._open, mask._origin, mask.kv_block_sizes)
+
+
+def _chosen_masking(keywords: Keywords, query: Tensor, key: Tensor, is_packed: bool) -> Masking:
+    if keywords.block_mask is not None:
+        raise ValueError("key_indices and block_mask were both given; to hide chosen keys, pass a mask_mod")
+    checks.refuse_dtensors("a call with key_indices", query, keywords.key_indices)
+    indices, size = chosen.from_arguments(keywords.key_indices, keywords.key_block_size, query, key, is_packed)
+    return Masking([negation.resolved(indices)], (1, size), keywords.align == "bottom_right", (True, True), GIVEN, None)
 
 
 def _extras(

@@ -8,7 +8,7 @@ import torch
 
 from flexattn.api import checks
 from flexattn.api.preparation import AnyMask, AttentionBody, Keywords, ScoreMod, prepare, prepare_varlen
-from flexattn.runtime import tangents
+from flexattn.runtime import options, tangents
 from flexattn.sparsity.base_mask import MaskMod
 from flexattn.sparsity.offsets import Offsets
 from flexattn.tracing.higher_order_op import Body, run_mods
@@ -44,17 +44,22 @@ def attention_weights(
     cu_seqlens_k: Tensor | None = None,
     cu_seqlens_q_padded: Tensor | None = None,
     cu_seqlens_k_padded: Tensor | None = None,
+    key_indices: Tensor | None = None,
+    key_block_size: int = 1,
+    sum_heads: bool = False,
 ) -> Tensor:
-    """The weights that `flex_attention` gives the values, for looking at. They have no gradient.
+    """The weights that `flex_attention` gives the values, for looking at or as a target. They have no gradient.
 
     Args:
         heads: The query heads to return: an int, a slice, or a sequence or tensor of ints. By default all.
         rows: Likewise, the queries. In a packed batch they count through all sequences.
+        sum_heads: Adds up the query heads of each key head. `heads` then picks key heads.
 
     The other arguments are `flex_attention`'s, or with offsets `flex_attention_varlen`'s.
 
     Returns:
-        (B, heads, rows, Lk), or packed (heads, rows, total_k), in lse's dtype. Hidden pairs are 0.
+        (B, heads, rows, Lk), or packed (heads, rows, total_k), in lse's dtype. Hidden pairs are 0. With
+        `key_indices` the last dimension follows the list, and is `K * key_block_size` wide.
     """
     for name, tensor in (("query", query), ("key", key)):
         if not isinstance(tensor, Tensor) or tensor.is_nested:
@@ -64,6 +69,7 @@ def attention_weights(
         tangents.refuse(query, key, sink)
     sink = sink.detach() if isinstance(sink, Tensor) else sink
     keywords = Keywords(score_mod, block_mask, scale, enable_gqa, None, mask_mod, align, sink)
+    keywords = keywords._replace(key_indices=key_indices, key_block_size=key_block_size)
     query, key = query.detach(), key.detach()
     offsets: list[Any] = [cu_seqlens_q, cu_seqlens_k, cu_seqlens_q_padded, cu_seqlens_k_padded]
     packed = any(tensor is not None for tensor in offsets)
@@ -71,9 +77,22 @@ def attention_weights(
         body, (query, key, _) = prepare_varlen(query, key, key, Offsets(*offsets), keywords)
     else:
         body, (query, key, _) = prepare(query, key, key, keywords)
-    chosen = _indices("heads", heads, query.shape[1], query), _indices("rows", rows, query.shape[2], query)
+    count = (key if sum_heads else query).shape[1]
+    own_heads, own_rows = _indices("heads", heads, count, query), _indices("rows", rows, query.shape[2], query)
     tangents.refuse_in_dynamo()
-    weights = run_mods(_WeightsBody(body, *chosen), query, key)
+    if key_indices is not None:  # the heads that share a list are one tile
+        if sum_heads:
+            body.request = body.request._replace(options=f"{body.request.options} {options.SUMS_HEADS}")
+        weights = run_mods(_WeightsBody(body, _indices("heads", None, count, query), own_rows), query, key)
+        weights = weights if heads is None else weights[:, own_heads]
+    elif sum_heads:
+        group = query.shape[1] // max(count, 1)
+        members = own_heads[:, None] * group + torch.arange(group, device=query.device)
+        weights = (
+            run_mods(_WeightsBody(body, members.flatten(), own_rows), query, key).unflatten(1, members.shape).sum(2)
+        )
+    else:
+        weights = run_mods(_WeightsBody(body, own_heads, own_rows), query, key)
     return weights.squeeze(0) if packed else weights
 
 

@@ -48,8 +48,8 @@ class CallMods:
         return BoundMods(source, tuple(self._argument(operand) for operand in source.operands))
 
     def for_kernel(self, kernel: Kernel) -> BoundMods:
-        proofs, fault = self.proofs(kernel), self.faults and self.faults.of_score
-        return self.bind(codegen.for_attention(self.simplified, self.dialect, kernel, proofs, fault))
+        faults = (self.faults.of_score, self.faults.of_mask) if self.faults else ()
+        return self.bind(codegen.for_attention(self.simplified, self.dialect, kernel, self.proofs(kernel), *faults))
 
     def proofs(self, kernel: Kernel) -> Proofs:
         indices = indices_in_loop(self.simplified, kernel)
@@ -110,13 +110,15 @@ def for_call(
     lowered = _lowered(mods, extent, learnable)
     short = bool(extent.q_len <= affine.LONGEST) and bool(extent.kv_len <= affine.LONGEST)
     positive = tuple(map(folding.is_ordinary_and_positive, mods.floats))
-    of_layout = (extent.has_negative_queries, extent.packed, short, positive, extent.paged, not extent.invariant)
+    few_keys = extent.paged or extent.chosen
+    of_layout = (extent.has_negative_queries, extent.packed, short, positive, few_keys, not extent.invariant)
     premises = simplify.Premises(dtype.itemsize == 2, *of_layout)
     simplified = simplify.simplify(lowered, premises)
     dialect = _dialect(mods, (lowered.score, lowered.mask), target, premises.fast_math, lowered.score)
     fixed_point = any(buffer.dtype == torch.int64 for buffer in (gradients or {}).values())
     dialect = dataclasses.replace(dialect, fixed_point=fixed_point, bounded=_is_bounded(simplified, mods.floats))
-    simplified = summing.rerouted(simplified, [x.shape for x in mods.captures], may_walk_batch, not fixed_point)
+    may_group = not fixed_point and not extent.chosen
+    simplified = summing.rerouted(simplified, [x.shape for x in mods.captures], may_walk_batch, may_group)
     return CallMods(mods, lowered, simplified, dialect, extent, {"gradient": gradients or {}})
 
 

@@ -41,6 +41,8 @@ class Kernel(NamedTuple):
     gluon: bool = False  # each load stays in the layout of the scores, where plain Triton would choose one for it
     spare_tiles: float = 0  # the registers that it has for loads issued ahead of the product, in tiles of float32
     over_batch: bool = False  # it is the pass for the gradients of that kind
+    head_rows: bool = False  # a tile's rows are one query's heads, and its backward sums every kind of gradient
+    measures: bool = False  # it is such a backward's first pass, for sums in fixed point
 
     @property
     def gradient_kinds(self) -> tuple[str, ...]:
@@ -140,7 +142,12 @@ def _move_to(writer: Writer, kind: str) -> None:
 
 @functools.lru_cache(maxsize=256)
 def for_attention(
-    mods: Simplified, dialect: Dialect, kernel: Kernel, proofs: Proofs, score_fault: Node | None = None
+    mods: Simplified,
+    dialect: Dialect,
+    kernel: Kernel,
+    proofs: Proofs,
+    score_fault: Node | None = None,
+    mask_fault: Node | None = None,
 ) -> ModSource:
     """As `templates.common.scores` describes it."""
     stages = _Stages(mods, dialect, kernel, proofs)
@@ -155,7 +162,8 @@ def for_attention(
         "score_gradient": stages.function("score_gradient", "product, grad, ", mods.score_gradient),
         "capture_gradients": (summing := stages.summing()).in_loop,
         "carried_gradients": summing.after_loop,
-        "score_fault": stages.fault(score_fault),
+        "score_fault": stages.fault("score_fault", score_fault),
+        "mask_fault": stages.fault("mask_fault", mask_fault),
     }
     keeps_zeros = _keeps_zeros(mods.score_gradient)
     constants = (summing.carried, mods.linear, mods.base_2, kernel.gluon, keeps_zeros, dialect.bounded, summing.columns)
@@ -244,16 +252,19 @@ class _Stages:
         writer = self.writer(self.proofs)
         return "" if root is None else writer.function(f"{name}({computed}{TILE})", writer.value(root))
 
-    def fault(self, root: Node | None) -> str:
+    def fault(self, name: str, root: Node | None) -> str:
         """From the IR as it was before simplifying, which still has the score."""
         if root is None:
             return ""
         writer = Writer(self.scope, decisive([root]))
         writer.lines += [PLACE, "score = product * scale"]
-        return writer.function(f"score_fault(product, {TILE})", writer.value(root))
+        return writer.function(f"{name}(product, {TILE})", writer.value(root))
 
     def summing(self) -> gradient_code.Summing:
         writer, is_for_dq = self.writer(self.proofs), not self.kernel.key_rows and not self.kernel.over_batch
-        if self.scope.dialect.fixed_point and is_for_dq and self.mods.gradients:
+        measures = self.kernel.measures if self.kernel.head_rows else is_for_dq
+        if self.scope.dialect.fixed_point and measures and self.mods.gradients:
             return gradient_code.measuring(self.mods, writer)
+        if self.kernel.head_rows:
+            return gradient_code.adding_by_head(self.mods, writer)
         return gradient_code.adding(self.mods, self.kernel.gradient_kinds, writer, self.proofs)

@@ -24,6 +24,7 @@ class Extent(NamedTuple):
     packed: bool
     paged: bool = False
     invariant: bool = False  # the mods must be compiled as they would be for any other extent
+    chosen: bool = False  # only the pairs of `key_indices` count
 
     @property
     def reach(self) -> int:

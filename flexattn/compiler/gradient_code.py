@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flexattn.compiler import simplify, summing
-from flexattn.compiler.ir import Node
+from flexattn.compiler.ir import COMPUTED, Node
 from flexattn.compiler.simplify import Gradient
 from flexattn.compiler.writer import PLACE, TILE, Proofs, Scope, Writer, by_tile, decisive
 
@@ -49,6 +49,39 @@ def adding(mods: simplify.Simplified, kinds: Sequence[str], writer: Writer, proo
     in_loop = writer.function(_CAPTURE_GRADIENTS, f"({', '.join(sums)},)") if own else ""
     columns = max((gradient.groups for gradient in carried), default=1)
     return Summing(in_loop, _after_loop(writer.scope, carried, columns), len(carried), columns)
+
+
+def adding_by_head(mods: simplify.Simplified, writer: Writer) -> Summing:
+    """For a kernel whose rows are one query's heads, and whose columns are any keys. Every tile of it is masked."""
+    steady = [x for x in mods.gradients if not any("kv" in index.axes for index in x.indices)]
+    carried = [x for x in steady if steady.count(x) == 1][:_MOST_CARRIED]
+    sums = [f"sums[{n}]" for n in range(max(1, len(carried)))]
+    for gradient in mods.gradients:
+        value = _value(writer, gradient, mods.base_2)
+        if gradient in carried:
+            sums[carried.index(gradient)] += f" + tl.sum({value}, 1)[:, None]"
+        else:
+            _add_heads(writer, gradient, value, gradient not in steady)
+    last = Writer(writer.scope, _exact_indices(carried))
+    last.lines.append(PLACE)
+    for number, gradient in enumerate(carried):
+        _add_heads(last, gradient, f"sums[{number}]", False)
+    in_loop = writer.function(_CAPTURE_GRADIENTS, f"({', '.join(sums)},)") if mods.gradients else ""
+    return Summing(in_loop, last.function(_CARRIED_GRADIENTS) if carried else "", len(carried))
+
+
+def _add_heads(writer: Writer, gradient: Gradient, value: str, by_key: bool) -> None:
+    """First sum along an axis on which the index stays the same."""
+    offset, _, check, _ = _locate(writer, gradient)
+    offset = writer.assign(f"{offset} + tl.zeros({value}.shape, tl.int32)")
+    offset = writer.assign(f"tl.where({writer.mask(check, offset)}, {offset}, -1)") if check else offset
+    by_head = any(index.inputs & {"h", *COMPUTED} for index in gradient.indices)
+    if not (by_head and by_key):
+        axis = int(not by_key)
+        value, offset = writer.assign(f"tl.sum({value}, {axis})"), writer.assign(f"tl.max({offset}, {axis})")
+    counts, amount = f"({offset} >= 0) & ({value} != 0.0)", value + ".to(tl.int64)" * writer.dialect.fixed_point
+    address = f"{writer.operand('gradient', gradient.slot)} + {offset}"
+    writer.lines.append(f'tl.atomic_add({address}, {amount}, mask={counts}, sem="relaxed")')
 
 
 def measuring(mods: simplify.Simplified, writer: Writer) -> Summing:

@@ -43,7 +43,7 @@ class Premises(NamedTuple):
     packed: bool  # `b` counts sequences, for each of which a table would need the room of the longest possible
     short: bool  # no length is above `affine.LONGEST`
     positive_floats: tuple[bool, ...]
-    paged: bool  # a table would span the page table's room, which may be far more than the keys in use
+    few_keys: bool  # a table would span a page table's room, or all keys where some are chosen: far more than are used
     tabulates: bool = True  # a term is rounded otherwise in a table, and some layouts have no room for one
 
     def positions(self) -> dict[str | int, Range]:
@@ -184,7 +184,7 @@ class _Simplifier:
         return BY_PAIR if {node.detail for node in varying if node.op == "parameter"} == BOTH else GENERAL
 
     def has_room(self, nodes: tuple[Node, ...]) -> bool:
-        return not self.premises.paged and not (self.premises.packed and any("b" in node.inputs for node in nodes))
+        return not self.premises.few_keys and not (self.premises.packed and any("b" in node.inputs for node in nodes))
 
     def deserves_table(self, node: Node) -> bool:
         if node.inputs & COMPUTED or not node.axes or not self.algebra:

@@ -92,7 +92,7 @@ def _environment(anchor: torch.Tensor) -> Environment:
 def _report_operator_in_package(name: str, args: Sequence[Any]) -> None:
     rule = (
         "a package holds only calls on a GPU that take the TRITON backend and no paged cache, "
-        "without batch_invariant or FLEXATTN_DEBUG"
+        "without key_indices, batch_invariant or FLEXATTN_DEBUG"
     )
     if any(isinstance(arg, (list, tuple)) and not arg for arg in args):  # its runtime would pass that list as None
         raise ValueError(f"AOTInductor cannot package {name}: {rule}; save the exported program instead")

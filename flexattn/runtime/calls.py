@@ -7,7 +7,7 @@ import torch
 
 from flexattn import torch_private
 from flexattn.runtime import autograd, execution, ops, tangents
-from flexattn.runtime.options import INVARIANT, PRESCALED
+from flexattn.runtime.options import INVARIANT, LISTS_KEYS, PRESCALED
 from flexattn.runtime.spec import PAGED, Extras, Operands, Spec, spec_of
 from flexattn.sparsity import agreement
 from flexattn.sparsity.agreement import Masking
@@ -45,7 +45,7 @@ def make_call(
         reaches = term_values.reaches_of(query, key, offsets, extras, masking.bottom_right)
         mods = term_values.computed_ahead(mods, reaches, offsets is not None, query.device, INVARIANT in options)
     mask, scale = masking.blocks, None if PRESCALED in options else scale
-    if has_mask_mod and extras.page_table is None:
+    if has_mask_mod and extras.page_table is None and LISTS_KEYS not in options:
         if needs_blocks:
             mask, words = agreement.blocks_for_call(mods, masking, query, key, offsets, builds)
             options = f"{options} {words}" if options and words else options or words
@@ -80,7 +80,7 @@ def attend_into(out: Tensor, spec: Spec, operands: Operands, with_statistics: bo
     """Likewise, for a paged call. The kernels write to `out` themselves, unless they may still read its memory."""
     if torch.is_grad_enabled():
         _refuse_gradients(operands)
-    inputs = [x for x in (*operands[:3], *operands.captures, *operands.extras[:-1]) if x is not None]
+    inputs = [x for x in (*operands[:3], *operands.mask, *operands.captures, *operands.extras[:-1]) if x is not None]
     if autograd.are_plain((out, *inputs)):
         memory = out.untyped_storage().data_ptr()
         if all(tensor.untyped_storage().data_ptr() != memory for tensor in inputs):

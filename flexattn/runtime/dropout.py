@@ -40,3 +40,10 @@ def kept_pairs(seeds: torch.Tensor, rows: slice, keys: slice, dropout_p: float) 
     least = threshold(dropout_p)
     kept = torch.stack((words >> 16 >= least, words & 0xFFFF >= least), 6).view(*seeds.shape[:2], len(q), len(kv))
     return kept[:, :, rows.start & 15 :, keys.start & 15 :][:, :, : rows.stop - rows.start, : keys.stop - keys.start]
+
+
+def kept_at(seeds: torch.Tensor, q: torch.Tensor, kv: torch.Tensor, dropout_p: float) -> torch.Tensor:
+    """The same for any pairs. `seeds` ends in a dimension of 2, and the rest of it broadcasts with the positions."""
+    left, right = philox((seeds[..., 0] + (q & ~8)) & _WORD, (seeds[..., 1] + (kv & ~8)) & _WORD)
+    word = torch.where(q & 8 != 0, right, left)
+    return torch.where(kv & 8 != 0, word & 0xFFFF, word >> 16) >= threshold(dropout_p)

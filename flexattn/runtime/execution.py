@@ -9,13 +9,13 @@ from flexattn.compiler import lowering, windows
 from flexattn.compiler.target import on_device
 from flexattn.runtime import operand_checks, options, plans, selection, value_checks
 from flexattn.runtime.environment import Environment, environment_of
-from flexattn.runtime.spec import LISTS, MAP, NO_BLOCKS, PAGED, STATES, Operands, Spec
+from flexattn.runtime.spec import CHOSEN, LISTS, MAP, NO_BLOCKS, PAGED, STATES, Operands, Spec
 from flexattn.runtime.steps import Immediate, Steps
-from flexattn.sparsity import classification, states
+from flexattn.sparsity import chosen, classification, states
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates.problem import Blocks, Gradients, Problem, Results
 from flexattn.templates.torch import backend as tiled
-from flexattn.templates.torch.weights import fill_weights
+from flexattn.templates.torch.weights import fill_chosen_weights, fill_weights
 
 Tensor = torch.Tensor
 
@@ -85,24 +85,26 @@ def empty_input_gradients(steps: Steps, operands: Operands) -> list[Tensor]:
     return [empty_in_order_of(steps, tensor, tensor.shape[3]) for tensor in operands[:3]]
 
 
-def _is_empty(operands: Operands) -> bool:
-    return any(
-        size == 0 for size in (*operands.query.shape, *operands.key.shape, operands.extras.key_room(operands.key))
-    )
+def _is_empty(spec: Spec, operands: Operands) -> bool:
+    sizes = (*operands.query.shape, *operands.key.shape, operands.extras.key_room(operands.key))
+    return any(size == 0 for size in (*sizes, *(operands.mask[0].shape if spec.sparsity == CHOSEN else ())))
+
+
+def _check_operands(spec: Spec, operands: Operands) -> None:
+    operand_checks.check(*operands[:3], paged=spec.layout == PAGED)
+    if (lists := spec.chosen(operands)) is not None:
+        chosen.check_shapes(lists, operands.query, operands.key, operands.offsets is not None)
 
 
 def plan_forward(
     steps: Steps, spec: Spec, environment: Environment, operands: Operands, out: Tensor | None = None
 ) -> tuple[Tensor, ...]:
-    operand_checks.check(*operands[:3], paged=spec.layout == PAGED)
+    _check_operands(spec, operands)
     if options.INVARIANT in spec.options:
         operand_checks.check_invariant(operands.query.shape[2], operands.extras.key_room(operands.key))
     choice, results = selection.for_call(spec, environment, operands), empty_results(steps, operands, out)
-    is_empty = _is_empty(operands)
-    if choice.name == "TORCH" or environment.debugging:
-        steps.do(value_checks.check, spec, operands)
-    elif is_empty or operands.key_counts is not None:
-        steps.do(value_checks.assert_on_device, spec, operands, is_empty)
+    is_empty = _is_empty(spec, operands)
+    _check_values(steps, choice, spec, environment, operands, is_empty)
     if is_empty:
         steps.do(Results.clear, results, operands.extras.sink, operands.offsets)
         return tuple(results)
@@ -111,6 +113,15 @@ def plan_forward(
         steps.do(_forward_in_torch, spec, environment, operands, results)  # for its checks of the mods' indices
     _attend(steps, choice, spec, environment, operands, results)
     return tuple(results)
+
+
+def _check_values(
+    steps: Steps, choice: selection.Choice, spec: Spec, environment: Environment, operands: Operands, is_empty: bool
+) -> None:
+    if choice.name == "TORCH" or environment.debugging:
+        steps.do(value_checks.check, spec, operands)
+    elif is_empty or operands.key_counts is not None:
+        steps.do(value_checks.assert_on_device, spec, operands, is_empty)
 
 
 def _plan_output(*arguments: Any) -> tuple[Tensor, ...]:
@@ -131,7 +142,7 @@ def plan_backward(
     steps: Steps, settings: BackwardSpec, environment: Environment, operands: Operands, given: Given
 ) -> list[Tensor]:
     (spec, learnable), (out, maxima, log_sums, grad_out, grad_lse) = settings, given
-    choice, is_empty = selection.for_call(spec, environment, operands, backward=True), _is_empty(operands)
+    choice, is_empty = selection.for_call(spec, environment, operands, backward=True), _is_empty(spec, operands)
     dq, dk, dv = empty_input_gradients(steps, operands)
     if not is_empty:
         spec, operands = _with_needed_blocks(steps, spec, environment, operands)
@@ -195,15 +206,29 @@ def _backward_in_torch(spec: Spec, environment: Environment, operands: Operands,
     tiled.backward(problem_of(Immediate(environment.device), spec, environment, operands, backward=True), gradients)
 
 
-def empty_weights(query: Tensor, key: Tensor, heads: Tensor, rows: Tensor) -> Tensor:
-    shape = (query.shape[0], heads.shape[0], rows.shape[0], key.shape[2])
-    return query.new_empty(shape, dtype=accumulation_dtype(query.dtype))
+def empty_weights(
+    heads: Tensor,
+    rows: Tensor,
+    query: Tensor,
+    key: Tensor,
+    mask: Sequence[Tensor],
+    block_size: Sequence[int],
+    words: str,
+) -> Tensor:
+    """Over chosen keys, `heads` only counts: the result has all the query heads, or all the key heads."""
+    width = mask[0].shape[3] * block_size[1] if options.LISTS_KEYS in words else key.shape[2]
+    return query.new_empty(
+        (query.shape[0], heads.shape[0], rows.shape[0], width), dtype=accumulation_dtype(query.dtype)
+    )
 
 
 def weights(spec: Spec, operands: Operands, heads: Tensor, rows: Tensor) -> Tensor:
-    operand_checks.check(*operands[:3], paged=False)
+    if spec.sparsity == CHOSEN:
+        environment = environment_of(operands.query.device, operands.query.dtype)
+        return plans.run(_plan_chosen_weights, spec, environment, (operands, rows))[0]
+    _check_operands(spec, operands)
     value_checks.check(spec, operands)
-    result = empty_weights(operands.query, operands.key, heads, rows).zero_()
+    result = empty_weights(heads, rows, operands.query, operands.key, (), (), spec.options).zero_()
     if result.numel():
         with on_device(device := result.device):
             problem = problem_of(Immediate(device), spec, environment_of(device), operands, backward=False)
@@ -211,16 +236,43 @@ def weights(spec: Spec, operands: Operands, heads: Tensor, rows: Tensor) -> Tens
     return result
 
 
+def _plan_chosen_weights(
+    steps: Steps, spec: Spec, environment: Environment, operands: Operands, rows: Tensor
+) -> tuple[Tensor]:
+    _check_operands(spec, operands)
+    choice, is_empty = selection.for_call(spec, environment, operands), _is_empty(spec, operands)
+    (batch, heads, _, _), sums_heads = operands.query.shape, options.SUMS_HEADS in spec.options
+    shape = (batch, operands.key.shape[1] if sums_heads else heads, rows.shape[0])
+    result = steps.zeros(
+        (*shape, operands.mask[0].shape[3] * spec.block_size[1]), accumulation_dtype(operands.query.dtype)
+    )
+    _check_values(steps, choice, spec, environment, operands, is_empty)
+    if is_empty or rows.shape[0] == 0:
+        return (result,)
+    backend: Any = choice.load()
+    if choice.name == "TORCH" or environment.debugging:
+        steps.do(_weigh_in_torch, spec, environment, operands, rows, result)
+    else:
+        backend.weigh(problem_of(steps, spec, environment, operands, backward=False), rows, result, sums_heads)
+    return (result,)
+
+
+def _weigh_in_torch(spec: Spec, environment: Environment, operands: Operands, rows: Tensor, result: Tensor) -> None:
+    problem = problem_of(Immediate(environment.device), spec, environment, operands, backward=False)
+    fill_chosen_weights(problem, rows, result)
+
+
 def problem_of(
     steps: Steps, spec: Spec, environment: Environment, operands: Operands, backward: bool, in_kernels: bool = False
 ) -> Problem:
-    mods, chosen = spec.mods(operands), options.decode(spec.options, backward)
-    repeatable = environment.deterministic if chosen.deterministic is None else chosen.deterministic
+    mods, settings = spec.mods(operands), options.decode(spec.options, backward)
+    repeatable = environment.deterministic if settings.deterministic is None else settings.deterministic
     query, key, value, *_, scale, _, offsets, extras = operands
     blocks, window = _blocks(steps, spec, operands, in_kernels), _window(spec, operands)
     size = None if blocks is None and window is None else spec.block_size
     given = (query, key, value, mods, scale, blocks, window, size, spec.bottom_right)
-    return Problem(steps, *given, chosen.tuning, repeatable, environment.tf32, offsets, extras, chosen.invariant)
+    modes = (settings.tuning, repeatable, environment.tf32)
+    return Problem(steps, *given, *modes, offsets, extras, settings.invariant, spec.chosen(operands))
 
 
 def _window(spec: Spec, operands: Operands) -> windows.Window | None:
@@ -247,7 +299,7 @@ def _with_needed_blocks(
 
 
 def _blocks(steps: Steps, spec: Spec, operands: Operands, in_kernels: bool) -> Blocks | None:
-    if spec.sparsity == NO_BLOCKS:
+    if spec.sparsity in (NO_BLOCKS, CHOSEN):
         return None
     mask, size, follows_mod = operands.mask, spec.block_size, options.BUILT in spec.options.split()
     if spec.sparsity == LISTS:

@@ -1,16 +1,21 @@
-"""What `FlopCounterMode` counts. As for PyTorch's attention, that is the products of all pairs, hidden or not."""
+"""What `FlopCounterMode` counts. As for PyTorch's attention, that is the products of all pairs, hidden or not.
+
+With chosen keys it is those of all the lists' slots.
+"""
 
 from typing import Any
 
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from flexattn.runtime.spec import Operands, flat_operands
+from flexattn.runtime.spec import Operands, Spec, nested_call
 
 
-def _pairs(operands: Operands) -> int:
+def _pairs(spec: Spec, operands: Operands) -> int:
     """Where the lengths cannot be read, sequences count as equal, and caches as full."""
     (batch, heads, q_len, _), offsets, kv_lens = operands.query.shape, operands.offsets, operands.extras.kv_lens
+    if (chosen := spec.chosen(operands)) is not None:
+        return batch * heads * q_len * chosen.slots
     room = operands.extras.key_room(operands.key)
     keys = kv_lens if kv_lens is not None or offsets is None else offsets.cu_seqlens_k.diff()
     if keys is None or keys.is_meta or type(keys) is not torch.Tensor:
@@ -20,14 +25,14 @@ def _pairs(operands: Operands) -> int:
 
 
 def forward(*flat: Any, out_val: Any = None) -> int:
-    operands = flat_operands(flat)
-    return 2 * _pairs(operands) * (operands.key.shape[3] + operands.value.shape[3])
+    spec, operands = nested_call(flat)
+    return 2 * _pairs(spec, operands) * (operands.key.shape[3] + operands.value.shape[3])
 
 
 def backward(*flat: Any, out_val: Any = None) -> int:
     """The scores again, dq and dk; and the weights' gradient and dv."""
-    operands = flat_operands(flat[6:])
-    return 2 * _pairs(operands) * (3 * operands.key.shape[3] + 2 * operands.value.shape[3])
+    spec, operands = nested_call(flat[6:])
+    return 2 * _pairs(spec, operands) * (3 * operands.key.shape[3] + 2 * operands.value.shape[3])
 
 
 def register() -> None:

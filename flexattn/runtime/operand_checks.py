@@ -13,8 +13,6 @@ from flexattn.runtime.symbols import compares_freely
 
 Tensor = torch.Tensor
 
-MAX_HEAD_DIM = 512
-
 
 def check(query: Tensor, key: Tensor, value: Tensor, paged: bool) -> None:
     for name, tensor in (("key", key), ("value", value)):
@@ -41,8 +39,8 @@ def check_shapes(query: Tensor, key: Tensor, value: Tensor, paged: bool) -> None
     if key_dim != dim:
         raise ValueError(f"query has head dim {dim} and key has {key_dim}; they must agree")
     for name, size in (("query", dim), ("value", value.shape[3])):
-        if not 1 <= operator.index(size) <= MAX_HEAD_DIM:  # `index` also has Dynamo compile for this size
-            raise ValueError(f"{name} has head dim {size}, but head dims run from 1 to {MAX_HEAD_DIM}")
+        if operator.index(size) < 1:  # `index` also has Dynamo compile for this size
+            raise ValueError(f"{name} has head dim {size}, but head dims start at 1")
     if not paged and kv_batch != batch and kv_batch != 1:
         raise ValueError(f"query has batch size {batch} and key has {kv_batch}; key's must be the same or 1")
     if kv_heads != heads and (kv_heads == 0 or heads % kv_heads != 0):

@@ -149,7 +149,7 @@ _attention_weights = _define(
     "attention_weights",
     f"(Tensor heads, Tensor rows, {CALL_SCHEMA}) -> Tensor",
     run=lambda heads, rows, *flat: execution.weights(*nested_call(flat), heads, rows),
-    fake=lambda heads, rows, query, key, *_: execution.empty_weights(query, key, heads, rows),
+    fake=lambda heads, rows, *flat: execution.empty_weights(heads, rows, flat[0], flat[1], flat[3], flat[9], flat[11]),
     differentiate=_differentiate_weights,
     inline=lambda *flat: None,
     tags=(torch.Tag.cudagraph_unsafe,),  # it reads the indices on the host

@@ -9,17 +9,23 @@ from flexattn.compiler.target import has_triton, interpreting, target_of
 from flexattn.errors import warn_once
 from flexattn.runtime.environment import Environment
 from flexattn.runtime.options import INVARIANT, Options, backend_name, decode
-from flexattn.runtime.spec import PAGED, Operands, Spec
+from flexattn.runtime.spec import CHOSEN, PAGED, Operands, Spec
 from flexattn.templates.problem import Backend
+from flexattn.templates.triton import tiles
 
 _MODULES = {"HOPPER": "hopper", "TRITON": "triton", "TORCH": "torch"}
+
+#: The folders of the kernels that HOPPER and TRITON share
+_SHARED = {"decoding": "the decoding kernel", "chosen": "the kernels for chosen keys"}
+
+_WIDEST_HEAD = 1024
 
 
 class Job(NamedTuple):
     environment: Environment
     dtype: torch.dtype
     head_dims: tuple[int, int]
-    decodes: bool = False  # HOPPER and TRITON would both run it with the decoding kernel
+    shared: str | None = None  # one of `_SHARED`, if HOPPER and TRITON would both run it with that
 
     @property
     def device(self) -> torch.device:
@@ -30,25 +36,24 @@ class Choice(NamedTuple):
     name: str
     reason: str
     warning: str | None = None
-    decodes: bool = False
+    shared: str | None = None
 
     def load(self) -> Backend:
         """Imported late, since Triton may be missing."""
         if self.warning:
             warn_once(self.warning)
-        folder = "decoding" if self.decodes else _MODULES[self.name]
-        return importlib.import_module(f"flexattn.templates.{folder}.backend")
+        return importlib.import_module(f"flexattn.templates.{self.shared or _MODULES[self.name]}.backend")
 
 
 def for_call(spec: Spec, environment: Environment, operands: Operands, backward: bool = False) -> Choice:
-    decodes = not backward and _decodes(spec, environment, operands)
-    return choose(_job(environment, operands)._replace(decodes=decodes), decode(spec.options, backward))
+    shared = _shared_kernels(spec, environment, operands, backward)
+    return choose(_job(environment, operands)._replace(shared=shared), decode(spec.options, backward))
 
 
 def means_portable_templates(spec: Spec, environment: Environment, operands: Operands, backward: bool = False) -> bool:
     """The lengths are looked at last: under `torch.compile`, each comparison of them becomes a guard."""
     portable = means_triton(_job(environment, operands), decode(spec.options, backward))
-    return portable and (backward or not _decodes(spec, environment, operands))
+    return portable and _shared_kernels(spec, environment, operands, backward) is None
 
 
 def changes_arithmetic(spec: Spec, environment: Environment, operands: Operands) -> bool:
@@ -63,6 +68,12 @@ def changes_arithmetic(spec: Spec, environment: Environment, operands: Operands)
 
 def _job(environment: Environment, operands: Operands) -> Job:
     return Job(environment, operands.query.dtype, (operands.key.shape[3], operands.value.shape[3]))
+
+
+def _shared_kernels(spec: Spec, environment: Environment, operands: Operands, backward: bool) -> str | None:
+    if spec.sparsity == CHOSEN:
+        return "chosen"
+    return "decoding" if not backward and _decodes(spec, environment, operands) else None
 
 
 def _decodes(spec: Spec, environment: Environment, operands: Operands) -> bool:
@@ -85,8 +96,8 @@ def _decodes(spec: Spec, environment: Environment, operands: Operands) -> bool:
 
 def choose(job: Job, options: Options) -> Choice:
     choice = _choose_backend(job, options)
-    if job.decodes and choice.name != "TORCH":
-        return Choice(choice.name, f"{choice.reason}; it takes the decoding kernel", decodes=True)
+    if job.shared and choice.name != "TORCH":
+        return Choice(choice.name, f"{choice.reason}; it takes {_SHARED[job.shared]}", shared=job.shared)
     return choice
 
 
@@ -146,6 +157,10 @@ def _triton_obstacle(job: Job) -> str | None:
         return "does not take float64"
     if job.dtype == torch.bfloat16 and interpreting():
         return "computes bfloat16 wrongly in Triton's interpreter"
+    if max(job.head_dims) > _WIDEST_HEAD:
+        return f"takes head dims up to {_WIDEST_HEAD}, not {job.head_dims}"
+    if not tiles.has_room(target_of(job.device), job.dtype.itemsize, job.head_dims):
+        return f"needs more shared memory than this GPU has for head dims of {job.head_dims} in {job.dtype}"
     return None
 
 
@@ -156,7 +171,7 @@ def _hopper_obstacle(job: Job) -> str | None:
         return "needs tensors on a GPU of compute capability 9.0, such as an H100"
     if job.environment.packaged:
         return "cannot be compiled into an AOTInductor package"
-    if job.decodes:
+    if job.shared:
         return _triton_obstacle(job)
     if job.dtype not in (torch.bfloat16, torch.float16):
         return f"takes bfloat16 and float16, not {job.dtype}"

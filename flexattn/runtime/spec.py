@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flexattn.runtime.options import INVARIANT
+from flexattn.runtime.options import INVARIANT, LISTS_KEYS
+from flexattn.sparsity.chosen import ChosenKeys
 from flexattn.sparsity.offsets import Offsets
 from flexattn.tracing.program import Mods
 
@@ -14,8 +15,9 @@ Tensor = torch.Tensor
 #: Layouts. A paged call's queries may be packed too.
 DENSE, PACKED, PAGED = "dense", "packed", "paged"
 
-#: What says which blocks are visible: nothing, `sparsity.states`, a bool for each block, or lists of blocks
-NO_BLOCKS, STATES, MAP, LISTS = "none", "states", "map", "lists"
+#: What says which blocks are visible: nothing, `sparsity.states`, a bool for each block, lists of blocks, or a list of
+#: keys for each query
+NO_BLOCKS, STATES, MAP, LISTS, CHOSEN = "none", "states", "map", "lists", "chosen"
 
 #: For each of a program's ints: its value if that is compiled in, or else None
 Constants = tuple[int | None, ...]
@@ -44,7 +46,7 @@ class Operands(NamedTuple):
     query: Tensor  # (B, H, Lq, D)
     key: Tensor  # (B or 1, Hkv, Lk, D)
     value: Tensor  # (B or 1, Hkv, Lk, Dv)
-    mask: Sequence[Tensor]  # nothing, states, a map, two or four lists, or packed states and their offsets
+    mask: Sequence[Tensor]  # nothing, states, a map, two or four lists, packed states and their offsets, or chosen keys
     captures: Sequence[Tensor]  # these three are the mods'
     ints: Sequence[int]
     floats: Sequence[float]
@@ -86,11 +88,16 @@ class Spec(NamedTuple):
     def mods(self, operands: Operands) -> Mods:
         return bound_mods(self.program, self.constants, operands.captures, operands.ints, operands.floats)
 
+    def chosen(self, operands: Operands) -> ChosenKeys | None:
+        return ChosenKeys(operands.mask[0], self.block_size[1]) if self.sparsity == CHOSEN else None
+
 
 def spec_of(operands: Operands, program: str, block_size: Sequence[int], bottom_right: bool, options: str) -> Spec:
     layout = PAGED if operands.extras.page_table is not None else DENSE if operands.offsets is None else PACKED
     if not (mask := operands.mask):
         sparsity = NO_BLOCKS
+    elif LISTS_KEYS in options:
+        sparsity = CHOSEN
     elif len(mask) > 1:
         sparsity = LISTS if operands.offsets is None else STATES
     else:

@@ -16,13 +16,13 @@ def new_buffers(steps: Steps, gradients: Mapping[int, torch.Tensor]) -> dict[str
     return {
         "gradient": {slot: steps.zeros(total.shape, torch.int64) for slot, total in gradients.items()},
         "largest": {slot: steps.zeros((1,), torch.int32) for slot in gradients},  # float bits
-        "unit": {slot: steps.new((1,), total.dtype) for slot, total in gradients.items()},  # what 1.0 is in the sum
+        "unit": {slot: steps.new((1,), torch.float32) for slot in gradients},  # what 1.0 is in the sum
     }
 
 
-def choose_units(steps: Steps, mods: CallMods, queries: int) -> None:
-    for slot, largest in mods.buffers.get("largest", {}).items():
-        steps.do(_choose_unit, mods.buffers["unit"][slot], largest, queries)
+def choose_units(steps: Steps, buffers: Mapping[str, Mapping[int, torch.Tensor]], queries: int) -> None:
+    for slot, largest in buffers.get("largest", {}).items():
+        steps.do(_choose_unit, buffers["unit"][slot], largest, queries)
 
 
 def _choose_unit(unit: torch.Tensor, largest: torch.Tensor, queries: int) -> None:

@@ -11,6 +11,7 @@ from flexattn.compiler.target import Target, target_of
 from flexattn.compiler.windows import Window
 from flexattn.runtime.spec import Extras
 from flexattn.runtime.steps import Steps
+from flexattn.sparsity.chosen import ChosenKeys
 from flexattn.sparsity.offsets import Offsets, real_queries
 from flexattn.sparsity.states import real_keys
 from flexattn.tracing.program import Mods
@@ -58,6 +59,7 @@ class Problem:
     offsets: Offsets | None = None
     extras: Extras = dataclasses.field(default_factory=Extras)
     invariant: bool = False  # a row's results must not depend on the batch, the layout or the other rows
+    chosen: ChosenKeys | None = None  # if they are, its mask is the mod alone too
     sequence: int = 0  # the mods' `b`, for a sequence that was cut out of a packed batch
 
     @property
@@ -92,11 +94,15 @@ class Problem:
         batch = batch if self.offsets is None else self.offsets.sequences
         ragged = self.is_packed or self.is_paged
         sizes = (batch, heads, q_len, self.extras.key_room(self.key))
-        return Extent(*sizes, self.bottom_right, ragged, self.is_paged, self.invariant)
+        return Extent(*sizes, self.bottom_right, ragged, self.is_paged, self.invariant, self.chosen is not None)
 
     @property
     def mask_varies_by_entry(self) -> bool:
         return self.blocks is not None and self.window is None and bool(self.blocks.states.shape[0] > 1)
+
+    def chosen_for(self, b: int, queries: slice) -> ChosenKeys | None:
+        """For some queries of one batch entry."""
+        return self.chosen and self.chosen._replace(indices=self.chosen.indices[b, None, :, queries])
 
     def has_many_heads(self) -> bool:
         """Enough for each processor to get one. With fewer, short sequences are not worth compiling other tiles for."""
@@ -107,7 +113,7 @@ class Problem:
 
         It takes two more products. Where each batch entry has its own mask, it visits the hidden tiles too.
         """
-        if self.is_packed or max(self.key.shape[3], self.value.shape[3]) > _WIDEST_WALKED:
+        if self.is_packed or self.chosen is not None or max(self.key.shape[3], self.value.shape[3]) > _WIDEST_WALKED:
             return False
         is_large = bool(self.query.shape[0] >= _LEAST_WALKED)
         return is_large and (not self.mask_varies_by_entry or bool(self.key.shape[2] <= _LONGEST_UNLISTED))

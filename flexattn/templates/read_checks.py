@@ -2,6 +2,7 @@
 
 What ranges prove to be safe costs nothing. The rest get a kernel of their own, so that the attention kernels
 stay as they are. Only an index that needs the score, and any in the decoding kernel's `score_mod`, is checked in those.
+So is all that a call with chosen keys reads.
 """
 
 import dataclasses
@@ -53,6 +54,15 @@ def before_forward(problem: Problem, mods: CallMods, results: Results, decodes: 
         faults = bounds.faults(lowered.mask, of_mask, ahead)
         _launch(problem.steps, faults, problem.mods, extent, blocks, placement, results.out, problem.window)
     return dataclasses.replace(mods, faults=bounds.faults(None, (), in_kernel) if in_kernel else None)
+
+
+def for_chosen_keys(problem: Problem, mods: CallMods) -> CallMods:
+    """Likewise. Only the attention kernel knows which pairs count."""
+    of_mask, of_score = (
+        bounds.unproved(x, problem.mods, problem.extent) for x in (mods.lowered.mask, mods.lowered.score)
+    )
+    faults = bounds.faults(mods.lowered.mask, of_mask, of_score) if of_mask or of_score else None
+    return dataclasses.replace(mods, faults=faults)
 
 
 def after_forward(steps: Steps, mods: CallMods, results: Results) -> None:

@@ -32,7 +32,7 @@ def padded_width(tensor: torch.Tensor) -> int:
 
 def strided(tensor: torch.Tensor, packed: bool = False) -> tuple[Any, ...]:
     """The slabs of a packed tensor are rows."""
-    wide = bool(512 * (tensor.stride(2) + tensor.stride(3)) >= 2**31)  # no tile is longer or wider than 512
+    wide = bool(512 * tensor.stride(2) + 1024 * tensor.stride(3) >= 2**31)  # no tile is longer, or wider
     strides = (tensor.stride(2 if packed else 0), *tensor.stride()[1:])
     return (tensor, *strides, Literal(int(tensor.shape[3])), Literal(padded_width(tensor)), Literal(wide))
 
@@ -50,6 +50,14 @@ def stats_of(problem: Problem, results: Results) -> tuple[torch.Tensor, ...]:
     return results.lse, results.max_scores, results.log_sums, *(() if sink is None else (sink.contiguous(),))
 
 
+def saved_rows(gradients: Gradients) -> dict[str, tuple[Any, ...]]:
+    """As `rows.prepare_backward` takes them."""
+    return {
+        "stats": (gradients.maxima, gradients.log_sums, *(() if gradients.grad_lse is None else (gradients.grad_lse,))),
+        "overlap": () if gradients.overlap is None else (gradients.overlap, Literal(True)),
+    }
+
+
 def prepare(
     problem: Problem, gradients: Gradients, mods: CallMods, placement: Placement, dq_sum: torch.Tensor | None = None
 ) -> dict[str, Any]:
@@ -61,7 +69,7 @@ def prepare(
     bases, deltas, maxima = (steps.new((count,), torch.float32) for _ in range(3))
     may_be_extreme = not mods.dialect.bounded or problem.extras.sink is not None
     flags = (steps.new(problem.query.shape[:2], torch.int32),) if may_be_extreme else ()
-    written = {"row_terms": (bases, deltas), "extremes": (maxima, *flags)}
+    saved, written = saved_rows(gradients), {"row_terms": (bases, deltas), "extremes": (maxima, *flags)}
     _PREPARE.launch(
         steps,
         count // _ROWS,
@@ -69,9 +77,9 @@ def prepare(
         {"num_warps": 4},
         out=strided(gradients.out, problem.is_packed),
         grad_out=strided(gradients.grad_out, problem.is_packed),
-        stats=(gradients.maxima, gradients.log_sums, *(() if gradients.grad_lse is None else (gradients.grad_lse,))),
+        stats=saved["stats"],
         **written,
-        overlap=() if gradients.overlap is None else (gradients.overlap, Literal(True)),
+        overlap=saved["overlap"],
         dq_sum=() if dq_sum is None else (dq_sum, Literal(dq_sum.shape[1]), Literal(padded_width(problem.query))),
         placement=placement,
         sizes=scheduling.sizes_of(problem),

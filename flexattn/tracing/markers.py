@@ -51,7 +51,7 @@ ATTEND_ACROSS = _marker(
 WEIGH = _marker(
     "weigh",
     f"(Tensor heads, Tensor rows, {_CALL}) -> Tensor",
-    lambda heads, rows, query, key, *_: empty_weights(query, key, heads, rows),
+    lambda heads, rows, *call: empty_weights(heads, rows, call[0], call[1], call[3], call[6], call[11]),
 )
 CLASSIFY = _marker(
     "classify",

@@ -50,13 +50,14 @@ SCORE_GRADIENT = tl.constexpr(6)
 CAPTURE_GRADIENTS = tl.constexpr(7)
 ADD_CARRIED = tl.constexpr(8)  # ends the gradients that are summed across the loop
 READS_OUTSIDE = tl.constexpr(9)  # where the score is to be `FAULTY_SCORE`
-CARRIED = tl.constexpr(10)  # how many gradients are summed across the loop
-LINEAR = tl.constexpr(11)  # whether the gradients are linear in the incoming one
-BASE_2 = tl.constexpr(12)
-GLUON = tl.constexpr(13)
-KEEPS_ZEROS = tl.constexpr(14)  # whether the score's gradient is 0 wherever the weight is
-BOUNDED = tl.constexpr(15)  # whether no score can be huge; only under `BASE_2`
-CARRIED_COLUMNS = tl.constexpr(16)  # of each of those sums
+MASK_FAULT = tl.constexpr(10)  # where the mask cannot be decided; only for chosen keys
+CARRIED = tl.constexpr(11)  # how many gradients are summed across the loop
+LINEAR = tl.constexpr(12)  # whether the gradients are linear in the incoming one
+BASE_2 = tl.constexpr(13)
+GLUON = tl.constexpr(14)
+KEEPS_ZEROS = tl.constexpr(15)  # whether the score's gradient is 0 wherever the weight is
+BOUNDED = tl.constexpr(16)  # whether no score can be huge; only under `BASE_2`
+CARRIED_COLUMNS = tl.constexpr(17)  # of each of those sums
 
 GAIN = tl.constexpr(0)  # in `terms`: a positive factor that the scores still lack
 

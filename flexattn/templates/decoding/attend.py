@@ -74,6 +74,7 @@ from flexattn.templates.decoding.splits import (
     merged,
     part_rows,
     rows_at,
+    store_part,
     with_heads,
 )
 
@@ -169,11 +170,7 @@ def attention_decode(
     if splits == 1:
         finish_heads(out, stats, *part, rows, share.q_slab, site, sizes, PACKED)
     else:
-        places = part_rows(share, walk, tl.arange(0, ROWS), ROWS) + split
-        pointers = parts.results + places[:, None] * value[PADDED_DIM] + tl.arange(0, value[PADDED_DIM])
-        tl.store(pointers, part.result, mask=rows.real[:, None])
-        tl.store(parts.statistics + 2 * places, part.maximum, mask=rows.real)
-        tl.store(parts.statistics + 2 * places + 1, part.row_sum, mask=rows.real)
+        store_part(parts, part, part_rows(share, walk, tl.arange(0, ROWS), ROWS) + split, rows.real)
 
 
 @triton.jit

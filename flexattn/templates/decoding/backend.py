@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import torch
 
 from flexattn.compiler import codegen
-from flexattn.compiler.target import Target
 from flexattn.runtime.launcher import Literal, Template
 from flexattn.runtime.options import MOST_SPLITS
 from flexattn.runtime.symbols import larger, smaller
@@ -26,10 +25,10 @@ _MERGE = Template(merge_parts, aligned=("out", "parts"))
 _ROLE = codegen.Kernel(key_rows=False)
 
 #: Programs that a processor runs at once. To start each kernel early, as a dependent launch, gains 1% at best.
-_RESIDENT = 2
+RESIDENT = 2
 
 #: A split of fewer keys costs more to merge than it saves.
-_FEWEST_KEYS = 128
+FEWEST_KEYS = 128
 
 _SHARING_WARPS = 4
 
@@ -45,7 +44,7 @@ class _Sharing(NamedTuple):
 
 def forward(problem: Problem, results: Results) -> None:
     mods = read_checks.before_forward(problem, tabulation.prepare(problem), results, decodes=True)
-    target, cache = problem.target, _cache_arguments(problem, problem.target)
+    target, cache = problem.target, cache_arguments(problem)
     steps, kv_heads, packed = problem.steps, problem.key.shape[1], problem.is_packed
     rows = problem.query.shape[2] * (problem.query.shape[1] // kv_heads)
     mean_rows = count_blocks(rows, larger(1, problem.extent.batch) if packed else 1)
@@ -93,7 +92,7 @@ def _share(problem: Problem, rows: int, tiling: tiles.Tiling, pages: tuple[Any, 
     """One wave of programs, unless the tiles of rows are more than that."""
     (batch, heads, _, _), kv_heads, sequences = problem.query.shape, problem.key.shape[1], problem.extent.batch
     row_tiles = rows // tiling.rows + sequences if problem.is_packed else batch * count_blocks(rows, tiling.rows)
-    budget, fewest = _RESIDENT * problem.target.processors // kv_heads, count_blocks(_FEWEST_KEYS, tiling.columns)
+    budget, fewest = RESIDENT * problem.target.processors // kv_heads, count_blocks(FEWEST_KEYS, tiling.columns)
     if "SPLIT_KV" in problem.tuning:
         budget, fewest = problem.tuning["SPLIT_KV"] * row_tiles, 1
     room = problem.extras.key_room(problem.key)
@@ -107,15 +106,20 @@ def _share(problem: Problem, rows: int, tiling: tiles.Tiling, pages: tuple[Any, 
     given = packing.placement_arguments(problem.steps, sides, sequences, problem.blocks, _SHARING_WARPS)
     given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
     given["INVARIANT"] = problem.invariant
-    runs = count_blocks(room // problem.key.shape[2], PAGES_AT_ONCE.value) if pages else 0
-    _SHARE_OUT.launch(problem.steps, 1 + sequences * runs, None, {"num_warps": _SHARING_WARPS}, **given)
+    _SHARE_OUT.launch(problem.steps, 1 + page_checks(problem), None, {"num_warps": _SHARING_WARPS}, **given)
     if problem.invariant:  # each tile of rows that is split has taken at least 2 of the budget
         budget = smaller(budget // 2, row_tiles) * subsets * (subsets > 1)
     return _Sharing(row_tiles + budget, budget * (budget > 1), 2, given["placement"])
 
 
-def _cache_arguments(problem: Problem, target: Target) -> dict[str, Any]:
-    extras, (pages, _, page_size, _) = problem.extras, problem.key.shape
+def page_checks(problem: Problem) -> int:
+    """The programs that `check_pages` takes."""
+    table = problem.extras.page_table
+    return 0 if table is None else table.shape[0] * count_blocks(table.shape[1], PAGES_AT_ONCE.value)
+
+
+def cache_arguments(problem: Problem) -> dict[str, Any]:
+    extras, target, (pages, _, page_size, _) = problem.extras, problem.target, problem.key.shape
     page_table = extras.page_table
     if page_table is not None and page_table.stride(1) != 1:
         page_table = page_table.contiguous()

@@ -213,6 +213,14 @@ def part_rows(share, walk, offsets, ROWS: tl.constexpr):
 
 
 @triton.jit
+def store_part(parts, part, places, real):
+    DIM: tl.constexpr = part.result.shape[1]
+    tl.store(parts.results + places[:, None] * DIM + tl.arange(0, DIM), part.result, mask=real[:, None])
+    tl.store(parts.statistics + 2 * places, part.maximum, mask=real)
+    tl.store(parts.statistics + 2 * places + 1, part.row_sum, mask=real)
+
+
+@triton.jit
 def finish_heads(out, stats, result, maximum, row_sum, rows, slab, site, sizes, PACKED: tl.constexpr):
     q, h, real = rows
     first = first_statistic(sizes, Rows(slab, h), PACKED)

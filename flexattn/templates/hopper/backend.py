@@ -72,7 +72,7 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
         portable.find_dq(problem, mods, gradients, of_rows)
     elif dq_sum is None:
         _find_dq(problem, mods, gradients.dq, grad_out=grad_out, **of_rows)
-        fixed_point.choose_units(problem.steps, mods, gradients.log_sums.numel())
+        fixed_point.choose_units(problem.steps, mods.buffers, gradients.log_sums.numel())
     template, particular = (
         (_DKDV, {}) if tiles.has_wide_heads else (_BACKWARD, {"dq_sum": () if dq_sum is None else dq_sum})
     )

@@ -1,75 +1,24 @@
 """Attention in PyTorch operations, one tile of scores at a time. Half-precision inputs are computed in float32."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from flexattn.compiler import binding, lowering
 from flexattn.compiler.ir import LoweredMods
-from flexattn.runtime import dropout
-from flexattn.sparsity.states import PARTIAL, count_blocks, real_keys
 from flexattn.templates.problem import SATURATED, Gradients, Problem, Results
 from flexattn.templates.torch import invariant
-from flexattn.templates.torch.evaluate import Evaluator, Scorer, accumulate
+from flexattn.templates.torch.chosen import ChosenTiles
+from flexattn.templates.torch.evaluate import Evaluator, accumulate
 from flexattn.templates.torch.gathering import paged_sequences
-from flexattn.templates.torch.softmax import RunningSoftmax, finite_or_zero, grouped_product, stacked
-from flexattn.templates.torch.walk import Band, bands, positions, sequences
+from flexattn.templates.torch.softmax import RunningSoftmax, finite_or_zero, grouped_product
+from flexattn.templates.torch.tiles import Band, Tiles
+from flexattn.templates.torch.walk import sequences
 from flexattn.tracing.program import Mods
 
 
-class _Tiles:
-    """Cuts tiles out of the inputs and turns them into scores, for the forward and the backward alike."""
-
-    def __init__(self, problem: Problem, lowered: LoweredMods, dtype: torch.dtype) -> None:
-        self.problem, self.dtype, self.device = problem, dtype, problem.query.device
-        self.scale = 1.0 if problem.scale is None else problem.scale
-        self.scorer = Scorer(lowered, problem.mods, self.device)
-        self.key, self.value = problem.real_keys_and_values()
-
-    def rows(self, tensor: torch.Tensor, band: Band) -> torch.Tensor:
-        return tensor[band.batch, band.heads, band.rows].to(self.dtype)
-
-    def keys(self, tensor: torch.Tensor, band: Band, keys: slice) -> torch.Tensor:
-        """The part of K, V or their gradients that a band reads."""
-        group = self.problem.query.shape[1] // tensor.shape[1]
-        heads = slice(band.heads.start // group, count_blocks(band.heads.stop, group))
-        return tensor[band.batch if len(tensor) > 1 else slice(None), heads, keys]
-
-    def scores(
-        self, product: torch.Tensor, band: Band, keys: slice, masked: bool
-    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        """The scores, with hidden pairs at -inf, and the mods' parameters."""
-        place = positions(band.batch, band.heads, band.rows, keys, self.device)
-        shifted = {"b": place["b"] + self.problem.sequence, "q": place["q"] + self.problem.shift}
-        parameters = {**place, **shifted, "score": product.mul_(self.scale)}
-        states = None
-        if masked and self.problem.window is not None:
-            states = product.new_full((1, 1), PARTIAL, dtype=torch.uint8)
-        elif masked:
-            assert band.states is not None and self.problem.blocks is not None
-            height, width = self.problem.blocks.size
-            states = band.states[place["q"].flatten() // height][:, place["kv"].flatten() // width]
-            if self.problem.blocks.key_counts is not None:
-                states = states * real_keys(self.problem.blocks.key_counts, width, keys.stop)[keys]
-        return self.scorer(parameters, states), parameters
-
-    def dropper(self, band: Band, keys: slice) -> Callable[[torch.Tensor], torch.Tensor]:
-        """Applies this tile's dropout."""
-        seeds, chance = self.problem.extras.seeds, self.problem.extras.dropout_p
-        if seeds is None:
-            return lambda tile: tile
-        kept = dropout.kept_pairs(seeds[self.problem.sequence :][band.batch, band.heads], band.rows, keys, chance)
-        return lambda tile: tile.where(kept, 0).div_(1 - chance)
-
-
-def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-    """total += leftᵀ @ right, summed over the heads and batch entries that share `total`."""
-    total += (stacked(left, total.shape[1]).mT @ stacked(right, total.shape[1])).sum_to_size(total.shape)
-
-
 def forward(problem: Problem, results: Results) -> None:
-    dense_forward = invariant.forward if problem.invariant else _dense_forward
+    dense_forward = invariant.forward if problem.invariant and problem.chosen is None else _dense_forward
     if not problem.is_packed and not problem.is_paged:
         return dense_forward(problem, results)
     results.clear(problem.extras.sink, problem.offsets)
@@ -91,49 +40,49 @@ def backward(problem: Problem, gradients: Gradients) -> None:
         _dense_backward(sequence, Gradients(*parts))
 
 
+def _tiles_of(problem: Problem, lowered: LoweredMods, dtype: torch.dtype) -> Tiles:
+    return (Tiles if problem.chosen is None else ChosenTiles)(problem, lowered, dtype)
+
+
 def _dense_forward(problem: Problem, results: Results) -> None:
-    mods, dtype = problem.mods, results.lse.dtype
-    tiles = _Tiles(problem, lowering.lower(mods.program, binding.runtime_ints(mods.ints)), dtype)
-    for band in bands(problem):
+    mods, sink = problem.mods, problem.extras.sink
+    tiles = _tiles_of(problem, lowering.lower(mods.program, binding.runtime_ints(mods.ints)), results.lse.dtype)
+    for band in tiles.bands():
         queries = tiles.rows(problem.query, band)
         softmax = RunningSoftmax(queries, problem.value.shape[3])
-        for keys, masked in band.runs:
-            product = grouped_product(queries, tiles.keys(tiles.key, band, keys).to(dtype).mT)
-            scores, _ = tiles.scores(product, band, keys, masked)
-            softmax.add(scores, tiles.keys(tiles.value, band, keys).to(dtype), tiles.dropper(band, keys))
-        sink = problem.extras.sink
+        for run in tiles.runs(band):
+            scores, _ = tiles.scores(grouped_product(queries, tiles.keys(tiles.key, band, run).mT), band, run)
+            softmax.add(scores, tiles.keys(tiles.value, band, run), tiles.dropper(band, run))
         for whole, part in zip(results, softmax.finish(None if sink is None else sink[band.heads]), strict=True):
-            whole[band.batch, band.heads, band.rows] = part
+            tiles.store_rows(whole, band, part)
 
 
 def _dense_backward(problem: Problem, gradients: Gradients) -> None:
     mods, dtype = problem.mods, gradients.log_sums.dtype
     learnable = tuple(slot in gradients.captures for slot in range(len(mods.captures)))
     lowered = lowering.lower(mods.program, binding.runtime_ints(mods.ints), learnable)
-    tiles = _Tiles(problem, lowered, dtype)
+    tiles = _tiles_of(problem, lowered, dtype)
     through_mod = _ModBackward(lowered, mods, gradients)
-    dk, dv = (torch.zeros_like(buffer, dtype=dtype) for buffer in (gradients.dk, gradients.dv))
-    for band in bands(problem):
-        queries, (maxima, grads, unsaturated, delta) = (
-            tiles.rows(problem.query, band),
-            _row_terms(tiles, gradients, band),
-        )
+    dk, dv = (buffer.new_zeros(buffer.shape, dtype=dtype) for buffer in (gradients.dk, gradients.dv))
+    for band in tiles.bands():
+        queries = tiles.rows(problem.query, band)
+        maxima, grads, unsaturated, delta = _row_terms(tiles, gradients, band)
         dq = torch.zeros_like(queries)
-        for keys, masked in band.runs:
-            key_tile, value_tile = (tiles.keys(tensor, band, keys).to(dtype) for tensor in (tiles.key, tiles.value))
-            scores, parameters = tiles.scores(grouped_product(queries, key_tile.mT), band, keys, masked)
-            weights, drop = (scores - maxima).clamp_(max=0).exp_(), tiles.dropper(band, keys)
-            _add_product(tiles.keys(dv, band, keys), drop(weights), grads)
+        for run in tiles.runs(band):
+            key_tile, value_tile = (tiles.keys(tensor, band, run) for tensor in (tiles.key, tiles.value))
+            scores, parameters = tiles.scores(grouped_product(queries, key_tile.mT), band, run)
+            weights, drop = (scores - maxima).clamp_(max=0).exp_(), tiles.dropper(band, run)
+            tiles.add_to_keys(dv, band, run, drop(weights), grads)
             d_scores = drop(grouped_product(unsaturated, value_tile.mT)).sub_(delta).mul_(weights)
             d_product = through_mod(d_scores, weights, parameters)
             dq += grouped_product(d_product, key_tile)
-            _add_product(tiles.keys(dk, band, keys), d_product, queries)
-        gradients.dq[band.batch, band.heads, band.rows] = dq * tiles.scale
+            tiles.add_to_keys(dk, band, run, d_product, queries)
+        tiles.store_rows(gradients.dq, band, dq * tiles.scale)
     gradients.dk.copy_(dk.mul_(tiles.scale))
     gradients.dv.copy_(dv)
 
 
-def _row_terms(tiles: _Tiles, gradients: Gradients, band: Band) -> tuple[torch.Tensor, ...]:
+def _row_terms(tiles: Tiles, gradients: Gradients, band: Band) -> tuple[torch.Tensor, ...]:
     """The rows' maxima, and divided by each row's sum: the output's gradient for dv, that for dP, and delta.
 
     A saturated row's dP and delta are left out, as `common.scores.unless_saturated` explains.
@@ -142,7 +91,7 @@ def _row_terms(tiles: _Tiles, gradients: Gradients, band: Band) -> tuple[torch.T
     grads, empty = tiles.rows(gradients.grad_out, band), log_sums == -torch.inf
     delta = (grads * tiles.rows(gradients.out, band)).sum(-1, keepdim=True)
     if gradients.overlap is not None:
-        gradients.overlap[band.batch, band.heads, band.rows] = delta.squeeze(-1)
+        tiles.store_rows(gradients.overlap, band, delta.squeeze(-1))
     least = SATURATED if tiles.dtype == torch.float32 else torch.finfo(tiles.dtype).eps
     saturated = (log_sums < least) & (maxima.abs() > tiles.problem.extreme_score)
     delta = delta.masked_fill(saturated, 0)

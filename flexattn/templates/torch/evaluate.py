@@ -137,7 +137,12 @@ def accumulate(gradient: torch.Tensor, indices: Sequence[torch.Tensor], values: 
     values = values.to(gradient.dtype).sum_to_size(inside.shape)
     # Selecting by bools costs more than the adding does.
     offsets, values = (offsets.flatten(), values.flatten()) if inside.all() else (offsets[inside], values[inside])
-    if gradient.is_cpu:  # each of these two is serial on its own kind of device, and the other is not
-        gradient.view(-1).index_add_(0, offsets, values)
+    add_at(gradient.view(-1), offsets, values)
+
+
+def add_at(total: torch.Tensor, places: torch.Tensor, values: torch.Tensor) -> None:
+    """Along the first dimension, in a repeatable order."""
+    if total.is_cpu:  # each of these two is serial on its own kind of device, and the other is not
+        total.index_add_(0, places, values)
     else:
-        gradient.view(-1).index_put_((offsets,), values, accumulate=True)
+        total.index_put_((places,), values, accumulate=True)

@@ -26,15 +26,17 @@ def paged_sequences(problem: Problem) -> Iterator[tuple[Problem, Span]]:
         if all(span.lengths):
             pages = extras.page_table[b, : count_blocks(kv_len, problem.key.shape[2])]
             blocks = _blocks(problem, b, span.lengths, pages >= 0)
+            entry = 0 if problem.offsets else b
             alone = dataclasses.replace(
                 problem,
-                query=problem.query[0 if problem.offsets else b, None, :, queries],
+                query=problem.query[entry, None, :, queries],
                 key=_gathered(problem.key, pages, kv_len, extras.k_scale),
                 value=_gathered(problem.value, pages, kv_len, extras.v_scale),
                 blocks=blocks,
                 block_size=None if blocks is None else blocks.size,
                 offsets=None,
                 extras=Extras(extras.sink),
+                chosen=problem.chosen_for(entry, queries),
                 sequence=b,
             )
             yield alone, span
@@ -47,7 +49,8 @@ def _gathered(cache: torch.Tensor, pages: torch.Tensor, length: int, scale: torc
 
 def _blocks(problem: Problem, b: int, lengths: tuple[int, int], is_page: torch.Tensor) -> Blocks | None:
     """A page of -1 becomes a block that has no real key."""
-    mask, size, key_counts = lowering.outline(problem.mods.program).mask, (_BLOCK, _BLOCK), None
+    mask = lowering.outline(problem.mods.program).mask if problem.chosen is None else None
+    size, key_counts = (_BLOCK, _BLOCK), None
     if not is_page.all():
         size, key_counts = (_BLOCK, problem.key.shape[2]), is_page * problem.key.shape[2]
     elif mask is None:

@@ -40,6 +40,7 @@ def sequences(problem: Problem) -> Iterator[tuple[Problem, Span]]:
                 value=problem.value[:, :, span.keys],
                 blocks=masks[b] if masks else None,
                 offsets=None,
+                chosen=problem.chosen_for(0, span.queries),
                 sequence=b,
             )
             yield alone, span

@@ -42,7 +42,7 @@ def forward(problem: Problem, results: Results) -> None:
 def backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
     of_rows = find_dq(problem, mods, gradients)
-    fixed_point.choose_units(problem.steps, mods, gradients.log_sums.numel())
+    fixed_point.choose_units(problem.steps, mods.buffers, gradients.log_sums.numel())
     tiling, work = _tiled_work(tiles.DKDV, problem, mods, gradients.grad_out)
     _launch(tiles.DKDV, problem, tiling, work, dk=gradients.dk, dv=gradients.dv, grad_out=gradients.grad_out, **of_rows)
     sum_over_batch(problem, mods, gradients, of_rows)

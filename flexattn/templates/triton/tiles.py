@@ -152,6 +152,34 @@ def choose_for_invariance(target: Target, demand: Demand) -> Tiling:
     return choose_for_decoding(_ONE_TILE, False, False, target, demand, {})
 
 
+def choose_for_lists(
+    kernel: str, group: int, target: Target, demand: Demand, tuning: Mapping[str, Any] | None
+) -> Tiling:
+    """For chosen keys, where the rows are a `group` of heads. `tuning` is None under `batch_invariant`.
+
+    These are the decoding kernel's tiles, and unmeasured here. The backward turns its tiles for dk and dv, so both
+    their sides stay too short for wgmma.
+    """
+    demand = demand._replace(length=None, may_transpose=demand.may_transpose or tuning is None)
+    forward = choose_for_decoding(smaller(group, _ONE_TILE), False, False, target, demand, tuning or {})
+    if kernel == FORWARD:
+        return forward
+    sizes = {"BLOCK_M2": min(forward.rows, _WITHOUT_WGMMA), "BLOCK_N2": min(forward.columns, _WITHOUT_WGMMA)}
+    tiling = choose(DQ, target, demand, sizes | {"num_stages": 2})
+    while shared_memory(DKDV, tiling, demand) > target.shared_memory and (shrunk := _shrink(tiling, target)):
+        tiling = shrunk
+    # The heads are then a product's inner dimension, which only float32 may have shorter.
+    return tiling if demand.itemsize == 4 else dataclasses.replace(tiling, rows=max(tiling.rows, _SMALLEST))
+
+
+def has_room(target: Target, itemsize: int, head_dims: tuple[int, int]) -> bool:
+    """Whether the smallest tiles fit. For heads up to 512 wide they do on every card."""
+    widths = [1 << (dim - 1).bit_length() for dim in head_dims]
+    rows = 8 if target.nvidia and itemsize == 4 else _SMALLEST
+    needed = (rows + _SMALLEST) * sum(widths) * itemsize + _SMALLEST * max(widths) * 2
+    return max(widths) <= 512 or needed < target.shared_memory
+
+
 def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, int, int]:
     """Rows, columns, warps and stages."""
     width = max(demand.key_width, demand.value_width)
@@ -163,6 +191,8 @@ def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, i
         return _MEASURED_FOR_SPLITS[kernel, max(width, 64)]
     if demand.itemsize == 4:
         return (64, 32, 4, 2) if width <= 64 else (32, 32, 4, 2) if width == 128 else (16, 16, 8, 1)
+    if width > 512:  # any larger spill by the kilobyte
+        return 16, 16, 8, 2
     if width > (256 if target.hopper else 128):
         return (64, 32, 8, 2) if kernel == FORWARD and width == 256 else (32, 32, 8, 2)
     if not target.nvidia:
@@ -189,8 +219,9 @@ def shared_memory(kernel: str, tiling: Tiling, demand: Demand) -> int:
         kept *= tiling.stages
     if demand.groups > 1:
         streamed += 2 * (tiling.rows + tiling.columns) * demand.groups * 4
-    if kernel == DKDV and tiling.stages == 1 and demand.itemsize == 2:  # the queries are then held in two layouts
-        streamed += tiling.columns * max(demand.key_width, demand.value_width) * demand.itemsize
+    widest = max(demand.key_width, demand.value_width)
+    if (kernel == DKDV and tiling.stages == 1 and demand.itemsize == 2) or widest > 512:
+        streamed += tiling.columns * widest * demand.itemsize  # one operand is then held in two layouts
     straddles = demand.block_size is not None and (demand.block_size[0] % tiling.q or demand.block_size[1] % tiling.kv)
     pair_bytes = (demand.pair_reads + bool(straddles)) * tiling.stages + 4  # and the scores, changing layout
     return kept + streamed + tiling.rows * tiling.columns * pair_bytes

@@ -1,0 +1,1 @@
+"""The kernels for `key_indices`, which HOPPER and TRITON share."""
