@@ -14,7 +14,7 @@ from flexattn.api.mask_building import create_mask
 from flexattn.api.preparation import ScoreMod
 from flexattn.api.weights import attention_weights
 from flexattn.errors import require
-from flexattn.integrations import packed_rows, paged_cache
+from flexattn.integrations import indexers, packed_rows, paged_cache
 from flexattn.integrations.packed_rows import ModelMask
 from flexattn.runtime.options import FlexKernelOptions
 from flexattn.sparsity.base_mask import MaskMod
@@ -25,8 +25,6 @@ __all__ = ["register"]
 
 #: Models pass many keywords that attention has no use for. These would change its result.
 _CANNOT_HONOUR = {
-    "indices": "keys chosen for each query",
-    "block_indices": "key blocks chosen for each query",
     "sinks": "a sink for each token",
     "head_mask": "weights scaled for each head",
 }
@@ -42,6 +40,7 @@ def register() -> None:
     AttentionInterface.register("flexattn", _attend)
     AttentionMaskInterface.register("flexattn", _build_mask)
     paged_cache.register()
+    indexers.register()
 
 
 def _build_mask(
@@ -119,6 +118,8 @@ def _attend(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     position_ids: Tensor | None = None,
+    indices: Tensor | None = None,
+    block_indices: indexers.Blocks | None = None,
     output_attentions: bool | None = None,
     deterministic: bool | None = None,
     batch_invariant: bool = False,
@@ -126,13 +127,15 @@ def _attend(
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (B, heads, length, D). Returns (B, Lq, H, Dv), and the weights if they were asked for."""
-    _refuse_what_would_be_lost(module, others)
+    _refuse_what_would_be_lost(module, others, block_indices)
+    is_indexed = indices is not None or block_indices is not None
     cap = None if softcap is None else mods.soft_cap(softcap)
     running: Any = {"sink": s_aux, "kernel_options": kernel_options, "batch_invariant": batch_invariant}
     if "read_index" in others:  # continuous batching
-        if (step := others.get(paged_cache.STEP)) is None or attention_mask is not None or position_bias is not None:
+        step = others.get(paged_cache.STEP)
+        if step is None or attention_mask is not None or position_bias is not None or is_indexed:
             raise ValueError(
-                f"{type(module).__name__} has a mask or a bias of its own, or takes another layer's keys; "
+                f"{type(module).__name__} has a mask, a bias or an indexer of its own, or takes another layer's keys; "
                 "for continuous batching, load this model with another attn_implementation"
             )
         both = (cu_seq_lens_q, cu_seq_lens_k)
@@ -141,8 +144,13 @@ def _attend(
         query = query.expand(key.shape[0], -1, -1, -1)
     shape = (*query.shape[:3], key.shape[2])
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    add_mask, block_mask, mask_mod = _masking(attention_mask, causal, shape)
+    add_mask, block_mask, mask_mod = _masking(attention_mask, causal and not is_indexed, shape)
+    chosen: Any = indexers.keywords_for(query, key, attention_mask, indices, block_indices)
     offsets = None if cu_seq_lens_q is None and cu_seq_lens_k is None else (cu_seq_lens_q, cu_seq_lens_k)
+    if block_indices is not None:
+        if offsets is not None:
+            raise ValueError(f"{type(module).__name__} chooses blocks across packed sequences; pad them instead")
+        mask_mod = all_of([mask_mod, indexers.within_blocks(block_indices, *shape[2:])])
     if block_mask is not None:
         block_mask = _within_sequences(adopt(block_mask), offsets, position_ids if causal else None, query, key)
     elif offsets is not None:
@@ -150,14 +158,20 @@ def _attend(
     add_bias = None if position_bias is None else mods_of(position_bias, shape)[0]
     pairs = (in_turn([cap, add_bias, add_mask]), block_mask, scaling, True)
     running |= {"dropout_p": dropout, "deterministic": deterministic or None}
-    out = flex_attention(query, key, value, *pairs, mask_mod=mask_mod, **running)
+    out = flex_attention(query, key, value, *pairs, mask_mod=mask_mod, **running | chosen)
     weights = None
     if output_attentions:
-        weights = attention_weights(query, key, *pairs, mask_mod=mask_mod, sink=s_aux).to(out.dtype)
+        weights = attention_weights(query, key, *pairs, mask_mod=mask_mod, sink=s_aux, **chosen)
+        weights = (indexers.over_all_keys(weights, shape[3], **chosen) if chosen else weights).to(out.dtype)
     return out.transpose(1, 2).contiguous(), weights
 
 
-def _refuse_what_would_be_lost(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
+def _refuse_what_would_be_lost(module: torch.nn.Module, keywords: dict[str, Any], block_indices: Any) -> None:
+    if isinstance(block_indices, Tensor):
+        raise ValueError(
+            f"{type(module).__name__} attends with `block_indices`, but does not say what is padding within them; "
+            "load this model with another attn_implementation"
+        )
     for name, meaning in _CANNOT_HONOUR.items():
         if keywords.get(name) is not None:
             raise ValueError(
