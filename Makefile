@@ -55,6 +55,8 @@ benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.biases
 	$(BIN)/python -m benchmarks.vision
 	$(BIN)/python -m benchmarks.decoding
+	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.chosen
 	$(BIN)/python -m benchmarks.dropout
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.training

@@ -1,0 +1,108 @@
+"""Paged prefill, mixed batches, batch invariance and generation: `python -m benchmarks.serving`. It needs a GPU."""
+
+import argparse
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import transformers
+
+import flexattn
+from benchmarks.cases import Case, causal
+from benchmarks.harness import configure, describe_machine, inputs_of, offsets_of, results_of
+from benchmarks.pairs import Pair, print_table
+from benchmarks.wall_clock import llama
+
+Tensor = torch.Tensor
+
+HEADS, KV_HEADS, DIM = 32, 8, 128
+SHARED: dict[str, Any] = {"mask_mod": causal, "enable_gqa": True, "align": "bottom_right"}
+
+
+def _random(device: str, *shape: int) -> Tensor:
+    return torch.randn(shape, device=device).bfloat16()
+
+
+def _cache(device: str, sequences: int, length: int, page: int) -> list[Tensor]:
+    """As the paged call takes it, in shuffled pages."""
+    pages = sequences * -(-length // page)
+    table = torch.randperm(pages, device=device).int().view(sequences, -1)
+    caches = [_random(device, pages, page, KV_HEADS, DIM) for _ in range(2)]
+    return [*caches, table, torch.full((sequences,), length, dtype=torch.int32, device=device)]
+
+
+def prefill(device: str, page: int, queries: int = 4096, length: int = 8192) -> Pair:
+    query, cache = _random(device, 2, HEADS, queries, DIM), _cache(device, 2, length, page)
+    key, value = (pages[cache[2]].flatten(1, 2)[:, :length].transpose(1, 2).contiguous() for pages in cache[:2])
+    ours = lambda: [flexattn.flex_attention_paged(query, *cache, **SHARED)]
+    return Pair(ours, lambda: [flexattn.flex_attention(query, key, value, **SHARED)], "Contiguous")
+
+
+def mixed(device: str, steps: int = 128, length: int = 2048) -> Pair:
+    """Two prefills, and a step for each other sequence."""
+    rows, (keys, values, table, lengths) = [length, length, *[1] * steps], _cache(device, 2 + steps, length, 16)
+    query = _random(device, sum(rows), HEADS, DIM)
+
+    def call(tokens: slice, sequences: slice) -> Callable[[], Tensor]:
+        cache, offsets = (keys, values, table[sequences], lengths[sequences]), offsets_of(rows[sequences], device)
+        return functools.partial(flexattn.flex_attention_paged, query[tokens], *cache, cu_seqlens_q=offsets, **SHARED)
+
+    whole = call(slice(None), slice(None))
+    parts = call(slice(2 * length), slice(2)), call(slice(2 * length, None), slice(2, None))
+    return Pair(lambda: whole().split([2 * length, steps]), lambda: [part() for part in parts], "Its two parts")
+
+
+def _beside_the_default(action: Callable[..., Sequence[Tensor]]) -> Pair:
+    return Pair(functools.partial(action, batch_invariant=True), action, "The default mode")
+
+
+def invariant_training(device: str, length: int = 8192) -> Pair:
+    inputs = inputs_of(Case((2, 16, length, DIM), causal), device)
+    attention = lambda **mode: functools.partial(flexattn.flex_attention, **SHARED, **mode)
+    return _beside_the_default(lambda **mode: results_of(attention(**mode), inputs))
+
+
+def invariant_paged(device: str, sequences: int, queries: int, length: int = 8192) -> Pair:
+    query, cache = _random(device, sequences, HEADS, queries, DIM), _cache(device, sequences, length, 16)
+    return _beside_the_default(lambda **mode: [flexattn.flex_attention_paged(query, *cache, **SHARED, **mode)])
+
+
+PAIRS: dict[str, Callable[[str], Pair]] = {
+    **{f"prefill-pages-of-{page}": functools.partial(prefill, page=page) for page in (16, 1, 528)},
+    "mixed": mixed,
+    "invariant-training": invariant_training,
+    "invariant-prefill": functools.partial(invariant_paged, sequences=2, queries=4096),
+    "invariant-decoding": functools.partial(invariant_paged, sequences=32, queries=1),
+}
+
+
+def tokens_a_second(model: Any, implementation: str, prompts: list[list[int]], new: int, **batching: int) -> float:
+    """From the first request's start to the last one's end, in a second run."""
+    model.set_attn_implementation(implementation)
+    greedy = transformers.GenerationConfig(max_new_tokens=new, do_sample=False, eos_token_id=-1)
+    for _ in range(2):
+        results = model.generate_batch(prompts, greedy, transformers.ContinuousBatchingConfig(**batching)).values()
+        if [len(result.generated_tokens) for result in results] != [new] * len(prompts):
+            raise RuntimeError(f"{implementation} failed: {[result.error for result in results]}")
+    starts, ends = zip(*(result.lifespan for result in results), strict=True)
+    return float(new * len(prompts) / (max(ends) - min(starts)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=[*PAIRS, "generate"], default=[*PAIRS, "generate"])
+    cases = parser.parse_args().cases
+    configure()
+    print(describe_machine())
+    print_table({name: PAIRS[name] for name in cases if name in PAIRS})
+    if "generate" in cases:
+        model = llama("cuda", 16, 2048).eval()
+        prompts = [torch.randint(32000, (length,)).tolist() for length in range(100, 1380, 20)]
+        for implementation in ("flexattn", "sdpa"):
+            rate = tokens_a_second(model, implementation, prompts, 128)
+            print(f"generate_batch with {implementation}: {rate:.0f} tokens a second")
+
+
+if __name__ == "__main__":
+    main()
