@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import re
 import subprocess
 import sys
@@ -30,6 +31,7 @@ from flexattn import (
     masks,
     mods,
 )
+from flexattn.runtime import options, selection
 from flexattn.runtime.environment import environment_of
 from flexattn.templates import checksums
 from tests import offline, test_captured_gradients, test_operators, wrong_values
@@ -225,6 +227,15 @@ def test_the_kernels_for_chosen_keys(card, dims, demands):
         flex_attention(query, key, value, **keywords).sum().backward()
     assert max(kernel.metadata.shared for kernel in kernels) <= offline.CARDS[card][2]
     assert not demands or all("cp.async" in x.asm["ptx"] for x in kernels if "attention_chosen" in x.name)
+
+
+@pytest.mark.parametrize(("card", "name"), [("sm80", "TRITON"), ("sm86", "TORCH")])
+def test_the_widest_heads_go_to_torch_on_a_card_without_room_for_them(card, name):
+    choose = selection.choose
+    with offline.pretending(card, "TRITON"):
+        environment = dataclasses.replace(environment_of(torch.device("cpu")), device=torch.device("cuda", 0))
+        choice = choose(selection.Job(environment, torch.bfloat16, (1024, 1024)), options.decode("", False))
+    assert choice.name == name and ("more shared memory" in (choice.warning or "")) == (name == "TORCH")
 
 
 def arithmetic_of(kernel):

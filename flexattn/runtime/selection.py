@@ -11,14 +11,14 @@ from flexattn.runtime.environment import Environment
 from flexattn.runtime.options import INVARIANT, Options, backend_name, decode
 from flexattn.runtime.spec import CHOSEN, PAGED, Operands, Spec
 from flexattn.templates.problem import Backend
-from flexattn.templates.triton import tiles
 
 _MODULES = {"HOPPER": "hopper", "TRITON": "triton", "TORCH": "torch"}
 
 #: The folders of the kernels that HOPPER and TRITON share
 _SHARED = {"decoding": "the decoding kernel", "chosen": "the kernels for chosen keys"}
 
-_WIDEST_HEAD = 1024
+#: Head dims of the portable kernels: the widest whose tiles fit every card, and the widest of all
+_ALWAYS_FITS, _WIDEST_HEAD = 512, 1024
 
 
 class Job(NamedTuple):
@@ -159,9 +159,15 @@ def _triton_obstacle(job: Job) -> str | None:
         return "computes bfloat16 wrongly in Triton's interpreter"
     if max(job.head_dims) > _WIDEST_HEAD:
         return f"takes head dims up to {_WIDEST_HEAD}, not {job.head_dims}"
-    if not tiles.has_room(target_of(job.device), job.dtype.itemsize, job.head_dims):
+    if max(job.head_dims) > _ALWAYS_FITS and not _has_room(job):
         return f"needs more shared memory than this GPU has for head dims of {job.head_dims} in {job.dtype}"
     return None
+
+
+def _has_room(job: Job) -> bool:
+    from flexattn.templates.triton import tiles  # a backend is imported only once it is wanted
+
+    return tiles.has_room(target_of(job.device), job.dtype.itemsize, job.head_dims)
 
 
 def _hopper_obstacle(job: Job) -> str | None:

@@ -173,11 +173,11 @@ def choose_for_lists(
 
 
 def has_room(target: Target, itemsize: int, head_dims: tuple[int, int]) -> bool:
-    """Whether the smallest tiles fit. For heads up to 512 wide they do on every card."""
+    """Whether the smallest tiles fit, for a head that is padded to 1024."""
     widths = [1 << (dim - 1).bit_length() for dim in head_dims]
     rows = 8 if target.nvidia and itemsize == 4 else _SMALLEST
     needed = (rows + _SMALLEST) * sum(widths) * itemsize + _SMALLEST * max(widths) * 2
-    return max(widths) <= 512 or needed < target.shared_memory
+    return needed < target.shared_memory
 
 
 def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, int, int]:
