@@ -217,7 +217,7 @@ def test_the_decoding_kernels(card, dtype, cache_dtype, dims, q_len):
 )
 def test_the_kernels_for_chosen_keys(card, dims, demands):
     query, key, value = Backend("TRITON", "cpu", torch.bfloat16).qkv(1, 32, 2, 999, dims[0], kv_heads=1)
-    table, pages = torch.zeros(32, 50, requires_grad=True), torch.zeros(1, 200, dtype=torch.int32)
+    table, pages = torch.zeros(32, 51, requires_grad=True), torch.zeros(1, 200, dtype=torch.int32)
     keywords = {"key_indices": torch.zeros(1, 1, 2, 300, dtype=torch.int64), "enable_gqa": True}
     with offline.compiling(card, "TRITON") as kernels:
         if demands:
