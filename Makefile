@@ -30,11 +30,12 @@ test-adoption: $(VENV)/ready
 
 # What leans on PyTorch's compiler, dispatcher or private names, or on Triton's compiler. For another version of
 # those, less the slowest repeats.
-BY_VERSION := block_mask compile drop_in first_call hopper_registers mask_agreement mods modules_in_mods \
+BY_VERSION := block_mask chosen_keys compile drop_in first_call hopper_registers mask_agreement mods modules_in_mods \
 	offline_compilation opcheck operators package plans pytorchs_machinery ragged_compile stored_formats tracing_hazards
 SLOW_REPEATS := test_portable_templates or cache_keys or for_wide_heads or gfx942 or 32k_tokens or see_the_whole \
 	or (test_hopper_templates and (128 or long or relative or regularised)) or (a_direct_launch and TRITON) \
-	or a_mesh_of_two or an_odd_number_of_ranks
+	or a_mesh_of_two or an_odd_number_of_ranks or random_dense_calls or random_packed_calls or random_paged_calls \
+	or the_work_follows
 test-versions: $(VENV)/ready
 	$(PYTEST) -k "not ($(SLOW_REPEATS))" $(BY_VERSION:%=tests/test_%.py) \
 		tests/adoption/test_deployment.py tests/adoption/test_distributed.py tests/adoption/test_parallel_training.py

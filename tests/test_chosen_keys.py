@@ -322,7 +322,7 @@ GOOD = torch.zeros(2, 2, 5, 3, dtype=torch.int32)
         ({"key_indices": GOOD[:, :, 1:]}, ValueError, "a list for each query"),
         ({"key_indices": GOOD.repeat(1, 2, 1, 1)}, ValueError, "and key head"),
         ({"key_block_size": 0}, ValueError, "key_block_size is 0"),
-        ({"key_block_size": 2.0}, TypeError, "must be an int"),
+        ({"key_block_size": 2.0}, TypeError, "as an integer"),
         ({"key_block_size": 2**30}, ValueError, "at most 2"),
         ({"block_mask": CPU.mask(causal, 5)}, ValueError, "both given"),
     ],

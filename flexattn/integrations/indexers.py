@@ -1,11 +1,12 @@
 """The models of transformers whose indexer chooses keys for each query.
 
-Most hand attention their `indices` and also a dense mask made from them, which is all that eager attention reads.
+Most hand attention their `indices` and a dense mask. Only some versions of transformers fold the one into the other.
 MiniMax M3 hands it `block_indices` alone, without the padding within those blocks. So `register` wraps its indexer.
 """
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,7 +33,8 @@ def register() -> None:
     with contextlib.suppress(ImportError):
         from transformers.models.minimax_m3_vl.modeling_minimax_m3_vl import MiniMaxM3VLIndexer as Indexer
 
-        Indexer.forward = _with_padding(Indexer.forward)
+        if "attention_mask" in inspect.signature(Indexer.forward).parameters:  # or else the model is refused
+            Indexer.forward = _with_padding(Indexer.forward)
 
 
 def _with_padding(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,29 +49,28 @@ def _with_padding(forward: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def keywords_for(
-    query: Tensor, key: Tensor, mask: Any, indices: Tensor | None, blocks: Blocks | None
-) -> dict[str, Any]:
-    """For `flex_attention`. There are none if the model's mask says the same, and fewer keys are read under that."""
-    if blocks is not None:
-        return {"key_indices": blocks.indices, "key_block_size": blocks.size}
-    if indices is None:
-        return {}
-    q_len, group, kv_len = query.shape[2], query.shape[1] // key.shape[1], key.shape[2]
-    listed, dense = q_len * -(-group // _LISTED_ROWS) * indices.shape[-1], -(-q_len * group // _DENSE_ROWS) * kv_len
-    if isinstance(mask, Tensor) and dense <= listed:
-        return {}
+def for_indices(indices: Tensor, query: Tensor, key: Tensor) -> tuple[dict[str, Any], MaskMod | None]:
+    """Keywords for `flex_attention`, or else a mask where fewer keys are read under that."""
+    (batch, heads, q_len, _), (_, kv_heads, kv_len, _) = query.shape, key.shape
     indices = indices.where((indices >= 0) & (indices < kv_len), -1)  # transformers leaves the others out too
-    return {"key_indices": indices.unsqueeze(1) if indices.ndim == 3 else indices}
+    indices, group = indices.unsqueeze(1) if indices.ndim == 3 else indices, heads // kv_heads
+    if q_len * -(-group // _LISTED_ROWS) * indices.shape[3] < -(-q_len * group // _DENSE_ROWS) * kv_len:
+        return {"key_indices": indices}, None
+    listed = indices.new_zeros((batch, indices.shape[1], q_len, kv_len + 1), dtype=torch.bool)
+    listed, sharing = listed.scatter_(3, indices.long() + 1, True)[..., 1:], heads // indices.shape[1]
+    if sharing == heads:  # so that all heads share the mask's blocks
+        return {}, lambda b, h, q_idx, kv_idx: listed[b, 0, q_idx, kv_idx]
+    return {}, lambda b, h, q_idx, kv_idx: listed[b, h // sharing, q_idx, kv_idx]
 
 
-def within_blocks(blocks: Blocks, q_len: int, kv_len: int) -> MaskMod:
-    """Causal, and without the padding."""
+def for_blocks(blocks: Blocks, q_len: int, kv_len: int) -> tuple[dict[str, Any], MaskMod]:
+    """Likewise, with both. The mask is causal, and hides the padding."""
     counts, columns = blocks.counts, blocks.counts.shape[1] - 1
     unfilled = -counts[:, :1]
     places = (torch.arange(kv_len, device=counts.device) + unfilled).clamp(max=columns - 1)
     real, first_query = counts.diff().gather(1, places) > 0, (columns - q_len - unfilled)[:, 0]
-    return lambda b, h, q_idx, kv_idx: (kv_idx <= q_idx + first_query[b]) & real[b, kv_idx]
+    keywords = {"key_indices": blocks.indices, "key_block_size": blocks.size}
+    return keywords, lambda b, h, q_idx, kv_idx: (kv_idx <= q_idx + first_query[b]) & real[b, kv_idx]
 
 
 def over_all_keys(weights: Tensor, kv_len: int, key_indices: Tensor, key_block_size: int = 1) -> Tensor:

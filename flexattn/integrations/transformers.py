@@ -127,7 +127,7 @@ def _attend(
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (B, heads, length, D). Returns (B, Lq, H, Dv), and the weights if they were asked for."""
-    _refuse_what_would_be_lost(module, others, block_indices)
+    _refuse_what_would_be_lost(module, others)
     is_indexed = indices is not None or block_indices is not None
     cap = None if softcap is None else mods.soft_cap(softcap)
     running: Any = {"sink": s_aux, "kernel_options": kernel_options, "batch_invariant": batch_invariant}
@@ -145,12 +145,11 @@ def _attend(
     shape = (*query.shape[:3], key.shape[2])
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     add_mask, block_mask, mask_mod = _masking(attention_mask, causal and not is_indexed, shape)
-    chosen: Any = indexers.keywords_for(query, key, attention_mask, indices, block_indices)
     offsets = None if cu_seq_lens_q is None and cu_seq_lens_k is None else (cu_seq_lens_q, cu_seq_lens_k)
-    if block_indices is not None:
-        if offsets is not None:
-            raise ValueError(f"{type(module).__name__} chooses blocks across packed sequences; pad them instead")
-        mask_mod = all_of([mask_mod, indexers.within_blocks(block_indices, *shape[2:])])
+    chosen: Any = {}
+    if is_indexed:
+        chosen, of_indexer = _choice(module, query, key, attention_mask, indices, block_indices, offsets is not None)
+        mask_mod = all_of([mask_mod, of_indexer])
     if block_mask is not None:
         block_mask = _within_sequences(adopt(block_mask), offsets, position_ids if causal else None, query, key)
     elif offsets is not None:
@@ -166,12 +165,23 @@ def _attend(
     return out.transpose(1, 2).contiguous(), weights
 
 
-def _refuse_what_would_be_lost(module: torch.nn.Module, keywords: dict[str, Any], block_indices: Any) -> None:
-    if isinstance(block_indices, Tensor):
+def _choice(
+    module: torch.nn.Module, query: Tensor, key: Tensor, mask: Any, indices: Tensor | None, blocks: Any, is_packed: bool
+) -> tuple[dict[str, Any], MaskMod | None]:
+    """Of the model's indexer."""
+    if isinstance(blocks, indexers.Blocks):
+        if is_packed:
+            raise ValueError(f"{type(module).__name__} chooses blocks across packed sequences; pad them instead")
+        return indexers.for_blocks(blocks, query.shape[2], key.shape[2])
+    if indices is None or blocks is not None or not isinstance(mask, Tensor):
         raise ValueError(
-            f"{type(module).__name__} attends with `block_indices`, but does not say what is padding within them; "
-            "load this model with another attn_implementation"
+            f"{type(module).__name__} attends with `{'indices' if blocks is None else 'block_indices'}`, but without "
+            "the mask that says what else is hidden; use transformers 5.27, or another attn_implementation"
         )
+    return indexers.for_indices(indices, query, key)
+
+
+def _refuse_what_would_be_lost(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
     for name, meaning in _CANNOT_HONOUR.items():
         if keywords.get(name) is not None:
             raise ValueError(

@@ -29,8 +29,6 @@ def from_arguments(indices: Any, block_size: Any, query: Tensor, key: Tensor, pa
         raise TypeError(f"key_indices must be a tensor, not a {type(indices).__name__}")
     if indices.is_nested or indices.layout != torch.strided:
         raise ValueError("key_indices must be an ordinary dense tensor; for a jagged batch, (total_q, Hkv or 1, K)")
-    if not hasattr(block_size, "__index__"):
-        raise TypeError(f"key_block_size must be an int, not a {type(block_size).__name__}")
     size = operator.index(block_size)
     if not 1 <= size <= _LONGEST:
         raise ValueError(f"key_block_size is {size}, but must be from 1 to 2**30")

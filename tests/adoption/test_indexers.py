@@ -4,7 +4,9 @@ import pytest
 import torch
 import transformers
 
+import flexattn
 from flexattn.integrations import indexers
+from flexattn.integrations import transformers as adapter
 from tests.adoption.test_transformers import TOLERANCE, assert_same, batch, beside_eager, step
 from tests.judge import assert_near
 
@@ -38,13 +40,13 @@ def small(family, device, **more):
 @pytest.fixture
 def listed(monkeypatch):
     """For each call of attention, whether it took lists."""
-    calls, keywords_for = [], indexers.keywords_for
+    calls, attention = [], adapter.flex_attention
 
-    def watched(*arguments):
-        calls.append(bool(keywords := keywords_for(*arguments)))
-        return keywords
+    def watched(*arguments, **keywords):
+        calls.append("key_indices" in keywords)
+        return attention(*arguments, **keywords)
 
-    monkeypatch.setattr(indexers, "keywords_for", watched)
+    monkeypatch.setattr(adapter, "flex_attention", watched)
     return calls
 
 
@@ -76,3 +78,13 @@ def test_packed_sequences_are_kept_apart_or_refused(monkeypatch):
     assert_near(*(model(ids, **inputs).logits for model in small("deepseek_v32", "cpu")), TOLERANCE, 0, "logits")
     with pytest.raises(ValueError, match="chooses blocks across packed sequences"):
         small("minimax_m3_vl", "cpu")[0](ids, **inputs)
+
+
+@pytest.mark.parametrize(("q_len", "list_heads"), [(1, 1), (20, 1), (20, 2)])
+def test_indices_count_beside_a_mask_that_does_not_hold_them(q_len, list_heads):
+    """So transformers 5.17 passes them."""
+    query, key, value = torch.randn(2, 4, q_len, 8), *torch.randn(2, 2, 2, 20, 8)
+    indices, mask = torch.rand(2, list_heads, q_len, 20).argsort()[..., :6], torch.rand(2, 1, q_len, 20) < 0.7
+    got, _ = adapter._attend(torch.nn.Identity(), query, key, value, mask, indices=indices.squeeze(1))
+    keywords = {"key_indices": indices, "mask_mod": lambda b, h, q, kv: mask[b, 0, q, kv], "enable_gqa": True}
+    assert_near(got.transpose(1, 2), flexattn.reference.flex_attention(query, key, value, **keywords), 1e-5, 0, "out")

@@ -340,7 +340,7 @@ def test_transformers_own_flex_path_takes_our_mask():
     assert_near(got.logits, eager(**inputs, attention_mask=added).logits, TOLERANCE, 0, "logits")
 
 
-@pytest.mark.parametrize("keyword", ["block_indices", "sinks", "head_mask"])
+@pytest.mark.parametrize("keyword", ["indices", "block_indices", "sinks", "head_mask"])
 def test_what_cannot_be_honoured_raises(keyword):
     with pytest.raises(ValueError, match=f"LlamaAttention attends with `{keyword}`"):
         small("llama", "cpu")[0](**batch("cpu", length=8), **{keyword: torch.zeros(1)})
