@@ -70,13 +70,14 @@ class ChosenTiles(Tiles):
 
     def keys(self, tensor: Tensor, band: Queries, run: Slots) -> Tensor:
         gathered = tensor[band.b % len(tensor), self._kv_h(), run.kv].to(self.dtype).contiguous()
-        return gathered.masked_fill_(~run.listed[..., None], 0)
+        gathered[~run.listed] = 0  # `masked_fill_` would take longer than the gather
+        return gathered
 
     def add_to_keys(self, total: Tensor, band: Queries, run: Slots, left: Tensor, right: Tensor) -> None:
         product = stacked(left, self.kv_heads).mT @ stacked(right, self.kv_heads)
         places = (self._kv_h() * self.kv_len + run.kv).flatten()
-        product = product.masked_fill_(~run.listed[..., None], 0).flatten(0, 2)
-        add_at(total[band.b % len(total)].view(-1, total.shape[3]), places, product)
+        product[~run.listed] = 0
+        add_at(total[band.b % len(total)].view(-1, total.shape[3]), places, product.flatten(0, 2))
 
     def scores(self, product: Tensor, band: Queries, run: Slots) -> tuple[Tensor, dict[str, Tensor]]:
         h = torch.arange(product.shape[1], dtype=torch.int32, device=self.device).view(1, -1, 1, 1)
