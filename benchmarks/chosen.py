@@ -9,7 +9,7 @@ import torch
 
 import flexattn
 from benchmarks.cases import causal
-from benchmarks.harness import check_all, configure, describe_machine, median_times
+from benchmarks.harness import check_all, configure, describe_machine, median_times, random_bfloat16, shuffled_pages
 
 Tensor = torch.Tensor
 
@@ -17,10 +17,6 @@ Tensor = torch.Tensor
 class Timed(NamedTuple):
     action: Callable[[], object]
     flops: int  # of the pairs that count
-
-
-def _random(device: str, *shape: int) -> Tensor:
-    return torch.randn(shape, device=device).bfloat16()
 
 
 def causal_lists(device: str, length: int, count: int, size: int) -> Tensor:
@@ -35,7 +31,7 @@ def causal_lists(device: str, length: int, count: int, size: int) -> Tensor:
 
 def training(device: str, heads: int, length: int, dim: int, keys: int | None, size: int = 1) -> Sequence[Timed]:
     """Causal, on one key head, with so many chosen keys or with all. Heads of 512 take their keys as values."""
-    query, key = (_random(device, 1, count, length, dim).requires_grad_() for count in (heads, 1))
+    query, key = (random_bfloat16(device, 1, count, length, dim).requires_grad_() for count in (heads, 1))
     value = key if dim == 512 else torch.randn_like(key).requires_grad_()
     lists = None if keys is None else causal_lists(device, length, keys // size, size)
     keywords = {"mask_mod": causal, "enable_gqa": True, "align": "bottom_right", "key_block_size": size}
@@ -50,9 +46,9 @@ def training(device: str, heads: int, length: int, dim: int, keys: int | None, s
 
 
 def latent_step(device: str, heads: int, sequences: int = 132, length: int = 4096) -> Sequence[Timed]:
-    query, cache = _random(device, sequences, heads, 1, 576), _random(device, sequences * length // 64, 64, 1, 576)
-    table = torch.randperm(len(cache), device=device).int().view(sequences, -1)
-    caches, lengths = (cache, cache[..., :512]), torch.full((sequences,), length, dtype=torch.int32, device=device)
+    table, lengths = shuffled_pages(device, sequences, length, 64)
+    query, cache = random_bfloat16(device, sequences, heads, 1, 576), random_bfloat16(device, table.numel(), 64, 1, 576)
+    caches = (cache, cache[..., :512])
     step = functools.partial(flexattn.flex_attention_paged, query, *caches, table, lengths, enable_gqa=True)
     truth = flexattn.reference.flex_attention_paged(query[-1:], *caches, table[-1:], lengths[-1:], enable_gqa=True)
     check_all("flexattn", [step()[-1:]], [truth])

@@ -52,6 +52,16 @@ def inputs_of(case: Case, device: str) -> list[torch.Tensor]:
     return [tensor.requires_grad_(n < 3) for n, tensor in enumerate(tensors)]
 
 
+def random_bfloat16(device: str, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, device=device).bfloat16()
+
+
+def shuffled_pages(device: str, sequences: int, length: int, page: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A page table that names each page of a cache once, and the lengths."""
+    table = torch.randperm(sequences * -(-length // page), device=device).int().view(sequences, -1)
+    return table, torch.full((sequences,), length, dtype=torch.int32, device=device)
+
+
 def offsets_of(lengths: Sequence[int], device: str) -> torch.Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 

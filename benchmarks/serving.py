@@ -10,7 +10,15 @@ import transformers
 
 import flexattn
 from benchmarks.cases import Case, causal
-from benchmarks.harness import configure, describe_machine, inputs_of, offsets_of, results_of
+from benchmarks.harness import (
+    configure,
+    describe_machine,
+    inputs_of,
+    offsets_of,
+    random_bfloat16,
+    results_of,
+    shuffled_pages,
+)
 from benchmarks.pairs import Pair, print_table
 from benchmarks.wall_clock import llama
 
@@ -20,20 +28,14 @@ HEADS, KV_HEADS, DIM = 32, 8, 128
 SHARED: dict[str, Any] = {"mask_mod": causal, "enable_gqa": True, "align": "bottom_right"}
 
 
-def _random(device: str, *shape: int) -> Tensor:
-    return torch.randn(shape, device=device).bfloat16()
-
-
 def _cache(device: str, sequences: int, length: int, page: int) -> list[Tensor]:
     """As the paged call takes it, in shuffled pages."""
-    pages = sequences * -(-length // page)
-    table = torch.randperm(pages, device=device).int().view(sequences, -1)
-    caches = [_random(device, pages, page, KV_HEADS, DIM) for _ in range(2)]
-    return [*caches, table, torch.full((sequences,), length, dtype=torch.int32, device=device)]
+    table, lengths = shuffled_pages(device, sequences, length, page)
+    return [*(random_bfloat16(device, table.numel(), page, KV_HEADS, DIM) for _ in range(2)), table, lengths]
 
 
 def prefill(device: str, page: int, queries: int = 4096, length: int = 8192) -> Pair:
-    query, cache = _random(device, 2, HEADS, queries, DIM), _cache(device, 2, length, page)
+    query, cache = random_bfloat16(device, 2, HEADS, queries, DIM), _cache(device, 2, length, page)
     key, value = (pages[cache[2]].flatten(1, 2)[:, :length].transpose(1, 2).contiguous() for pages in cache[:2])
     ours = lambda: [flexattn.flex_attention_paged(query, *cache, **SHARED)]
     return Pair(ours, lambda: [flexattn.flex_attention(query, key, value, **SHARED)], "Contiguous")
@@ -42,7 +44,7 @@ def prefill(device: str, page: int, queries: int = 4096, length: int = 8192) -> 
 def mixed(device: str, steps: int = 128, length: int = 2048) -> Pair:
     """Two prefills, and a step for each other sequence."""
     rows, (keys, values, table, lengths) = [length, length, *[1] * steps], _cache(device, 2 + steps, length, 16)
-    query = _random(device, sum(rows), HEADS, DIM)
+    query = random_bfloat16(device, sum(rows), HEADS, DIM)
 
     def call(tokens: slice, sequences: slice) -> Callable[[], Tensor]:
         cache, offsets = (keys, values, table[sequences], lengths[sequences]), offsets_of(rows[sequences], device)
@@ -64,7 +66,7 @@ def invariant_training(device: str, length: int = 8192) -> Pair:
 
 
 def invariant_paged(device: str, sequences: int, queries: int, length: int = 8192) -> Pair:
-    query, cache = _random(device, sequences, HEADS, queries, DIM), _cache(device, sequences, length, 16)
+    query, cache = random_bfloat16(device, sequences, HEADS, queries, DIM), _cache(device, sequences, length, 16)
     return _beside_the_default(lambda **mode: [flexattn.flex_attention_paged(query, *cache, **SHARED, **mode)])
 
 

@@ -12,7 +12,15 @@ from torch.nn.attention.varlen import varlen_attn
 
 import flexattn
 from benchmarks.cases import Case, causal
-from benchmarks.harness import configure, describe_machine, inputs_of, results_of, times_in_a_row
+from benchmarks.harness import (
+    configure,
+    describe_machine,
+    inputs_of,
+    random_bfloat16,
+    results_of,
+    shuffled_pages,
+    times_in_a_row,
+)
 from benchmarks.kernels import make_attention
 from flexattn.integrations.transformers import register
 
@@ -116,10 +124,9 @@ def packed(device: str, lengths: Sequence[int] = (700, 48, 1000, 300)) -> Race:
 
 
 def paged_step(device: str, sequences: int = 8, length: int = 2048) -> Race:
-    query = torch.randn(sequences, 32, 1, 128, device=device).bfloat16()
-    caches = [torch.randn(sequences * length // 16, 16, 8, 128, device=device).bfloat16() for _ in range(2)]
-    table = torch.randperm(len(caches[0]), device=device).int().view(sequences, -1)
-    lengths = torch.full((sequences,), length, dtype=torch.int32, device=device)
+    query = random_bfloat16(device, sequences, 32, 1, 128)
+    caches = [random_bfloat16(device, sequences * length // 16, 16, 8, 128) for _ in range(2)]
+    table, lengths = shuffled_pages(device, sequences, length, 16)
     key, value = (cache[table].flatten(1, 2).transpose(1, 2).contiguous() for cache in caches)
     ours = lambda: [flexattn.flex_attention_paged(query, *caches, table, lengths, enable_gqa=True)]
     peer = lambda: [torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)]

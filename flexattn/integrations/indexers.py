@@ -15,6 +15,7 @@ from torch import Tensor
 
 from flexattn.sparsity.base_mask import MaskMod
 from flexattn.sparsity.chosen import keys_at
+from flexattn.sparsity.states import count_blocks
 
 #: The most rows that share one reading of a key: under a mask, and from a list
 _DENSE_ROWS, _LISTED_ROWS = 128, 64
@@ -54,7 +55,7 @@ def for_indices(indices: Tensor, query: Tensor, key: Tensor) -> tuple[dict[str, 
     (batch, heads, q_len, _), (_, kv_heads, kv_len, _) = query.shape, key.shape
     indices = indices.where((indices >= 0) & (indices < kv_len), -1)  # transformers leaves the others out too
     indices, group = indices.unsqueeze(1) if indices.ndim == 3 else indices, heads // kv_heads
-    if q_len * -(-group // _LISTED_ROWS) * indices.shape[3] < -(-q_len * group // _DENSE_ROWS) * kv_len:
+    if q_len * count_blocks(group, _LISTED_ROWS) * indices.shape[3] < count_blocks(q_len * group, _DENSE_ROWS) * kv_len:
         return {"key_indices": indices}, None
     listed = indices.new_zeros((batch, indices.shape[1], q_len, kv_len + 1), dtype=torch.bool)
     listed, sharing = listed.scatter_(3, indices.long() + 1, True)[..., 1:], heads // indices.shape[1]

@@ -33,8 +33,9 @@ def fill_chosen_weights(problem: Problem, rows: torch.Tensor, result: torch.Tens
         tiles = ChosenTiles(part, lowered, result.dtype)
         for b, chunk in itertools.product(range(len(result)), places.split(tiles.height)):
             band, scores = Queries(b, rows[chunk] - queries.start), []
+            query_rows = tiles.rows(part.query, band)
             for run in tiles.runs(band):
-                product = grouped_product(tiles.rows(part.query, band), tiles.keys(part.key, band, run).mT)
+                product = grouped_product(query_rows, tiles.keys(part.key, band, run).mT)
                 scores.append(tiles.scores(product, band, run)[0])
             weights = _softmax(
                 torch.cat(scores, 3)[:, :, 0, : result.shape[3]], None if sink is None else sink[:, None]
