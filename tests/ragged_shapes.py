@@ -133,6 +133,25 @@ def other_pages(backend):
     print(backend, "other pages")
 
 
+def chosen(backend):
+    """Lists, pages, lengths and offsets that are wrong in every way."""
+    entries = torch.tensor([0, 66, 67, -1, -2, 2**31 - 1, -(2**31), 2**40, 5, 5, 13]).cuda()
+    lists = lambda *shape: entries[torch.randint(len(entries), (*shape, 37))]
+    for size in (1, 5):
+        given = {"key_indices": lists(2, 1, 19), "key_block_size": size, "deterministic": size == 5}
+        run(("chosen", size), flex_attention, (2, 2, 19), (2, 1, 67), backend, **given)
+    right, wrong = (torch.tensor(row).cuda() for row in ([0, 0, 1, 19], [9, 2**31 - 1, -(2**31), 700]))
+    for q, k in ((right, wrong), (wrong, right), (wrong, wrong)):
+        given = {"cu_seqlens_q": q, "cu_seqlens_k": k, "key_indices": lists(19, 1)}
+        run("packed chosen", flex_attention_varlen, (19, 2), (67, 1), backend, **given)
+    k, v, q = (torch.randn(shape).cuda().bfloat16() for shape in ((5, 7, 1, 80), (5, 7, 1, 40), (19, 2, 80)))
+    table = torch.tensor([4, -1, 5, 2**31 - 1, -(2**31), 0, 3] * 3, dtype=torch.int32).view(3, 7).cuda()
+    keywords = {"key_indices": lists(19, 1), "enable_gqa": True, "kernel_options": {"BACKEND": backend}}
+    for offsets in (right, wrong):
+        lengths = torch.tensor([50, -5, 2**31 - 1], dtype=torch.int32).cuda()
+        assert flex_attention_paged(q, k, v, table, lengths, cu_seqlens_q=offsets, **keywords).isfinite().all()
+
+
 def regularised(backend):
     offsets, sink = torch.tensor([0, 70, 70, 129]).cuda(), torch.randn(2).cuda().requires_grad_()
     keywords = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "sink": sink, "dropout_p": 0.5, "deterministic": True}
@@ -144,7 +163,7 @@ if __name__ == "__main__":
     script.Script._with_one_scratch = lambda self, lines, last: lines  # so that each buffer has bounds of its own
     bounds.refuse_if_certain = torch_private.assert_on_device = lambda *_: None
     groups = (dense, windows, other_tiles, pair_biases, summed_biases)
-    groups += (packed, mapped, few_queries, paged, other_pages, regularised)
+    groups += (packed, mapped, few_queries, paged, other_pages, chosen, regularised)
     for backend, cases in itertools.product(("HOPPER", "TRITON"), groups):
         if cases.__name__ in sys.argv or len(sys.argv) == 1:
             cases(backend)
