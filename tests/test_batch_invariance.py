@@ -9,7 +9,7 @@ import torch
 
 import flexattn
 from flexattn import flex_attention, flex_attention_paged, flex_attention_varlen, masks, mods, or_masks
-from flexattn.runtime import spec
+from flexattn.runtime import ops, spec
 from tests.judge import TOLERANCE, assert_near, captured, causal, check, counted, on
 from tests.packed import cumulative
 from tests.paged import check_paged, make_cache, queries
@@ -200,7 +200,9 @@ def test_values_and_gradients(backend, kind):
         keywords["block_mask"] = mask
     else:
         score_mod, keywords = lambda s, *_: s * 1e9, {}
-    check(backend.qkv(2, 2, 40, 100, kv_batch=1), score_mod, attention=invariant, **keywords)
+    overflows = kind == "extreme" and backend.dtype == torch.float16  # lse gives dq a gradient of 1e9
+    qkv = backend.qkv(2, 2, 40, 100, kv_batch=1, dtype=torch.bfloat16 if overflows else None)
+    check(qkv, score_mod, attention=invariant, **keywords)
 
 
 def test_holes_scales_and_empty_sequences(backend):
@@ -217,6 +219,23 @@ def test_compiled(target):
     assert same_bits(dense([tokens], counted(flex_attention, target)[0], **keywords)[0], whole, 0, 300)
     step = paged([tokens.chunk(290, 293)], 16, counted(flex_attention_paged, target, dynamic=True)[0], **keywords)
     assert same_bits(step[0], whole, 290, 293)
+
+
+@pytest.mark.parametrize("scales", [(0.3, 0.7), (2, 3)])
+def test_numbers_that_dynamo_makes_symbolic_reach_the_kernels_as_in_an_eager_call(monkeypatch, scales):
+    """The simplifier regroups around a float whose sign it knows, and the kernels fold a scale that is a number."""
+    calls, attend = [], ops.attention
+    qkv, compiled = CPU.qkv(), counted(invariant, CPU, dynamic=True)[0]
+
+    def watched(settings, operands):
+        calls.append((list(operands.floats), operands.scale))
+        return attend(settings, operands)
+
+    monkeypatch.setattr(ops, "attention", watched)
+    for scale, limit in zip(scales, (5.0, 7.0), strict=True):
+        score_mod = mods.soft_cap(limit)
+        assert torch.equal(compiled(*qkv, score_mod, scale=scale), invariant(*qkv, score_mod, scale=scale))
+        assert calls[-1] == ([limit, limit], scale)
 
 
 def test_refusals():

@@ -15,6 +15,7 @@ import torch
 
 from flexattn import torch_private
 from flexattn.inductor import negation
+from flexattn.runtime import options
 from flexattn.runtime.collectives import is_dtensor
 from flexattn.sparsity import agreement
 from flexattn.sparsity.builds import Builds, Origin
@@ -80,6 +81,12 @@ class _Product:
         return self.stage.scaled_score(scale)
 
 
+def _is_invariant(module: torch.fx.GraphModule) -> bool:
+    """Such a call must round as an eager one does, and the simplifier goes by a float's value."""
+    calls = (node for node in module.graph.nodes if node.target in markers.ENDINGS)
+    return any(isinstance(arg, str) and options.INVARIANT in arg.split() for node in calls for arg in node.args)
+
+
 def _play_back(module: torch.fx.GraphModule, inputs: Sequence[Any], stack: contextlib.ExitStack) -> Any:
     # Not `fx.Interpreter`: on torch 2.11 that replaces the current node's metadata, and checkpointing loses its tags.
     values: dict[torch.fx.Node, Any] = {}
@@ -98,7 +105,7 @@ def _play_back(module: torch.fx.GraphModule, inputs: Sequence[Any], stack: conte
         elif node.op == "call_method":
             values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
         elif node.target is markers.PARAMETER:
-            stage = stage or stack.enter_context(Recording(args[0][0]))
+            stage = stage or stack.enter_context(Recording(args[0][0], fixes_floats=_is_invariant(module)))
             values[node] = stage.parameter(args[1]) if args[1] else _Product(stage)
         elif stage is not None and node.target in markers.ENDINGS:
             values[node] = markers.ENDINGS[node.target](stage, *args)

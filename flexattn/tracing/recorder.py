@@ -24,8 +24,9 @@ _LIBRARY_FOLDERS = (Path(__file__).parents[1], Path(torch.__file__).parent)
 
 
 class Recorder:
-    def __init__(self, device: torch.device, score_dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, score_dtype: torch.dtype, fixes_floats: bool = False) -> None:
         self.device, self.score_dtype = device, score_dtype
+        self.fixes_floats = fixes_floats  # whether a symbolic float gives way to its value, with a guard
         self.steps: list[str] = []
         self.captures: list[torch.Tensor] = []
         self.ints: list[Any] = []
@@ -226,10 +227,11 @@ class Recorder:
         return f'"i{len(self.ints) - 1}"'
 
     def _lift_float(self, number: Any) -> str:
-        if isinstance(number, torch.SymFloat):  # as an operator's float argument it would recompile for each value
+        # As an operator's float argument, a symbolic one recompiles for each value.
+        if isinstance(number, torch.SymFloat) and not self.fixes_floats:
             carrier: Any = torch.ones((), dtype=torch.float64, device=self.device) * number  # type: ignore[operator]
             return f'"w{self._capture(carrier)}"'
-        self.floats.append(number)
+        self.floats.append(float(number))
         return f'"f{len(self.floats) - 1}"'
 
     def _capture(self, tensor: torch.Tensor) -> int:

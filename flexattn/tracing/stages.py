@@ -31,8 +31,8 @@ Tensor = torch.Tensor
 class Recording:
     """Enter it before running a mod."""
 
-    def __init__(self, anchor: Tensor, builds: Builds | None = None) -> None:
-        self.recorder = Recorder(anchor.device, accumulation_dtype(anchor.dtype))
+    def __init__(self, anchor: Tensor, builds: Builds | None = None, fixes_floats: bool = False) -> None:
+        self.recorder = Recorder(anchor.device, accumulation_dtype(anchor.dtype), fixes_floats)
         self._while_recording = contextlib.ExitStack()
         self.builds = builds  # what the mask keeps between eager calls
         self.scale: float | None = None  # None saves the kernels a multiplication
@@ -52,6 +52,8 @@ class Recording:
         return self.recorder.parameter(position)
 
     def scaled_score(self, scale: Any) -> Tensor:
+        if self.recorder.fixes_floats and isinstance(scale, (torch.SymFloat, torch.SymInt)):
+            scale = float(scale)
         if is_folded(scale):
             self.scale = float(scale)
             return self.parameter(0)

@@ -52,7 +52,9 @@ def paged_calls(monkeypatch):
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_greedy_tokens_and_their_probabilities(device, family, paged_calls):
-    check_against_eager(*small(family, device), random_prompts())
+    ours, eager = small(family, device)
+    ours.set_experts_implementation("batched_mm")  # the eager ones wait for the GPU, which a CUDA graph cannot
+    check_against_eager(ours, eager, random_prompts())
     assert paged_calls >= {(6, True), (6, False)} and ((1, False) in paged_calls) == (family != "llama")
 
 
