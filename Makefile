@@ -4,6 +4,7 @@ VENV ?= .venv
 PINS ?=
 WORKERS ?= auto
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install
 PYTEST := $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
 
 .PHONY: demo test test-smoke test-compilation test-adoption test-versions lint benchmark
@@ -32,12 +33,14 @@ test-adoption: $(VENV)/ready
 # those, less the slowest repeats.
 BY_VERSION := block_mask chosen_keys compile drop_in first_call hopper_registers mask_agreement mods modules_in_mods \
 	offline_compilation opcheck operators package plans pytorchs_machinery ragged_compile stored_formats tracing_hazards
-SLOW_REPEATS := test_portable_templates or cache_keys or for_wide_heads or gfx942 or 32k_tokens or see_the_whole \
-	or (test_hopper_templates and (128 or long or relative or regularised)) or (a_direct_launch and TRITON) \
-	or a_mesh_of_two or an_odd_number_of_ranks or random_dense_calls or random_packed_calls or random_paged_calls \
-	or the_work_follows
+# Of the kernels' compilation, each template stays once or twice.
+SLOW_KERNELS := test_portable_templates or cache_keys or for_wide_heads or gfx942 or (a_direct_launch and TRITON) \
+	or (test_hopper_templates and not (demanding or short)) or (gain_no_spills and not (causal or d256)) \
+	or (mixes_swizzles and True) or (on_no_copy and (packed or lists))
+SLOW_REPEATS := 32k_tokens or random_dense_calls or random_packed_calls or random_paged_calls or the_work_follows \
+	or see_the_whole or a_mesh_of_two or an_odd_number_of_ranks or each_kind_of_block_mask or a_pipeline_of_two
 test-versions: $(VENV)/ready
-	$(PYTEST) -k "not ($(SLOW_REPEATS))" $(BY_VERSION:%=tests/test_%.py) \
+	$(PYTEST) -k "not ($(SLOW_KERNELS) or $(SLOW_REPEATS))" $(BY_VERSION:%=tests/test_%.py) \
 		tests/adoption/test_deployment.py tests/adoption/test_distributed.py tests/adoption/test_parallel_training.py
 
 lint: $(VENV)/ready
@@ -66,5 +69,5 @@ benchmark: $(VENV)/ready
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -e ".[dev]" $(PINS)
+	$(INSTALL) --quiet -e ".[dev]" $(PINS)
 	touch $@

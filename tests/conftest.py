@@ -35,6 +35,7 @@ def pytest_configure(config):
     gc.set_threshold(100_000)  # at the default, walking torch's objects takes a twentieth of the run
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"  # for a test's own processes, whose threads would spin for a busy core
     if interpreting() and has_triton():
         from tests import interpreter
 

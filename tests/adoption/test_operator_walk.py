@@ -44,6 +44,9 @@ REFUSED |= set(
 
 PARTS, MOST_ELEMENTS = 2, 27
 
+#: Their programs grow with the square of the length.
+QUANTILES, MOST_RANKED = ("quantile", "nanquantile"), 9
+
 #: For each operator. Raise it to search wider.
 SAMPLES = 1
 
@@ -58,7 +61,7 @@ def operators():
 def calls(op):
     """Each is a function of tensors, and those. Large ones are cropped, if the operator still takes them then."""
     dtype = next((d for d in (torch.float32, torch.int64, torch.bool) if d in op.supported_dtypes("cpu")), None)
-    found = []
+    found, most = [], MOST_RANKED if op.name in QUANTILES else MOST_ELEMENTS
     for sample in op.sample_inputs("cpu", dtype) if dtype else ():
         leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
 
@@ -68,7 +71,7 @@ def calls(op):
             return [result for result in pytree.tree_leaves(op.op(first, *args, **kwargs)) if torch.is_tensor(result)]
 
         tensors = [leaf for leaf in leaves if torch.is_tensor(leaf)]
-        if any(tensor.numel() > MOST_ELEMENTS for tensor in tensors):
+        if any(tensor.numel() > most for tensor in tensors):
             tensors = [tensor[(slice(3),) * tensor.ndim] for tensor in tensors]
         learned = op.supports_autograd and "reduce" not in sample.kwargs  # with that, `scatter` has no derivative
         tensors = [x.detach().clone().requires_grad_(learned and x.is_floating_point()) for x in tensors]
@@ -76,11 +79,7 @@ def calls(op):
             results = function(tensors)
         except (RuntimeError, IndexError, ValueError):
             continue
-        if (
-            tensors
-            and results
-            and all(0 < x.numel() <= MOST_ELEMENTS and not x.is_complex() for x in tensors + results)
-        ):
+        if tensors and results and all(0 < x.numel() <= most and not x.is_complex() for x in tensors + results):
             found.append((function, tensors))
     return found[:: -max(1, len(found) // SAMPLES)][:SAMPLES]
 
