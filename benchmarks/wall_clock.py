@@ -16,6 +16,7 @@ from benchmarks.harness import (
     configure,
     describe_machine,
     inputs_of,
+    offsets_of,
     random_bfloat16,
     results_of,
     shuffled_pages,
@@ -114,8 +115,8 @@ def small_heads(device: str, shape: tuple[int, int, int, int] = (12, 12, 1024, 6
 
 
 def packed(device: str, lengths: Sequence[int] = (700, 48, 1000, 300)) -> Race:
-    offsets, longest = torch.tensor([0, *lengths], device=device).cumsum(0, dtype=torch.int32), max(lengths)
-    inputs = [torch.randn(sum(lengths), 8, 64, device=device).bfloat16().requires_grad_() for _ in range(4)]
+    offsets, longest = offsets_of(lengths, device), max(lengths)
+    inputs = [random_bfloat16(device, sum(lengths), 8, 64).requires_grad_() for _ in range(4)]
     ours = lambda *qkv: flexattn.flex_attention_varlen(*qkv, offsets, offsets, mask_mod=causal)
     peer = lambda *qkv: varlen_attn(*qkv, offsets, offsets, longest, longest, window_size=(-1, 0))
     return Race(

@@ -21,6 +21,10 @@ from flexattn import (
 from flexattn.compiler import bounds
 from flexattn.runtime import launcher, script
 
+#: Of a cache of 5 pages, and of 19 packed queries
+PAGES = [4, -1, 5, 2**31 - 1, -(2**31), 0, 3]
+RIGHT_OFFSETS, WRONG_OFFSETS = [0, 0, 1, 19], [9, 2**31 - 1, -(2**31), 700]
+
 
 def run(label, attention, q_shape, kv_shape, backend, dims=(80, 40), **keywords):
     shapes = ((*q_shape, dims[0]), (*kv_shape, dims[0]), (*kv_shape, dims[1]))
@@ -102,7 +106,7 @@ def few_queries(backend):
     block_map, sizes = (torch.rand(2, 2, 1, 9) < 0.8).cuda(), torch.tensor([0, 2**30, -7, 33, 5, 5, 40, 1, 48]).cuda()
     mask = BlockMask.from_block_map(block_map, 48, kv_block_sizes=sizes, seq_lengths=(3, 401))
     run("decoding", flex_attention, (2, 2, 3), (2, 1, 401), backend, block_mask=mask)
-    right, wrong = (torch.tensor(row).cuda() for row in ([0, 0, 1, 19], [9, 2**31 - 1, -(2**31), 700]))
+    right, wrong = (torch.tensor(row).cuda() for row in (RIGHT_OFFSETS, WRONG_OFFSETS))
     mask = create_varlen_block_mask(lambda b, h, q, kv: q // 3 <= kv // 3, right, wrong, 19, 777)
     for q, k in ((right, wrong), (wrong, right), (wrong, wrong)):
         given = {"cu_seqlens_q": q, "cu_seqlens_k": k, "block_mask": mask}
@@ -112,7 +116,7 @@ def few_queries(backend):
 def paged(backend):
     """Pages, lengths and offsets that are wrong in every way."""
     k, v, q = (torch.randn(shape).cuda().bfloat16() for shape in ((5, 16, 1, 80), (5, 16, 1, 40), (7, 2, 80)))
-    table = torch.tensor([4, -1, 5, 2**31 - 1, -(2**31), 0, 3] * 9, dtype=torch.int32).view(3, 21).cuda()
+    table = torch.tensor(PAGES * 9, dtype=torch.int32).view(3, 21).cuda()
     keywords = {"enable_gqa": True, "sink": torch.zeros(2).cuda(), "kernel_options": {"BACKEND": backend}}
     for lengths, offsets in itertools.product(([336, 0, 17], [337, -5, 2**31 - 1]), ([0, 1, 1, 7], [5, 99, -3, 6])):
         lengths, offsets = (torch.tensor(row, dtype=torch.int32).cuda() for row in (lengths, offsets))
@@ -122,7 +126,7 @@ def paged(backend):
 
 def other_pages(backend):
     """Tiles that start within pages, and the sums of `batch_invariant`, into an `out` that has no room to spare."""
-    table = torch.tensor([4, -1, 5, 2**31 - 1, -(2**31), 0, 3] * 90, dtype=torch.int32).view(3, 210).cuda()
+    table = torch.tensor(PAGES * 90, dtype=torch.int32).view(3, 210).cuda()
     offsets, q = torch.tensor([0, 1, 1, 7]).cuda(), torch.randn(7, 2, 80).cuda().bfloat16()
     keywords = {"cu_seqlens_q": offsets, "enable_gqa": True, "kernel_options": {"BACKEND": backend}}
     for size, invariant in ((1, False), (136, False), (7, True)):
@@ -140,12 +144,12 @@ def chosen(backend):
     for size in (1, 5):
         given = {"key_indices": lists(2, 1, 19), "key_block_size": size, "deterministic": size == 5}
         run(("chosen", size), flex_attention, (2, 2, 19), (2, 1, 67), backend, **given)
-    right, wrong = (torch.tensor(row).cuda() for row in ([0, 0, 1, 19], [9, 2**31 - 1, -(2**31), 700]))
+    right, wrong = (torch.tensor(row).cuda() for row in (RIGHT_OFFSETS, WRONG_OFFSETS))
     for q, k in ((right, wrong), (wrong, right), (wrong, wrong)):
         given = {"cu_seqlens_q": q, "cu_seqlens_k": k, "key_indices": lists(19, 1)}
         run("packed chosen", flex_attention_varlen, (19, 2), (67, 1), backend, **given)
     k, v, q = (torch.randn(shape).cuda().bfloat16() for shape in ((5, 7, 1, 80), (5, 7, 1, 40), (19, 2, 80)))
-    table = torch.tensor([4, -1, 5, 2**31 - 1, -(2**31), 0, 3] * 3, dtype=torch.int32).view(3, 7).cuda()
+    table = torch.tensor(PAGES * 3, dtype=torch.int32).view(3, 7).cuda()
     keywords = {"key_indices": lists(19, 1), "enable_gqa": True, "kernel_options": {"BACKEND": backend}}
     for offsets in (right, wrong):
         lengths = torch.tensor([50, -5, 2**31 - 1], dtype=torch.int32).cuda()
