@@ -6,6 +6,7 @@ import triton.language as tl
 from flexattn.templates.common.context import SCALE
 from flexattn.templates.common.dropout import kept_pairs, less_delta, only_kept, with_gain
 from flexattn.templates.common.products import add_product, pair_products, parts_of
+from flexattn.templates.common.records import is_given
 from flexattn.templates.common.reductions import add_columns, add_diagonals, add_few, sum_groups
 from flexattn.templates.common.rows import PADDED_DIM, POINTER, load_rows, store_rows
 from flexattn.templates.common.schedule import (
@@ -28,6 +29,7 @@ from flexattn.templates.common.schedule import (
     visits_of,
 )
 from flexattn.templates.common.scores import (
+    SCORE,
     Extremes,
     RowTerms,
     Tile,
@@ -76,6 +78,8 @@ def attention_backward_dq(
     visits, masked_count, count = visits_of(schedule, sizes, item, b, h, TILE_Q, TILE_KV, False)
     extreme = has_extremes(extremes, sizes, item, b, h)
     masked_count = tl.where(extreme, count, masked_count)
+    if is_given(extremes.flags) and MODS[SCORE] is not None and query[PADDED_DIM] <= 64:
+        extreme = True  # it changes no other row. The branches would take the registers of a processor's third program.
     site = site_of(sizes, item, b, h)
     q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes.group)
     q = down(row_tile * TILE_Q, tl.arange(0, TILE_Q))
@@ -169,12 +173,14 @@ def attention_backward_dkdv(
                 kept = kept_pairs(tile.place, site, context)
                 rounded_weights = rounded_for(grad_out, only_kept(weights, kept, context), PRECISION)
                 d_weights = pair_products(values, grads, PRECISION, True)
-                if not plain:
-                    if extreme:  # kept until now, lse would spill; the shift gives 0, which the compiler cannot tell
-                        bases = load_row_term(row_terms.bases + start, first + (position >> 30), site.q_len, TILE_Q)
-                        d_weights = unless_saturated(d_weights, bases[None, :])
                 delta = load_row_term(row_terms.deltas + start, first, site.q_len, TILE_Q)
                 dp_less_delta = less_delta(d_weights, delta[None, :], kept, context)
+                if not plain:
+                    if extreme:  # kept until now, the terms would spill. The compiler cannot tell that the shift is 0.
+                        again = first + (position >> 30)
+                        bases = load_row_term(row_terms.bases + start, again, site.q_len, TILE_Q)[None, :]
+                        deltas = load_row_term(row_terms.deltas + start, again, site.q_len, TILE_Q)[None, :]
+                        dp_less_delta = tl.where(bases == 0, -deltas, dp_less_delta)  # as `unless_saturated` has it
                 sums = add_capture_gradients(
                     sums, weights, dp_less_delta, product, tile, context, MODS, not plain,
                     (add_few, add_diagonals, add_columns),
