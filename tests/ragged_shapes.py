@@ -60,6 +60,7 @@ def other_tiles(backend):
     """Those for wide heads, and the tall ones for long sequences of narrow heads."""
     causal = lambda b, h, q, kv: q >= kv
     run("wide", flex_attention, (2, 2, 131), (2, 1, 67), backend, (136, 200), mask_mod=causal)
+    run("wide keys", flex_attention, (2, 2, 131), (2, 1, 67), backend, (136, 40), mask_mod=causal)
     run("tall", flex_attention, (1, 2, 8200), (1, 1, 131), backend, (40, 40), mask_mod=causal, score_mod=None)
 
 
@@ -81,6 +82,14 @@ def summed_biases(backend):
     bias = lambda b, q, kv: shared[q, kv] + grouped[b, q, kv // 12] + small[labels[b, q, kv]]
     score_mod = lambda s, b, h, q, kv: s * gains[q] + bias(b, q, kv)
     run("summed", flex_attention, (5, 2, 70), (5, 1, 131), backend, (24, 24), score_mod=score_mod)
+
+
+def gathered_biases(backend):
+    """Through a table of pairs, for one tile and for runs. The index ends too early, and points out of range."""
+    index, table = torch.randint(-12, 12, (45, 60)).cuda(), torch.randn(9, 2).cuda().requires_grad_()
+    keywords = {"score_mod": lambda s, b, h, q, kv: s + table[index[q, kv], h], "mask_mod": lambda b, h, q, kv: kv != b}
+    for q_len, kv_len in ((49, 63), (70, 67)):
+        run(("gathered", q_len), flex_attention, (7, 2, q_len), (7, 2, kv_len), backend, (24, 24), **keywords)
 
 
 def packed(backend):
@@ -166,7 +175,7 @@ if __name__ == "__main__":
     launcher._ASSERTING.clear()
     script.Script._with_one_scratch = lambda self, lines, last: lines  # so that each buffer has bounds of its own
     bounds.refuse_if_certain = torch_private.assert_on_device = lambda *_: None
-    groups = (dense, windows, other_tiles, pair_biases, summed_biases)
+    groups = (dense, windows, other_tiles, pair_biases, summed_biases, gathered_biases)
     groups += (packed, mapped, few_queries, paged, other_pages, chosen, regularised)
     for backend, cases in itertools.product(("HOPPER", "TRITON"), groups):
         if cases.__name__ in sys.argv or len(sys.argv) == 1:

@@ -56,16 +56,18 @@ def test_every_backend_draws_the_same(backend):
 
 
 @pytest.mark.parametrize(
-    ("dim", "block_size", "deterministic"),
-    [(64, 128, False), (128, 128, False), (16, 48, True), pytest.param(192, 128, False, marks=pytest.mark.gpu)],
+    ("dims", "block_size", "deterministic"),
+    [((64, 64), 128, False), ((128, 128), 128, False), ((16, 16), 48, True)]
+    + [pytest.param((192, value_dim), 128, False, marks=pytest.mark.gpu) for value_dim in (192, 128)],
 )
-def test_gradients_match_the_reference_with_the_same_draw(backend, dim, block_size, deterministic):
+def test_gradients_match_the_reference_with_the_same_draw(backend, dims, block_size, deterministic):
     kept = drawn(backend, (2, 2, 150, 203), 0.3, seeded(flex_attention), **BY_TORCH)
     table, sink = backend.learnable(2, 65), backend.learnable(2)
     mask = backend.mask(listed_causal, 150, 203, BLOCK_SIZE=block_size, align="bottom_right")
     keywords = {"dropout_p": 0.3, "sink": sink, "enable_gqa": True, "deterministic": deterministic}
     keywords |= {"attention": seeded(flex_attention), "truth": {"kept": kept}, "learnable": [table, sink]}
-    check(half(backend, 2, 2, 150, 203, dim, kv_heads=1), mods.relative_bias(table), mask, **keywords)
+    qkv = half(backend, 2, 2, 150, 203, dims[0], value_dim=dims[1], kv_heads=1)
+    check(qkv, mods.relative_bias(table), mask, **keywords)
 
 
 def test_packed(backend):

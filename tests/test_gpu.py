@@ -122,6 +122,18 @@ def test_wide_heads_with(feature, dims):
         check_packed(make_batch(GPU, lengths, padding=[3] * len(lengths), dims=dims), mask_mod=causal)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("dims", [(192, 128), (136, 40)], ids=str)
+def test_the_backward_takes_a_wide_key_heads_queries_in_halves(dims):
+    """Whatever goes by a query's position must find its own half: terms, extreme rows, sums and the mask's states."""
+    qkv = GPU.qkv(1, 2, 330, 290, dim=dims[0], value_dim=dims[1])
+    pair, gains = GPU.learnable(2, 330, 290), GPU.learnable(330)
+    biased = lambda s, b, h, q, kv: s + pair[h, q, kv] + gains[q] * (kv < 99)
+    score_mod = lambda s, b, h, q, kv: torch.where((q % 50 == 3) & (h == 1), -(2.0**30), biased(s, b, h, q, kv))
+    mask = GPU.mask(listed_causal, 330, 290, BLOCK_SIZE=(48, 128))
+    check(qkv, score_mod, mask, learnable=[pair, gains])
+
+
 @pytest.mark.parametrize("q_len", [8250, 6145])
 @pytest.mark.parametrize("masking", ["none", "causal", "prefix", "aligned", "by hand", "tall blocks"])
 def test_long_sequences_with_narrow_heads(name, masking, q_len):

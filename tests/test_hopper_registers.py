@@ -17,7 +17,13 @@ CASES |= {name: case for name, case in make_further_cases("cpu").items() if case
 #: Loads and stores of local memory in a kernel's loops over masked tiles, by Triton's version, where there are any.
 #: The loops over plain tiles, which take nearly all the time, have none.
 KNOWN_SPILLS = {
-    "3.9": {("d256", "forward"): 2, ("alibi-8k", "forward"): 2, ("softcap-8k", "backward"): 2, ("d192-v128", "dkdv"): 1}
+    "3.6": {("d192-v128", "backward"): 2},
+    "3.9": {
+        ("d256", "forward"): 2,
+        ("alibi-8k", "forward"): 2,
+        ("softcap-8k", "backward"): 2,
+        ("d192-v128", "backward"): 6,
+    },
 }
 
 #: The same in the loops that only heads with extreme scores take
@@ -32,7 +38,7 @@ def test_inner_loops_gain_no_spills(case_name):
         attention = lambda *qkv: flex_attention(*qkv, case.score_mod, mask)
         offline.forward_and_backward(attention, torch.bfloat16, case.shape[3], case.value_dim, length, heads=(16, 16))
     kernels = [kernel for kernel in kernels if "hopper" in kernel.name]
-    assert len(kernels) == (3 if case.shape[3] > 128 else 2)
+    assert len(kernels) == (3 if case.shape[3] > 192 else 2)
     known = KNOWN_SPILLS.get(".".join(triton.__version__.split(".")[:2]), {})
     for kernel in kernels:
         spills = sass.spills_in_inner_loops(sass.disassemble(kernel))

@@ -80,11 +80,20 @@ def regularised(q, k, v):
 REROUTED = [torch.zeros(shape, requires_grad=True) for shape in test_captured_gradients.TABLES]
 
 
+GATHERED, INDEX = torch.zeros(9, 2, requires_grad=True), torch.zeros(512, 512, dtype=torch.int64)
+
+
 def rerouted(q, k, v):
     """Gradients that are summed over the batch, by groups of keys, and for few elements."""
     score_mod = test_captured_gradients.of_every_route(REROUTED, "cpu")
     q, k, v = (tensor[:, :2, :160].repeat(2, 1, 1, 1) for tensor in (q, k, v))
     return flex_attention(q, k, v, score_mod)
+
+
+def gathered(q, k, v):
+    """A learned bias that goes through a table of pairs, under a mask for each batch entry."""
+    score_mod, mask_mod = lambda s, b, h, q, kv: s + GATHERED[INDEX[q, kv], h], lambda b, h, q, kv: kv != b
+    return flex_attention(*(tensor[:, :2].repeat(8, 1, 1, 1) for tensor in (q, k, v)), score_mod, mask_mod=mask_mod)
 
 
 def too_few_heads(q, k, v):
@@ -177,6 +186,14 @@ def test_hopper_templates(attention, dtype, dims):
             assert kernel.metadata.shared <= 113 * 1024
         assert "wgmma.mma_async" in kernel.asm["ptx"] and "cp.async.bulk.tensor" in kernel.asm["ptx"]
         assert not offline.serialises_wgmma(kernel)
+
+
+@pytest.mark.parametrize("card", ["sm80", "sm90", "gfx942"])
+@pytest.mark.parametrize(("length", "name"), [(49, "of_one_tile"), (100, "dq_over_batch")])
+def test_portable_templates_that_walk_the_batch(card, length, name):
+    kernels = compile_and_check(card, "TRITON", gathered, torch.float16, 24, 24, length)
+    assert "each_pair" in kernels
+    assert card == "gfx942" or len(offline.swizzles(kernels[f"attention_backward_{name}"])) == (card == "sm90")
 
 
 @pytest.mark.parametrize(
@@ -527,13 +544,29 @@ def test_inductor_is_given_the_portable_templates():
         assert all(f"def {part}(" in launches[f"flexattn_{name}"] for part in (name, "tile_scores", "score_mod"))
 
 
-def test_inductor_is_given_the_other_sums_of_captured_gradients():
-    nodes = [node for node in nodes_for_inductor(rerouted) if "kernel_idx" in node.kwargs]
+def in_one_tile(q, k, v):
+    return gathered(*(tensor[:, :, :49] for tensor in (q, k, v)))
+
+
+def in_runs(q, k, v):
+    return gathered(*(tensor[:, :, :100, :32] for tensor in (q, k, v)))
+
+
+@pytest.mark.parametrize(
+    ("attention", "names"),
+    [
+        (rerouted, ("attention_backward_over_batch", "add_few", "sum_groups")),
+        (in_one_tile, ("attention_backward_of_one_tile", "each_pair")),
+        (in_runs, ("attention_backward_dq_over_batch", "each_pair")),
+    ],
+)
+def test_inductor_is_given_the_other_sums_of_captured_gradients(attention, names):
+    nodes = [node for node in nodes_for_inductor(attention) if "kernel_idx" in node.kwargs]
     kernels = [kernel_side_table.get_kernel(node.kwargs["kernel_idx"]) for node in nodes]
     kernels = [kernel.fn if isinstance(kernel, Autotuner) else kernel for kernel in kernels]
     for kernel in kernels:
         assert_one_meaning_for_each_name(kernel, {})
     source = "".join(map(user_defined_triton_kernel_transitive_closure_source_code, kernels))
-    assert all(f"def {name}(" in source for name in ("attention_backward_over_batch", "add_few", "sum_groups"))
+    assert all(f"def {name}(" in source for name in names)
     written = [node.kwargs["kwargs"][name] for node in nodes for name in node.kwargs["tensors_to_clone"]]
     assert not [node for node in written if node.op == "placeholder"]

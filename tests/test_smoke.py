@@ -38,9 +38,12 @@ def small_blocks_and_a_checked_read(backend):
     check(backend.qkv(1, 1, 40), lambda s, b, h, q, kv: s + bias[places[kv]], mask)
 
 
-def a_shared_bias(backend):
-    table = backend.learnable(40, 40)
-    check(backend.qkv(4, 1, 40), lambda s, b, h, q, kv: s + table[q, kv], learnable=[table])
+def shared_biases(backend):
+    """In one tile, in runs that also find dq, and in a pass of their own."""
+    table = backend.learnable(70, 70)
+    for length, dim in ((20, 16), (70, 16), (70, 40)):
+        qkv = backend.qkv(4, 1, length, dim=dim)
+        check(qkv, lambda s, b, h, q, kv: s + table[kv, q], learnable=[table])
 
 
 def packed(backend):
@@ -62,7 +65,7 @@ def chosen_keys(backend):
 
 
 CALLS = [documents_with_a_learned_bias, wide_heads_under_lists, small_blocks_and_a_checked_read]
-CALLS += [a_shared_bias, packed, paged, invariant, chosen_keys]
+CALLS += [shared_biases, packed, paged, invariant, chosen_keys]
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -30,7 +30,7 @@ _SUMMED = {
     simplify.BY_PAIR: "written a tile at a time, one element for each pair",
     simplify.GENERAL: "summed for each element if a tile reads few, and else added pair by pair, with atomics",
     simplify.BY_KEY_GROUP: "summed for each query and group of keys, by a matrix product",
-    simplify.OVER_BATCH: "summed over the batch in registers, in a pass of its own",
+    simplify.OVER_BATCH: "summed over the batch, in registers",
 }
 _SUMMED_BY_HEAD = "summed over a tile's heads or keys where they read one element, and then added with atomics"
 
@@ -77,7 +77,7 @@ def explain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: 
     problem = problem_of(Immediate(query.device), spec, environment, operands, backward=True)
     if problem.repeatable:  # only the buffers' dtype counts here
         gradients = {slot: torch.empty(0, dtype=torch.int64) for slot in gradients}
-    compiled = binding.for_call(mods, target, operands.query.dtype, problem.extent, gradients, problem.may_walk_batch)
+    compiled = problem.bound_mods(target, gradients)
     kernel = Kernel(key_rows=True, gluon=backward.name == "HOPPER")
     kernel = kernel if problem.chosen is None else Kernel(key_rows=False, head_rows=True)
     captures = [
@@ -103,6 +103,8 @@ def explain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: 
 
 
 def _sources(mods: CallMods, kernel: Kernel) -> Iterator[ModSource]:
+    for table in mods.pair_tables:
+        yield from (codegen.for_pair_table(table, mods.dialect, back) for back in (False, True)[: 1 + table.learns])
     if mods.simplified.tables:
         yield codegen.for_tables(mods.simplified, mods.dialect)
     yield codegen.for_attention(mods.simplified, mods.dialect, kernel, mods.proofs(kernel))
@@ -124,6 +126,9 @@ def _simplifications(mods: CallMods) -> Iterator[str]:
         yield f"{'part of ' if mask.rest else ''}the mask is a range of keys for each query"
     if hoisted := [node for node in codegen.hoisted(simplified, forward) if node not in mask]:
         yield f"terms computed once for a tile of queries, outside the loop: {len(hoisted)}"
+    for gather, slot, learns in mods.pair_tables:
+        with_gradient = ", whose gradient is handed out afterwards" * learns
+        yield f"tensor {gather.detail} is gathered once for the whole batch, into tensor {slot}{with_gradient}"
     for table in simplified.tables:
         yield f"a term is computed once for each {table.kind}, into a table"
     for load in filter(reads_a_tile, codegen.loads_in_loop(simplified, forward)):

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from flexattn.compiler import affine, codegen, folding, lowering, narrowing, simplify, summing, writer
+from flexattn.compiler import affine, codegen, folding, lowering, narrowing, pair_tables, simplify, summing, writer
 from flexattn.compiler.bounds import Faults
 from flexattn.compiler.codegen import Kernel, ModSource
 from flexattn.compiler.extent import Extent
 from flexattn.compiler.ir import LoweredMods, Node, ancestors
 from flexattn.compiler.lowering import IntKinds
+from flexattn.compiler.pair_tables import PairTable
 from flexattn.compiler.ranges import Ranges
 from flexattn.compiler.simplify import Simplified
 from flexattn.compiler.target import Target
@@ -36,12 +37,13 @@ class BoundMods(NamedTuple):
 class CallMods:
     """The mods of one forward or backward, with the buffers that they fill."""
 
-    mods: Mods
-    lowered: LoweredMods
+    mods: Mods  # with the `pair_tables` after its own captures
+    lowered: LoweredMods  # as the user wrote them, without those
     simplified: Simplified
     dialect: Dialect
     extent: Extent
     buffers: dict[str, Mapping[int, torch.Tensor]]  # by the kind of operand, and its slot
+    pair_tables: tuple[PairTable, ...] = ()
     faults: Faults | None = None  # for a forward to look for: see `templates.read_checks`
 
     def bind(self, source: ModSource) -> BoundMods:
@@ -101,13 +103,19 @@ def for_call(
     extent: Extent,
     gradients: Mapping[int, torch.Tensor] | None = None,
     may_walk_batch: Callable[[], bool] = lambda: False,
+    new_pair_tables: Callable[[Sequence[Node]], Sequence[torch.Tensor]] = lambda gathers: (),
 ) -> CallMods:
-    """With `gradients`, a buffer for each learnable capture, the backward is included. No table is made yet.
+    """With `gradients`, a buffer for each learnable capture, the backward is included. No table is filled yet.
 
     The buffers are float32, or all int64 for sums in fixed point.
     """
     learnable = None if gradients is None else tuple(slot in gradients for slot in range(len(mods.captures)))
-    lowered = _lowered(mods, extent, learnable)
+    lowered = written = _lowered(mods, extent, learnable)
+    fixed_point = any(buffer.dtype == torch.int64 for buffer in (gradients or {}).values())
+    tables: tuple[PairTable, ...] = ()
+    if (gathers := pair_tables.shared_gathers(written)) and (buffers := new_pair_tables(gathers)):
+        lowered, tables = pair_tables.through_tables(written, len(mods.captures), not fixed_point)
+        mods = dataclasses.replace(mods, captures=(*mods.captures, *buffers))
     short = bool(extent.q_len <= affine.LONGEST) and bool(extent.kv_len <= affine.LONGEST)
     positive = tuple(map(folding.is_ordinary_and_positive, mods.floats))
     few_keys = extent.paged or extent.chosen
@@ -115,11 +123,10 @@ def for_call(
     premises = simplify.Premises(dtype.itemsize == 2, *of_layout)
     simplified = simplify.simplify(lowered, premises)
     dialect = _dialect(mods, (lowered.score, lowered.mask), target, premises.fast_math, lowered.score)
-    fixed_point = any(buffer.dtype == torch.int64 for buffer in (gradients or {}).values())
     dialect = dataclasses.replace(dialect, fixed_point=fixed_point, bounded=_is_bounded(simplified, mods.floats))
     may_group = not fixed_point and not extent.chosen
     simplified = summing.rerouted(simplified, [x.shape for x in mods.captures], may_walk_batch, may_group)
-    return CallMods(mods, lowered, simplified, dialect, extent, {"gradient": gradients or {}})
+    return CallMods(mods, written, simplified, dialect, extent, {"gradient": gradients or {}}, tables)
 
 
 def _is_bounded(mods: Simplified, floats: Sequence[float]) -> bool:

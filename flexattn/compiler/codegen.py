@@ -10,6 +10,7 @@ import torch
 from flexattn.compiler import gradient_code, intervals, simplify
 from flexattn.compiler.bounds import Faults
 from flexattn.compiler.ir import BOTH, COMPUTED, Node, ancestors, frontier
+from flexattn.compiler.pair_tables import PairTable
 from flexattn.compiler.ranges import NEVER_NEGATIVE, Ranges
 from flexattn.compiler.simplify import Simplified
 from flexattn.compiler.writer import (
@@ -131,6 +132,19 @@ def for_sums(mods: Simplified, dialect: Dialect) -> ModSource:
     return _source(writer.scope, {"hand_out": writer.function("hand_out(b, h, position, operands)")})
 
 
+@functools.lru_cache(maxsize=256)
+def for_pair_table(table: PairTable, dialect: Dialect, hands_out: bool) -> ModSource:
+    """As `templates.common.rows.each_pair` takes it. It fills the table, or hands out its gradient."""
+    gather, writer = table.gather, _position_writer(dialect, [table.gather])
+    if hands_out:
+        total = writer.assign("tl.load(element, mask=inside, other=0.0)")
+        gradient = simplify.Gradient(simplify.GENERAL, gather.detail, gather.args, gather)
+        gradient_code.add_to_gradient(writer, gradient, total)
+    else:
+        writer.lines.append(f"tl.store(element, {writer.value(gather)}, mask=inside)")
+    return _source(writer.scope, {"at_pairs": writer.function("at_pairs(h, q, kv, element, inside, operands)")})
+
+
 def _position_writer(dialect: Dialect, roots: Sequence[Node]) -> Writer:
     return Writer(Scope(dataclasses.replace(dialect, fast_math=False), Ranges({})), decisive(roots))
 
@@ -199,7 +213,12 @@ def _loads_in_place(mods: Simplified, kernel: Kernel) -> set[Node]:
 
 
 def hoisted(mods: Simplified, kernel: Kernel) -> list[Node]:
-    """The terms that are the same in each tile of a kernel's loop."""
+    """The terms that are the same in each tile of a kernel's loop. A walk over the batch keeps the loads that its
+    entries share, with one at most for each pair."""
+    if kernel.over_batch:
+        is_shared = lambda node: node.op in ("read", "table") and not node.inputs & {"b", *COMPUTED}
+        loads = frontier(mods.roots(kernel.streamed), is_shared)
+        return ([x for x in loads if x.axes == BOTH][:1] + [x for x in loads if x.axes != BOTH])[:_MOST_HOISTED]
     steady = frontier(mods.roots(kernel.streamed), lambda node: kernel.streamed not in node.axes)
     return [node for node in steady if node.args or node.op == "read"][:_MOST_HOISTED]
 

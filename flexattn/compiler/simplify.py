@@ -181,7 +181,7 @@ class _Simplifier:
             return BY_QUERY if "q" in axes else BY_KEY if axes else CONSTANT
         if self.algebra and self.has_room(nodes) and all(map(self.algebra.is_diagonal, varying)):
             return BY_DIAGONAL
-        return BY_PAIR if {node.detail for node in varying if node.op == "parameter"} == BOTH else GENERAL
+        return BY_PAIR if names_each_pair(nodes) else GENERAL
 
     def has_room(self, nodes: tuple[Node, ...]) -> bool:
         return not self.premises.few_keys and not (self.premises.packed and any("b" in node.inputs for node in nodes))
@@ -208,6 +208,10 @@ class _Simplifier:
                 self.look_ups[term] = self.builder.node("table", args, term.dtype, len(self.tables))
                 self.tables.append(Table(kind, term))
         return rewrite([root], self.look_ups, self.builder)[root]
+
+
+def names_each_pair(indices: tuple[Node, ...]) -> bool:
+    return {index.detail for index in indices if index.op == "parameter"} >= BOTH
 
 
 def _work(term: Node, known: Container[Node]) -> int:

@@ -1,26 +1,36 @@
 """One attention call, as a backend receives it."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from flexattn.compiler import binding, pair_tables
 from flexattn.compiler.extent import Extent
+from flexattn.compiler.ir import Node
 from flexattn.compiler.target import Target, target_of
 from flexattn.compiler.windows import Window
 from flexattn.runtime.spec import Extras
 from flexattn.runtime.steps import Steps
+from flexattn.runtime.symbols import smaller
 from flexattn.sparsity.chosen import ChosenKeys
 from flexattn.sparsity.offsets import Offsets, real_queries
-from flexattn.sparsity.states import real_keys
+from flexattn.sparsity.states import count_blocks, real_keys
 from flexattn.tracing.program import Mods
 
 #: Below this log-sum, one key has all of a row's weight, as far as the kernels' float32 can tell.
 SATURATED = 2.0**-19
 
-#: See `Problem.may_walk_batch`.
-_LEAST_WALKED, _WIDEST_WALKED, _LONGEST_UNLISTED = 4, 128, 1024
+#: From this batch size on, a bias that the batch shares is worth work of its own.
+_LEAST_SHARING = 4
+
+#: See `Problem._may_walk_batch`.
+_WIDEST_WALKED, _LONGEST_UNLISTED = 128, 1024
+
+#: A table of pairs has rows of a multiple of so many elements, which aligns them, and offsets of 32 bits.
+_ROW_UNIT, _MOST_PAIRS = 16, 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,14 +118,31 @@ class Problem:
         """Enough for each processor to get one. With fewer, short sequences are not worth compiling other tiles for."""
         return bool(self.query.shape[0] * self.query.shape[1] >= self.target.processors)
 
-    def may_walk_batch(self) -> bool:
+    def bound_mods(self, target: Target, gradients: Mapping[int, torch.Tensor] | None) -> binding.CallMods:
+        """As `binding.for_call` gives them. `tabulation` goes on to fill their tables."""
+        given = (self.mods, target, self.query.dtype, self.extent, gradients)
+        return binding.for_call(*given, self._may_walk_batch, self._new_pair_tables)
+
+    def _new_pair_tables(self, gathers: Sequence[Node]) -> list[torch.Tensor]:
+        """One for each gather, or none. In float32 each must be no larger than the queries, so memory stays linear."""
+        extent = self.extent
+        if extent.packed or extent.chosen or extent.bottom_right or extent.batch < _LEAST_SHARING:
+            return []
+        sizes = {"h": extent.heads, "q": extent.q_len, "kv": count_blocks(extent.kv_len, _ROW_UNIT) * _ROW_UNIT}
+        shapes = [[sizes[name] for name in pair_tables.indices_of(gather)] for gather in gathers]
+        room = smaller(self.query.numel() * self.query.element_size() // 4, _MOST_PAIRS)
+        if any(math.prod(shape) > room for shape in shapes):
+            return []
+        return [self.steps.new(shape, gather.dtype) for shape, gather in zip(shapes, gathers, strict=True)]
+
+    def _may_walk_batch(self) -> bool:
         """Whether a pass of its own for a shared bias's gradient costs less than an atomic addition for each pair.
 
         It takes two more products. Where each batch entry has its own mask, it visits the hidden tiles too.
         """
         if self.is_packed or self.chosen is not None or max(self.key.shape[3], self.value.shape[3]) > _WIDEST_WALKED:
             return False
-        is_large = bool(self.query.shape[0] >= _LEAST_WALKED)
+        is_large = bool(self.query.shape[0] >= _LEAST_SHARING)
         return is_large and (not self.mask_varies_by_entry or bool(self.key.shape[2] <= _LONGEST_UNLISTED))
 
     def real_keys_and_values(self) -> tuple[torch.Tensor, torch.Tensor]:

@@ -30,11 +30,12 @@ def padded_width(tensor: torch.Tensor) -> int:
     return max(16, int(triton.next_power_of_2(int(tensor.shape[3]))))
 
 
-def strided(tensor: torch.Tensor, packed: bool = False) -> tuple[Any, ...]:
+def strided(tensor: torch.Tensor, packed: bool = False, least_width: int = 0) -> tuple[Any, ...]:
     """The slabs of a packed tensor are rows."""
     wide = bool(512 * tensor.stride(2) + 1024 * tensor.stride(3) >= 2**31)  # no tile is longer, or wider
     strides = (tensor.stride(2 if packed else 0), *tensor.stride()[1:])
-    return (tensor, *strides, Literal(int(tensor.shape[3])), Literal(padded_width(tensor)), Literal(wide))
+    width = max(padded_width(tensor), least_width)
+    return (tensor, *strides, Literal(int(tensor.shape[3])), Literal(width), Literal(wide))
 
 
 def _padded_rows(problem: Problem) -> int:

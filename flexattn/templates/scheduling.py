@@ -75,8 +75,9 @@ def scale_of(problem: Problem) -> Float32:
     return Float32(Literal(1.0) if problem.scale is None else problem.scale)
 
 
-def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel: Kernel) -> Work:
-    """The work of a kernel whose programs each own a tile of queries, or of keys."""
+def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel: Kernel, run: int = 0) -> Work:
+    """The work of a kernel whose programs each own a tile of queries, or of keys. A walk over the batch may fix
+    its `run` of entries."""
     key_rows, bound = kernel.key_rows, mods.for_kernel(kernel)
     blocks, lengths = problem.blocks, (problem.query.shape[2], problem.key.shape[2])
     tiling = _Tiling(lengths[::-1], (tile_kv, tile_q), True) if key_rows else _Tiling(lengths, (tile_q, tile_kv), False)
@@ -90,6 +91,7 @@ def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel
     elif kernel.over_batch:
         items = problem.query.shape[1] * count_blocks(lengths[0], tile_q)
         runs = smaller(larger(1, _RUNS_A_PROCESSOR * problem.target.processors // items), problem.query.shape[0])
+        runs = count_blocks(problem.query.shape[0], run) if run else runs
         unlisted = dataclasses.replace(problem, blocks=None) if problem.mask_varies_by_entry else problem
         arguments = _dense_work(unlisted, tiling, _L2_BUDGET, runs)
     elif any(reads_a_tile(load) and "b" not in load.inputs for load in loads):

@@ -28,7 +28,7 @@ WIDE_OFFSETS = tl.constexpr(7)  # whether offsets within a tile need 64 bits
 #: Of a tile of the sum for dq
 SUMMED_ROWS = tl.constexpr(64)
 
-# What `MODS` holds in `each_position`
+# What `MODS` holds in `each_position` and `each_pair`
 AT_POSITIONS = tl.constexpr(0)
 
 
@@ -203,3 +203,12 @@ def each_position(sizes, operands, CHUNK: tl.constexpr, MODS):
     heads, chunks = sizes
     which, chunk = tl.program_id(0) // chunks, tl.program_id(0) % chunks
     MODS[AT_POSITIONS](which // heads, which % heads, (chunk - chunks // 2) * CHUNK + tl.arange(0, CHUNK), operands)
+
+
+@triton.jit
+def each_pair(table, sizes, operands, CHUNK: tl.constexpr, MODS):
+    """Run a generated function over the elements of a contiguous (heads, queries, keys)."""
+    count, height, width = sizes
+    places = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    rows = places // width
+    MODS[AT_POSITIONS](rows // height, rows % height, places % width, table + places, places < count, operands)

@@ -63,19 +63,22 @@ def _add_up_copies(total: torch.Tensor, parts: torch.Tensor, copies: int) -> Non
 
 def _backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
-    tiles, packed = tiling.for_backward(problem, mods.simplified), problem.is_packed
+    if portable.is_one_tile(problem, mods, gradients):
+        return portable.whole_backward(problem, mods, gradients)
+    # Gluon has no product for the generated code to call, and no walk over the batch.
+    borrows_dq = mods.simplified.has_gradient(BY_KEY_GROUP) or portable.dq_sums_biases(problem, mods, gradients)
+    tiles, packed = tiling.for_backward(problem, mods.simplified, borrows_dq), problem.is_packed
     work = _schedule(problem, mods, tiles)
     dq_sum = row_passes.new_dq_sum(problem, used_width(problem.key)) if tiles.kv == WIDE else None
     of_rows = row_passes.prepare(problem, gradients, mods, work.placement, dq_sum)
     grad_out = describe(gradients.grad_out, tiles.q, packed)  # for both passes, since it may take a copy
-    if mods.simplified.has_gradient(BY_KEY_GROUP):  # Gluon has no product for the generated code to call
+    if borrows_dq:
         portable.find_dq(problem, mods, gradients, of_rows)
     elif dq_sum is None:
         _find_dq(problem, mods, gradients.dq, grad_out=grad_out, **of_rows)
         fixed_point.choose_units(problem.steps, mods.buffers, gradients.log_sums.numel())
-    template, particular = (
-        (_DKDV, {}) if tiles.has_wide_heads else (_BACKWARD, {"dq_sum": () if dq_sum is None else dq_sum})
-    )
+    by_roles = tiles.has_wide_heads and dq_sum is None
+    template, particular = (_DKDV, {}) if by_roles else (_BACKWARD, {"dq_sum": () if dq_sum is None else dq_sum})
     _launch(
         template,
         problem,

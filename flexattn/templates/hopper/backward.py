@@ -1,11 +1,9 @@
 """The Hopper backward. Each block stays resident, and takes one key tile after another.
 
 Tiles are transposed, keys down the rows, and each consumer group owns 64 keys and their dk and dv. Two groups find dq
-in the same pass, five products in all. It needs the score gradients of both, so those meet in shared memory; each group
-then computes half of dq's tile and adds it to a float32 sum, straight from its registers: shared memory's bandwidth
-sets the pace, and to go through it for TMA is up to 7% slower. To keep values in registers gains nothing at a head dim
-of 128. The order of the additions varies, and so do dq's last bits. A group that is alone would add twice as much for
-its work, more than the L2 cache takes, so it leaves dq to `hopper_dq`.
+in the same pass, as `exchange` describes: five products in all. To keep values in registers gains nothing at a head
+dim of 128. A group that is alone would add twice as much to dq for its work, more than the L2 cache takes, so it leaves
+dq to `hopper_dq`.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +24,6 @@ from flexattn.templates.common.schedule import (
     site_of,
 )
 from flexattn.templates.common.scores import (
-    SCORE_GRADIENT,
     Extremes,
     RowTerms,
     Tile,
@@ -46,6 +43,16 @@ from flexattn.templates.common.scores import (
     unless_saturated,
 )
 from flexattn.templates.hopper.drawing import announced
+from flexattn.templates.hopper.exchange import (
+    Exchange,
+    add_dq,
+    add_wide_dq,
+    dq_columns,
+    own_rows,
+    part_of,
+    share,
+    start_dq,
+)
 from flexattn.templates.hopper.feeding_backward import (
     STAGES,
     Tensors,
@@ -60,7 +67,6 @@ from flexattn.templates.hopper.products import (
     as_left,
     await_sum,
     columns_of,
-    new_accumulator,
     new_result,
     scaled,
     start_adding,
@@ -68,12 +74,13 @@ from flexattn.templates.hopper.products import (
     store_result,
     used_columns,
 )
-from flexattn.templates.hopper.reductions import add_columns, add_diagonals, registers_of
+from flexattn.templates.hopper.reductions import add_columns, add_diagonals
 from flexattn.templates.hopper.ring import (
     CONSUMER_REGISTERS,
     GROUP_ROWS,
     HOISTS_DESCRIPTORS,
     PRODUCER_REGISTERS,
+    await_full,
     height_of,
     matrix,
     new_barriers,
@@ -83,23 +90,15 @@ from flexattn.templates.hopper.ring import (
     slot_of,
     take,
     unforeseen_zero,
+    width_of,
 )
 from flexattn.triton_private import (
     fence_async_shared,
     gl,
     gluon,
     mbarrier,
-    warpgroup_mma,
     warpgroup_mma_wait,
 )
-
-ADD_FOUR = gl.constexpr("red.relaxed.gpu.global.add.v4.f32 [$1], {$2, $3, $4, $5};")
-
-
-class Exchange(NamedTuple):
-    d_products: Any  # (stages, keys, queries)
-    written: Any  # both groups have written their part of that stage
-    dq_sum: Any  # as `rows.finish_dq` describes it
 
 
 class OwnKeys(NamedTuple):
@@ -149,55 +148,16 @@ def hopper_backward(
         )
 
 
-@gluon.jit
-def own_rows(tile, GROUP: gl.constexpr):
-    return tile.slice(GROUP * GROUP_ROWS, GROUP_ROWS)
-
-
-@gluon.jit
-def share(d_product, exchange, slot, GROUP: gl.constexpr):
-    own_rows(exchange.d_products.index(slot), GROUP).store(d_product)
-    fence_async_shared()
-    mbarrier.arrive(exchange.written.index(slot))
-
-
 @gluon.constexpr_function
-def covering_width(columns, most):
-    return min(most, 1 << (max(columns, 16) - 1).bit_length())
+def parts_of_step(key_dim):
+    """Beside dk of a wider head, the registers hold the scores of only half a tile of queries."""
+    return 2 if key_dim > 128 else 1
 
 
 @gluon.jit
-def start_dq(exchange, slot, phase, keys, KEY_DIM: gl.constexpr, GROUP: gl.constexpr, FINDS_ANEW: gl.constexpr):
-    """This group's half of dq's tile: of the rows if there are enough for both, or else of the columns."""
-    mbarrier.wait(exchange.written.index(slot), phase)
-    d_products = exchange.d_products.index(opaque(slot) if FINDS_ANEW else slot)
-    if d_products.shape[1] == GROUP_ROWS:
-        HALF: gl.constexpr = keys.shape[1] // 2
-        right = keys.slice(GROUP * HALF, covering_width(KEY_DIM - GROUP * HALF, HALF), dim=1)
-        left = d_products
-    else:
-        right = used_columns(keys, covering_width(KEY_DIM, keys.shape[1]))[0]
-        left = d_products.slice(GROUP * GROUP_ROWS, GROUP_ROWS, dim=1)
-    return warpgroup_mma(left.permute((1, 0)), right, new_accumulator(right.shape[1]), use_acc=False, is_async=True)
-
-
-@gluon.jit
-def add_dq(part, exchange, first_row, KEY_DIM: gl.constexpr, HALF: gl.constexpr, MODS, GROUP: gl.constexpr):
-    """`first_row` counts as the row terms do."""
-    BY_COLUMNS: gl.constexpr = exchange.d_products.shape[2] == GROUP_ROWS
-    LEFT: gl.constexpr = GROUP * HALF if BY_COLUMNS else 0
-    registers = registers_of(part)
-    top = first_row + (0 if BY_COLUMNS else GROUP * GROUP_ROWS)
-    start = exchange.dq_sum + top.to(gl.int64) * KEY_DIM + LEFT * GROUP_ROWS
-    threads = gl.arange(0, 128, registers[0].type.layout)
-    if MODS[SCORE_GRADIENT] is not None:  # it needs the registers in which LLVM would keep each thread's pointer
-        threads = opaque(threads).to(gl.uint32).to(gl.int64)
-    pointers = start + 4 * threads
-    for eight in gl.static_range(part.shape[1] // 8):
-        if LEFT + 8 * eight < KEY_DIM:
-            four, address = registers[4 * eight : 4 * eight + 4], (pointers + 8 * GROUP_ROWS * eight).to(gl.int64)
-            given = [address, four[0], four[1], four[2], four[3]]
-            gl.inline_asm_elementwise(ADD_FOUR, "=r,l,f,f,f,f", given, gl.int32, False, 1)
+def found(slot, ANEW: gl.constexpr):
+    """Formed early, later products' descriptors overflow the uniform registers, and then the ordinary ones."""
+    return opaque(slot) if ANEW else slot
 
 
 @gluon.jit
@@ -212,11 +172,11 @@ def tile_weights(scores, bases, maxima, entry, tile, MODS):
 
 
 @gluon.jit
-def tile_less_delta(d_weights, shared, slot, maxima, kept, context):
+def tile_less_delta(d_weights, bases, deltas, maxima, kept, context):
     COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, d_weights.type.layout)
     if maxima is not None:
-        d_weights = unless_saturated(d_weights, shared.lse.index(slot).load(COLUMN_LAYOUT)[None, :])
-    return less_delta(d_weights, shared.delta.index(slot).load(COLUMN_LAYOUT)[None, :], kept, context)
+        d_weights = unless_saturated(d_weights, bases.load(COLUMN_LAYOUT)[None, :])
+    return less_delta(d_weights, deltas.load(COLUMN_LAYOUT)[None, :], kept, context)
 
 
 @gluon.jit
@@ -236,73 +196,94 @@ def own_loops(shared, extremes, sizes, schedule, item, b, h):
 
 
 @gluon.jit
+def part_gradients(
+    state, shared, queries, entry, key_slot, own, maxima, context, MODS,
+    GROUP: gl.constexpr, MASKED: gl.constexpr, PART: gl.constexpr, PARTS: gl.constexpr,
+):  # fmt: skip
+    """For a part of the step's queries: the rounded weights, the products' gradients, and the new sums."""
+    WIDTH: gl.constexpr = queries.shape[0] // PARTS
+    step, d_keys, d_values, sums = state
+    slot, site = slot_of(shared.q, step), own.site
+    keys = used_columns(own_rows(matrix(shared.k.tiles, key_slot), GROUP), columns_of(d_keys))
+    product = start_product(keys, part_of(queries, PART, PARTS))
+    if PART == 0:
+        await_full(shared.grads, step)
+    grads = part_of(matrix(shared.grads.tiles, slot), PART, PARTS)
+    values = used_columns(own_rows(matrix(shared.v, key_slot), GROUP), columns_of(d_values))
+    if maxima is None:
+        d_weights = start_product(values, grads)
+    if PARTS > 1:  # as if the list had tiles of that size
+        entry += (entry & ~1) * (PARTS - 1) + 2 * PART
+    q = across((entry >> 1) * WIDTH, gl.arange(0, WIDTH, gl.SliceLayout(0, accumulator_layout(WIDTH))))
+    place = place_of(q, own.kv, site, True)
+    tile = Tile(tile_terms(own.terms, place, context, MODS, MASKED), place, q.whole)
+    kept = kept_pairs(place, site, context)
+    product = warpgroup_mma_wait(len(values) if maxima is None else 0, deps=[product])
+
+    scores = tile_scores(product, tile, entry, site, context, MODS, MASKED, True)
+    bases = part_of(shared.lse.index(slot), PART, PARTS)
+    weights = tile_weights(scores, bases, maxima, entry, tile, MODS)
+    rounded_weights = as_left(only_kept(weights, kept, context).to(queries.dtype), d_values)
+    factor = gradient_factor(product, weights, tile, context, MODS, MASKED)
+    if maxima is not None:  # until now they had its registers
+        d_weights = start_product(values, grads)
+    d_weights = warpgroup_mma_wait(0, deps=[d_weights])
+    deltas = part_of(shared.delta.index(slot), PART, PARTS)
+    dp_less_delta = tile_less_delta(d_weights, bases, deltas, maxima, kept, context)
+    sums = add_capture_gradients(
+        sums, weights, dp_less_delta, product, tile, context, MODS, MASKED, (add_few, add_diagonals, add_columns)
+    )
+    d_product = product_gradient(factor, dp_less_delta, product, tile, context, MODS, MASKED)
+    return rounded_weights, d_product.to(queries.dtype), sums
+
+
+@gluon.jit
 def visit(
     state, begin, end, shared, exchange, start, own, maxima, context, MODS, GROUP: gl.constexpr, MASKED: gl.constexpr
 ):
-    TILE_Q: gl.constexpr = shared.lse.shape[1]
-    FINDS_DQ: gl.constexpr = height_of(shared.v.shape) > GROUP_ROWS
-    COLUMN_LAYOUT: gl.constexpr = gl.SliceLayout(0, accumulator_layout(TILE_Q))
-    kv, terms, site, visits, stage = own
     step, d_keys, d_values, sums = state
-    # Formed early, the last three products' descriptors overflow the uniform registers, and then the ordinary ones.
-    # So those products look up their tiles again.
-    FINDS_ANEW: gl.constexpr = HOISTS_DESCRIPTORS and FINDS_DQ
+    TILE_Q: gl.constexpr = shared.lse.shape[1]
+    KEY_DIM: gl.constexpr = columns_of(d_keys)
+    PARTS: gl.constexpr = parts_of_step(KEY_DIM)
+    FINDS_DQ: gl.constexpr = height_of(shared.v.shape) > GROUP_ROWS
+    ANEW: gl.constexpr = (HOISTS_DESCRIPTORS or PARTS > 1) and FINDS_DQ
+    COLUMNS: gl.constexpr = dq_columns(TILE_Q, KEY_DIM, width_of(shared.k.tiles.shape), GROUP)
     for position in range(begin, end):
-        slot = slot_of(shared.q, step)
-        key_slot = stage + unforeseen_zero(position)
-        keys = matrix(shared.k.tiles, key_slot)
-
+        slot, key_slot = slot_of(shared.q, step), own.stage + unforeseen_zero(position)
         queries = take(shared.q, step)
-        entry = taken_entry(shared, step, visits, position)
-        product = start_product(used_columns(own_rows(keys, GROUP), columns_of(d_keys)), queries)
-        grads = take(shared.grads, step)
-        values = used_columns(own_rows(matrix(shared.v, key_slot), GROUP), columns_of(d_values))
-        if maxima is None:
-            d_weights = start_product(values, grads)
-        q = across((entry >> 1) * TILE_Q, gl.arange(0, TILE_Q, COLUMN_LAYOUT))
-        place = place_of(q, kv, site, True)
-        tile = Tile(tile_terms(terms, place, context, MODS, MASKED), place, q.whole)
-        kept = kept_pairs(place, site, context)
-        product = warpgroup_mma_wait(len(values) if maxima is None else 0, deps=[product])
+        entry = taken_entry(shared, step, own.visits, position)
+        for PART in gl.static_range(PARTS):
+            rounded_weights, d_product, sums = part_gradients(
+                (step, d_keys, d_values, sums), shared, queries, entry, found(key_slot, PART > 0), own, maxima,
+                context, MODS, GROUP, MASKED, PART, PARTS,
+            )  # fmt: skip
+            grads = part_of(matrix(shared.grads.tiles, found(slot, ANEW)), PART, PARTS)
+            pending_values = start_adding(d_values, rounded_weights, grads)
+            if FINDS_DQ:
+                share(d_product, exchange, slot, GROUP, PART, PARTS)
+            own_d_product = as_left(d_product, d_keys)
+            if FINDS_DQ and PARTS == 1:
+                keys = matrix(shared.k.tiles, found(key_slot, ANEW))
+                mbarrier.wait(exchange.written.index(slot), phase_of(shared.q, step))
+                d_products = exchange.d_products.index(found(slot, ANEW))
+                dq_part = start_dq(d_products, keys, COLUMNS[0], COLUMNS[1], GROUP)
+                d_values = await_sum(pending_values, rounded_weights, 1)
+                release(shared.grads, step)
 
-        scores = tile_scores(product, tile, entry, site, context, MODS, MASKED, True)
-        weights = tile_weights(scores, shared.lse.index(slot), maxima, entry, tile, MODS)
-        rounded_weights = only_kept(weights, kept, context).to(keys.dtype)
-        rounded_weights = as_left(rounded_weights, d_values)
-        factor = gradient_factor(product, weights, tile, context, MODS, MASKED)
-        if maxima is not None:  # until now they had its registers
-            d_weights = start_product(values, grads)
-        d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-        dp_less_delta = tile_less_delta(d_weights, shared, slot, maxima, kept, context)
-        sums = add_capture_gradients(
-            sums, weights, dp_less_delta, product, tile, context, MODS, MASKED, (add_few, add_diagonals, add_columns)
-        )
-        d_product = product_gradient(factor, dp_less_delta, product, tile, context, MODS, MASKED).to(keys.dtype)
-
-        if FINDS_ANEW:
-            grads = matrix(shared.grads.tiles, opaque(slot))
-        pending_values = start_adding(d_values, rounded_weights, grads)
-        if FINDS_DQ:
-            share(d_product, exchange, slot, GROUP)
-        own_d_product = as_left(d_product, d_keys)
-        if FINDS_DQ:
-            if FINDS_ANEW:
-                keys = matrix(shared.k.tiles, opaque(key_slot))
-            dq_part = start_dq(exchange, slot, phase_of(shared.q, step), keys, columns_of(d_keys), GROUP, FINDS_ANEW)
-        else:
-            pending_keys = start_adding(d_keys, own_d_product, queries)
-        d_values = await_sum(pending_values, rounded_weights, 1 if FINDS_DQ else len(d_keys))
-        release(shared.grads, step)
-
-        if FINDS_DQ:
-            if FINDS_ANEW:
-                queries = matrix(shared.q.tiles, opaque(slot))
-            pending_keys = start_adding(d_keys, own_d_product, queries)
-            dq_part = warpgroup_mma_wait(len(d_keys), deps=[dq_part])
-            first_row = start + (entry >> 1) * TILE_Q
-            add_dq(dq_part, exchange, first_row, columns_of(d_keys), keys.shape[1] // 2, MODS, GROUP)
-        d_keys = await_sum(pending_keys, own_d_product, 0)
+                pending_keys = start_adding(d_keys, own_d_product, matrix(shared.q.tiles, found(slot, ANEW)))
+                dq_part = warpgroup_mma_wait(len(d_keys), deps=[dq_part])
+                add_dq(dq_part, exchange, start + (entry >> 1) * TILE_Q, KEY_DIM, COLUMNS[0], MODS, GROUP)
+            else:
+                pending_keys = start_adding(d_keys, own_d_product, part_of(queries, PART, PARTS))
+                d_values = await_sum(pending_values, rounded_weights, len(d_keys))
+                if PART == PARTS - 1:
+                    release(shared.grads, step)
+            d_keys = await_sum(pending_keys, own_d_product, 0)
         release(shared.q, step)
+        if PARTS > 1:  # beside dk and dv, the registers have no room for these products: ptxas would serialise them all
+            mbarrier.wait(exchange.written.index(slot), phase_of(shared.q, step))
+            keys = matrix(shared.k.tiles, opaque(key_slot))
+            add_wide_dq(exchange, slot, keys, start + (entry >> 1) * TILE_Q, KEY_DIM, MODS, GROUP)
         step += 1
     return step, d_keys, d_values, sums
 
@@ -312,7 +293,7 @@ def consumer(
     shared, exchange, extremes, sizes, schedule, context, MODS,
     KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, GROUP: gl.constexpr,
 ):  # fmt: skip
-    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(shared.lse.shape[1]))
+    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(shared.lse.shape[1] // parts_of_step(KEY_DIM)))
     turn = 0
     step = 0
     number = announced(shared.k, shared.notices, turn)

@@ -1,4 +1,4 @@
-"""The Hopper pass for dk and dv with heads wider than 128, either of which fills a consumer group's registers.
+"""The Hopper pass for dk and dv with heads wider than 128, where `hopper_backward` cannot take them.
 
 An item is one narrow tile of keys, which both groups work on: one finds dk and the other dv. Each computes the scores
 for itself, so they never wait for each other inside the loop. dq is left to `hopper_dq`.
@@ -125,7 +125,8 @@ def visit(
                 d_weights = start_product(values, grads)
             factor = gradient_factor(product, weights, tile, context, MODS, MASKED)
             d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-            dp_less_delta = tile_less_delta(d_weights, shared, slot, maxima, kept, context)
+            bases, deltas = shared.lse.index(slot), shared.delta.index(slot)
+            dp_less_delta = tile_less_delta(d_weights, bases, deltas, maxima, kept, context)
             release(shared.grads, step)
             sums = add_capture_gradients(
                 sums, weights, dp_less_delta, product, tile, context, MODS, MASKED,

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from flexattn.compiler.codegen import Kernel
 from flexattn.compiler.ir import BOTH, ancestors
-from flexattn.compiler.simplify import BY_KEY_GROUP, BY_PAIR, GENERAL, Simplified
+from flexattn.compiler.simplify import BY_PAIR, GENERAL, Simplified
 from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
-from flexattn.templates.hopper.descriptors import tile_width
+from flexattn.templates.hopper.descriptors import tile_width, used_width
 from flexattn.templates.hopper.ring import GROUP_ROWS, LAUNCH_REGISTERS, TRIO_LAUNCH_REGISTERS
 from flexattn.templates.problem import Problem
 
@@ -76,10 +76,10 @@ def for_forward(problem: Problem, mods: Simplified) -> Tiles:
     return Tiles(TALL if is_tall else tile, tile, False, width)
 
 
-def for_backward(problem: Problem, mods: Simplified) -> Tiles:
+def for_backward(problem: Problem, mods: Simplified, borrows_dq: bool) -> Tiles:
     """Of the pass for dk and dv. With wide tiles of keys it also sums dq."""
     width = _head_width(problem)
-    needs_dq_pass = problem.repeatable or width > 128 or mods.has_gradient(BY_KEY_GROUP)
+    needs_dq_pass = problem.repeatable or borrows_dq or (width > 128 and not _fits_in_halves(problem, mods))
     if needs_dq_pass or ("BLOCK_N1" not in problem.tuning and _is_bound_by_memory(problem)):
         return Tiles(NARROW, NARROW, True, width)
     tile_q, tile_kv = _widest(problem, "BLOCK_M1", "BLOCK_N1")
@@ -109,6 +109,11 @@ def key_head_copies(problem: Problem) -> int:
     wanted = _ENOUGH_ITEMS * problem.target.processors // items
     most = larger(1, smaller(smaller(group // 2, wanted), queries // _FEWEST_QUERIES))
     return max(copies for copies in range(1, most + 1) if group % copies == 0)
+
+
+def _fits_in_halves(problem: Problem, mods: Simplified) -> bool:
+    """Whether a group's registers hold both dk and dv of a wide head, beside half a tile of scores."""
+    return used_width(problem.key) <= 192 and tile_width(problem.value) <= 128
 
 
 def _is_bound_by_memory(problem: Problem) -> bool:

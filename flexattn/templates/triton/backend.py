@@ -8,7 +8,7 @@ from flexattn.compiler import codegen, simplify
 from flexattn.compiler.binding import CallMods
 from flexattn.compiler.ir import BOTH, COMPUTED, ancestors
 from flexattn.runtime.launcher import Template
-from flexattn.runtime.symbols import compares_freely
+from flexattn.runtime.symbols import compares_freely, larger
 from flexattn.templates import fixed_point, read_checks, row_passes, scheduling, tabulation
 from flexattn.templates.problem import Gradients, Problem, Results
 from flexattn.templates.row_passes import padded_width, strided
@@ -16,7 +16,11 @@ from flexattn.templates.scheduling import Work
 from flexattn.templates.triton import tiles
 from flexattn.templates.triton.backward import attention_backward_dkdv, attention_backward_dq
 from flexattn.templates.triton.forward import attention_forward
-from flexattn.templates.triton.over_batch import attention_backward_over_batch
+from flexattn.templates.triton.over_batch import (
+    attention_backward_dq_over_batch,
+    attention_backward_of_one_tile,
+    attention_backward_over_batch,
+)
 
 _TENSORS = ("query", "key", "value", "out", "grad_out", "row_terms", "dq", "dk", "dv")
 _TEMPLATES = {
@@ -24,10 +28,15 @@ _TEMPLATES = {
     tiles.DQ: Template(attention_backward_dq, _TENSORS),
     tiles.DKDV: Template(attention_backward_dkdv, _TENSORS),
     tiles.OVER_BATCH: Template(attention_backward_over_batch, _TENSORS),
+    tiles.WHOLE: Template(attention_backward_of_one_tile, _TENSORS),
+    tiles.DQ_OVER_BATCH: Template(attention_backward_dq_over_batch, _TENSORS),
 }
 
 #: Of a head whose three parts the registers can hold
 _WIDEST_SPLIT = 128
+
+#: Of a head for the whole backward in one pass
+_WIDEST_WHOLE = 128
 
 
 def forward(problem: Problem, results: Results) -> None:
@@ -41,6 +50,8 @@ def forward(problem: Problem, results: Results) -> None:
 
 def backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
+    if is_one_tile(problem, mods, gradients):
+        return whole_backward(problem, mods, gradients)
     of_rows = find_dq(problem, mods, gradients)
     fixed_point.choose_units(problem.steps, mods.buffers, gradients.log_sums.numel())
     tiling, work = _tiled_work(tiles.DKDV, problem, mods, gradients.grad_out)
@@ -50,27 +61,79 @@ def backward(problem: Problem, gradients: Gradients) -> None:
     row_passes.clear_padding(problem.steps, work.placement, [gradients.dk, gradients.dv], keys=True)
 
 
+def is_one_tile(problem: Problem, mods: CallMods, gradients: Gradients) -> bool:
+    """Whether `whole_backward` suits. It adds to no gradient but those that are summed over the batch."""
+    q, k = problem.query, problem.key
+    if problem.is_packed or any(x.kind != simplify.OVER_BATCH for x in mods.simplified.gradients):
+        return False
+    if not (mods.simplified.gradients or (compares_freely(*q.shape, *k.shape) and problem.has_many_heads())):
+        return False
+    if larger(q.shape[2], k.shape[2]) > tiles.ONE_TILE or q.shape[:2] != k.shape[:2]:
+        return False
+    tiling = _tiling_within_blocks(tiles.WHOLE, problem, mods, gradients)
+    return tiling is not None and tiling.q == tiling.kv == tiles.ONE_TILE
+
+
+def whole_backward(problem: Problem, mods: CallMods, gradients: Gradients) -> None:
+    tiling, work = _tiled_work(tiles.WHOLE, problem, mods, gradients.grad_out)
+    results = {"dq": gradients.dq, "dk": gradients.dk, "dv": gradients.dv}
+    of_rows = row_passes.prepare(problem, gradients, mods, work.placement)
+    _launch(tiles.WHOLE, problem, tiling, work, **results, grad_out=gradients.grad_out, **of_rows)
+    tabulation.finish(problem.steps, mods, gradients.captures)
+
+
+def dq_sums_biases(problem: Problem, mods: CallMods, gradients: Gradients) -> bool:
+    """Whether the pass for dq can walk the batch, and so spare the pass that follows for a shared bias.
+
+    Its runs are short, so each bias must have an element for each pair: atomics on few elements would queue.
+    """
+    own = [x for x in mods.simplified.gradients if x.kind in (simplify.OVER_BATCH, simplify.BY_KEY_GROUP)]
+    if len(own) != 1 or own[0].kind != simplify.OVER_BATCH or not simplify.names_each_pair(own[0].indices):
+        return False
+    is_narrow = max(padded_width(problem.key), padded_width(problem.value)) <= tiles.WIDEST_IN_RUNS
+    return is_narrow and _tiling_within_blocks(tiles.DQ_OVER_BATCH, problem, mods, gradients) is not None
+
+
+def _tiling_within_blocks(kernel: str, problem: Problem, mods: CallMods, gradients: Gradients) -> tiles.Tiling | None:
+    """For the walks that find dq. They take half precision, and do not measure for sums in fixed point."""
+    widest = max(padded_width(problem.key), padded_width(problem.value))
+    if problem.query.element_size() != 2 or mods.dialect.fixed_point or widest > _WIDEST_WHOLE:
+        return None
+    tiling, size = _tiling(kernel, problem, mods, gradients.grad_out), problem.block_size
+    return None if size and not problem.window and (size[0] % tiling.q or size[1] % tiling.kv) else tiling
+
+
 def find_dq(
     problem: Problem, mods: CallMods, gradients: Gradients, of_rows: dict[str, Any] | None = None
 ) -> dict[str, Any]:
     """Returns what `row_passes.prepare` does, which it runs unless that is given."""
-    tiling, work = _tiled_work(tiles.DQ, problem, mods, gradients.grad_out)
+    kernel = tiles.DQ_OVER_BATCH if dq_sums_biases(problem, mods, gradients) else tiles.DQ
+    tiling, work = _tiled_work(kernel, problem, mods, gradients.grad_out)
     of_rows = of_rows or row_passes.prepare(problem, gradients, mods, work.placement)
-    _launch(tiles.DQ, problem, tiling, work, dq=gradients.dq, grad_out=gradients.grad_out, **of_rows)
+    _launch(kernel, problem, tiling, work, dq=gradients.dq, grad_out=gradients.grad_out, **of_rows)
     row_passes.clear_padding(problem.steps, work.placement, [gradients.dq])
     return of_rows
 
 
 def sum_over_batch(problem: Problem, mods: CallMods, gradients: Gradients, of_rows: dict[str, Any]) -> None:
-    if mods.simplified.has_gradient(simplify.OVER_BATCH):
+    if mods.simplified.has_gradient(simplify.OVER_BATCH) and not dq_sums_biases(problem, mods, gradients):
         tiling, work = _tiled_work(tiles.OVER_BATCH, problem, mods, gradients.grad_out)
         _launch(tiles.OVER_BATCH, problem, tiling, work, grad_out=gradients.grad_out, **of_rows)
 
 
+def _role(kernel: str) -> codegen.Kernel:
+    return codegen.Kernel(key_rows=kernel == tiles.DKDV, over_batch=kernel in tiles.WALKING)
+
+
+def _tiling(kernel: str, problem: Problem, mods: CallMods, *others: torch.Tensor) -> tiles.Tiling:
+    demand, least = demand_of(problem, mods, _role(kernel), *others), tiles.least_width(kernel)
+    demand = demand._replace(key_width=max(demand.key_width, least), value_width=max(demand.value_width, least))
+    return tiles.choose(kernel, problem.target, demand, problem.tuning)
+
+
 def _tiled_work(kernel: str, problem: Problem, mods: CallMods, *others: torch.Tensor) -> tuple[tiles.Tiling, Work]:
-    role = codegen.Kernel(key_rows=kernel == tiles.DKDV, over_batch=kernel == tiles.OVER_BATCH)
-    tiling = tiles.choose(kernel, problem.target, demand_of(problem, mods, role, *others), problem.tuning)
-    return tiling, scheduling.schedule(problem, mods, tiling.q, tiling.kv, role)
+    tiling, run = _tiling(kernel, problem, mods, *others), tiles.RUN if kernel == tiles.DQ_OVER_BATCH else 0
+    return tiling, scheduling.schedule(problem, mods, tiling.q, tiling.kv, _role(kernel), run)
 
 
 def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel, *others: torch.Tensor) -> tiles.Demand:
@@ -99,12 +162,14 @@ def _launch(kernel: str, problem: Problem, tiling: tiles.Tiling, work: Work, **g
     A tensor must follow the last stride, or torch 2.11 with Triton 3.9 cannot tell what the kernel writes.
     """
     given = {"query": problem.query, "key": work.key, "value": work.value, **given}
+    least = tiles.least_width(kernel)
     _TEMPLATES[kernel].launch(
         problem.steps,
         work.items,
         work.source,
         {"num_warps": tiling.warps, "num_stages": tiling.stages},
-        **{name: x if isinstance(x, tuple) else strided(x, problem.is_packed) for name, x in given.items()},
+        **{name: x if isinstance(x, tuple) else strided(x, problem.is_packed, least) for name, x in given.items()},
+        **({"RUN": tiles.RUN} if kernel == tiles.DQ_OVER_BATCH else {}),
         **work.arguments,
         TILE_Q=tiling.q,
         TILE_KV=tiling.kv,

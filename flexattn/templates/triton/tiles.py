@@ -8,6 +8,13 @@ from flexattn.compiler.target import Target
 from flexattn.runtime.symbols import larger, smaller
 
 FORWARD, DQ, DKDV, OVER_BATCH = "forward", "dq", "dkdv", "over batch"
+WHOLE, DQ_OVER_BATCH = "whole backward", "dq over batch"
+
+#: The kernels whose programs walk a run of batch entries. The user's settings do not reach them.
+WALKING = (OVER_BATCH, WHOLE, DQ_OVER_BATCH)
+
+#: The pass for dq takes so many batch entries at once, with heads up to this wide.
+RUN, WIDEST_IN_RUNS = 4, 32
 
 #: The shortest inner dimension of a matrix product.
 _SMALLEST = 16
@@ -16,7 +23,7 @@ _SMALLEST = 16
 _WITHOUT_WGMMA = 32
 
 #: Up to these lengths tiles have at most 64 rows: in every kernel, and in the backward for heads of 128.
-_ONE_TILE, _SHORT = 64, 512
+ONE_TILE, _SHORT = 64, 512
 
 #: PyTorch's names for each kernel's query tile and key tile.
 _OPTION_NAMES = {FORWARD: ("BLOCK_M", "BLOCK_N"), DKDV: ("BLOCK_M1", "BLOCK_N1"), DQ: ("BLOCK_M2", "BLOCK_N2")}
@@ -87,9 +94,9 @@ class Tiling:
 
 def choose(kernel: str, target: Target, demand: Demand, tuning: Mapping[str, Any]) -> Tiling:
     """The user's settings replace the preferred ones, and shrink as those do."""
-    key_rows, tuning = kernel == DKDV, {} if kernel == OVER_BATCH else tuning
+    key_rows, tuning = kernel == DKDV, {} if kernel in WALKING else tuning
     rows, columns, warps, stages = _preferred(kernel, target, demand)
-    rows = min(rows, _ONE_TILE) if demand.length is not None and demand.length <= _ONE_TILE else rows
+    rows = min(rows, ONE_TILE) if demand.length is not None and demand.length <= ONE_TILE else rows
     sizes = [columns, rows] if key_rows else [rows, columns]
     for axis, block in enumerate(demand.block_size or ()):
         if block % 32 == 0:  # a tile inside one block needs no look-up for each pair
@@ -108,6 +115,11 @@ def choose(kernel: str, target: Target, demand: Demand, tuning: Mapping[str, Any
     if target.hopper and tiling.rows > _WITHOUT_WGMMA and _may_mix_swizzles(tiling, demand):
         return dataclasses.replace(tiling, rows=_WITHOUT_WGMMA, warps=min(tiling.warps, 4))
     return tiling
+
+
+def least_width(kernel: str) -> int:
+    """The whole backward turns its weights in shared memory, so its heads get rows as long: see `_may_mix_swizzles`."""
+    return ONE_TILE if kernel == WHOLE else 0
 
 
 def _may_mix_swizzles(tiling: Tiling, demand: Demand) -> bool:
@@ -149,7 +161,7 @@ def choose_for_invariance(target: Target, demand: Demand) -> Tiling:
     """For the decoding kernel. A tile's size picks the instructions and the order of a row's sums, so it follows from
     the head dims, the dtype and the mods alone, with room for any strides and any mask's blocks."""
     demand = demand._replace(block_size=(1, 1), may_transpose=True, length=None)
-    return choose_for_decoding(_ONE_TILE, False, False, target, demand, {})
+    return choose_for_decoding(ONE_TILE, False, False, target, demand, {})
 
 
 def choose_for_lists(
@@ -161,7 +173,7 @@ def choose_for_lists(
     their sides stay too short for wgmma.
     """
     demand = demand._replace(length=None, may_transpose=demand.may_transpose or tuning is None)
-    forward = choose_for_decoding(smaller(group, _ONE_TILE), False, False, target, demand, tuning or {})
+    forward = choose_for_decoding(smaller(group, ONE_TILE), False, False, target, demand, tuning or {})
     if kernel == FORWARD:
         return forward
     sizes = {"BLOCK_M2": min(forward.rows, _WITHOUT_WGMMA), "BLOCK_N2": min(forward.columns, _WITHOUT_WGMMA)}
@@ -183,9 +195,11 @@ def has_room(target: Target, itemsize: int, head_dims: tuple[int, int]) -> bool:
 def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, int, int]:
     """Rows, columns, warps and stages."""
     width = max(demand.key_width, demand.value_width)
+    if kernel in (WHOLE, DQ_OVER_BATCH):
+        return 64, 64 if kernel == WHOLE else 32, 4, 2
     if target.kind == "interpreter":
         return 128, 128, 4, 1
-    if kernel == OVER_BATCH:
+    if kernel in WALKING:
         return (64, 64, 4, 3) if demand.itemsize == 2 else (32, 32, 4, 2)
     if demand.splits:
         return _MEASURED_FOR_SPLITS[kernel, max(width, 64)]
@@ -210,13 +224,15 @@ def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, i
 
 def shared_memory(kernel: str, tiling: Tiling, demand: Demand) -> int:
     """An upper bound on what Triton will allocate. Compiled kernels are held against it in the tests."""
-    both = demand.key_width + demand.value_width
+    both = (demand.key_width + demand.value_width) * (RUN if kernel == DQ_OVER_BATCH else 1)
     kept = tiling.rows * (demand.key_width if kernel == FORWARD else both) * demand.itemsize
     streamed = tiling.stages * tiling.columns * (both * demand.itemsize + 8)
     if demand.splits:  # three parts take half as much again, beside what is on its way
         kept, streamed = kept * 3 // 2, streamed + tiling.columns * both * (2 if tiling.stages > 1 else 6)
-    if kernel == OVER_BATCH:  # it streams through both sides
+    if kernel in (OVER_BATCH, WHOLE):  # they stream through both sides
         kept *= tiling.stages
+    if kernel == WHOLE:  # the weights and their gradient
+        kept += 2 * tiling.rows * tiling.columns * demand.itemsize
     if demand.groups > 1:
         streamed += 2 * (tiling.rows + tiling.columns) * demand.groups * 4
     widest = max(demand.key_width, demand.value_width)
