@@ -46,7 +46,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("mask", MASKS)
-@pytest.mark.parametrize(("lengths", "kernel"), [((49, 45), WHOLE), ((70, 140), WITH_DQ)])
+@pytest.mark.parametrize(("lengths", "kernel"), [((49, 45), WHOLE), ((66, 70), WITH_DQ)])
 def test_a_gathered_bias(backend, planned, lengths, kernel, mask):
     table, qkv = backend.learnable(169, 2), half(backend, entries(backend), 2, *lengths, dim=32)
     check_gradient(qkv, table, "over the batch", score_mod=gathering(table, *lengths), mask_mod=MASKS[mask])
@@ -62,7 +62,16 @@ def test_a_mod_that_is_no_sum_with_extreme_rows(backend, planned, length, kernel
     assert planned("each_pair", kernel)
 
 
-@pytest.mark.parametrize(("length", "kernel"), [(64, WHOLE), (192, WITH_DQ)])
+@pytest.mark.parametrize(("length", "dim", "kernel"), [(40, 16, WHOLE), (72, 16, WITH_DQ), (72, 40, ALONE)])
+def test_each_entry_keeps_its_own_terms(backend, planned, length, dim, kernel):
+    """These are looked up in tables, which have a row for each entry."""
+    pair, own = backend.learnable(length, length), backend.tensor(torch.randn(6, 2 * length))
+    score_mod = lambda s, b, h, q, kv: s * own[b, 0].exp() + own[b, q - kv] + own[b, kv].sin() + pair[q, kv]
+    check_gradient(half(backend, 6, 1, length, dim=dim), pair, "over the batch", score_mod=score_mod)
+    assert planned(kernel)
+
+
+@pytest.mark.parametrize(("length", "kernel"), [(64, WHOLE), (128, WITH_DQ)])
 def test_nan_in_hidden_blocks_stays_out(backend, planned, length, kernel):
     pair, clean = backend.learnable(length, length), half(backend, 5, 1, length)
     mask = backend.mask(lambda b, h, q, kv: kv < 64 * b, length, batch=5, BLOCK_SIZE=64)
@@ -89,10 +98,10 @@ def test_dropout_and_sinks(backend, planned, length, kernel):
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(16, 16), (24, 72), (128, 128)])
-def test_many_short_sequences_take_one_pass(backend, planned, dim, value_dim):
-    qkv = half(backend, entries(backend), 2, 30, 64, dim=dim, value_dim=value_dim)
-    runs = [seeded(check)(qkv, mask_mod=causal, align="bottom_right", deterministic=True)[1] for _ in range(2)]
-    assert all(map(torch.equal, *runs))
+def test_one_tile_of_any_head_dims_and_alignment(backend, planned, dim, value_dim):
+    table, qkv = backend.learnable(2, 64, 64), half(backend, entries(backend), 2, 30, 64, dim=dim, value_dim=value_dim)
+    keywords = {"score_mod": lambda s, b, h, q, kv: s + table[h, q, kv], "mask_mod": causal, "align": "bottom_right"}
+    check_gradient(qkv, table, "over the batch", **keywords)
     assert planned(WHOLE)
 
 

@@ -63,7 +63,8 @@ class CallMods:
     def _argument(self, operand: Operand) -> Any:
         if operand.kind in self.buffers:
             buffer = self.buffers[operand.kind][operand.slot]
-            return Aligned(buffer) if operand.kind == "table" else buffer
+            in_tiles = operand.kind == "gradient" and self.dialect.row_units[operand.slot] > 1
+            return Aligned(buffer) if in_tiles or operand.kind == "table" else buffer
         if operand.kind in ("heads", "reach"):
             return getattr(self.extent, operand.kind) // operand.unit
         return _argument(operand, self.mods)

@@ -216,7 +216,7 @@ def hoisted(mods: Simplified, kernel: Kernel) -> list[Node]:
     """The terms that are the same in each tile of a kernel's loop. A walk over the batch keeps the loads that its
     entries share, with one at most for each pair."""
     if kernel.over_batch:
-        is_shared = lambda node: node.op in ("read", "table") and not node.inputs & {"b", *COMPUTED}
+        is_shared = lambda node: node.op in ("read", "table") and not mods.inputs_of(node) & {"b", *COMPUTED}
         loads = frontier(mods.roots(kernel.streamed), is_shared)
         return ([x for x in loads if x.axes == BOTH][:1] + [x for x in loads if x.axes != BOTH])[:_MOST_HOISTED]
     steady = frontier(mods.roots(kernel.streamed), lambda node: kernel.streamed not in node.axes)

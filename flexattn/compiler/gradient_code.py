@@ -190,6 +190,8 @@ def add_to_gradient(
     anywhere, inside = (writer.mask(f"{nonzero} & {c}" if c else nonzero, address) for c in (check, check_inside))
     if gradient.kind == simplify.BY_PAIR and not check_inside:  # a check alone may be a scalar, which Gluon refuses
         inside = "None"
+    elif gradient.kind == simplify.OVER_BATCH and simplify.names_each_pair(gradient.indices):
+        anywhere = inside = writer.mask(check, address)  # zeros are added too, so that four go in one instruction
     value += ".to(tl.int64)" * writer.dialect.fixed_point
     arguments = f"{address}, {value}, mask={by_tile(anywhere, inside)}"
     writer.lines.append(f"tl.store({arguments})" if owned else f'tl.atomic_add({arguments}, sem="relaxed")')

@@ -88,6 +88,10 @@ class Simplified:
     def has_gradient(self, *kinds: str) -> bool:
         return any(gradient.kind in kinds for gradient in self.gradients)
 
+    def inputs_of(self, root: Node) -> frozenset[str]:
+        """With those of the tables that it looks up, which may have a row for each batch entry and head."""
+        return root.inputs.union(*(self.tables[x.detail].term.inputs for x in ancestors([root]) if x.op == "table"))
+
     def roots(self, axis: str) -> list[Node | None]:
         return [self.score, *self.masks[axis], self.score_gradient, *(gradient.value for gradient in self.gradients)]
 

@@ -19,7 +19,9 @@ from flexattn.templates.problem import SATURATED, Gradients, Problem, Results
 _PREPARE = Template(rows.prepare_backward, aligned=("out", "grad_out", "row_terms", "dq_sum"))
 _FINISH = Template(rows.finish_dq, aligned=("dq_sum", "dq"))
 _CLEAR = Template(rows.clear_padding, aligned=("tensors",))
-_ROWS = 32
+
+#: Of a program. With narrow heads, so few would leave the pass waiting for its programs to start.
+_ROWS, _NARROW_ROWS = 32, ROW_PADDING.value
 
 #: Beside a larger maximum, the roundings on the way to a row's base would be most of dv's error.
 _EXTREME_IN_FLOAT32 = 4.0
@@ -71,9 +73,10 @@ def prepare(
     may_be_extreme = not mods.dialect.bounded or problem.extras.sink is not None
     flags = (steps.new(problem.query.shape[:2], torch.int32),) if may_be_extreme else ()
     saved, written = saved_rows(gradients), {"row_terms": (bases, deltas), "extremes": (maxima, *flags)}
+    height = _NARROW_ROWS if max(map(padded_width, (problem.query, gradients.out))) <= 32 else _ROWS
     _PREPARE.launch(
         steps,
-        count // _ROWS,
+        count // height,
         None,
         {"num_warps": 4},
         out=strided(gradients.out, problem.is_packed),
@@ -84,7 +87,7 @@ def prepare(
         dq_sum=() if dq_sum is None else (dq_sum, Literal(dq_sum.shape[1]), Literal(padded_width(problem.query))),
         placement=placement,
         sizes=scheduling.sizes_of(problem),
-        ROWS=_ROWS,
+        ROWS=height,
         BASE_2=mods.simplified.base_2,
         EXTREME=_EXTREME_IN_FLOAT32 if problem.query.dtype == torch.float32 else problem.extreme_score,
         SATURATING=problem.extreme_score,

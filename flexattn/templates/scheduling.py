@@ -85,7 +85,6 @@ def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel
     if problem.offsets is not None:
         sides = packing.sides_of_problem(problem)
         placement = packing.lay_out(problem.steps, sides, problem.offsets.sequences, blocks, *tiling[1:])
-    loads = codegen.loads_in_loop(mods.simplified, kernel)
     if placement:
         arguments = _packed_work(problem, tiling, placement)
     elif kernel.over_batch:
@@ -94,7 +93,7 @@ def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel
         runs = count_blocks(problem.query.shape[0], run) if run else runs
         unlisted = dataclasses.replace(problem, blocks=None) if problem.mask_varies_by_entry else problem
         arguments = _dense_work(unlisted, tiling, _L2_BUDGET, runs)
-    elif any(reads_a_tile(load) and "b" not in load.inputs for load in loads):
+    elif shares_a_bias(mods, kernel):
         arguments = _dense_work(problem, tiling, _L2_BUDGET, shares_bias=True)
     else:
         arguments = _dense_work(problem, tiling, _RESIDENT_L2_BUDGET if kernel.gluon and not key_rows else _L2_BUDGET)
@@ -105,6 +104,11 @@ def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel
     # A tile's loads can stop at one bound, and not at one for each block.
     key, value = problem.real_keys_and_values() if lookup else (problem.key, problem.value)
     return Work(arguments["walk"][0] * arguments["walk"][2], bound.source, arguments, placement, key, value)
+
+
+def shares_a_bias(mods: CallMods, kernel: Kernel) -> bool:
+    """Whether the batch entries read the same tiles of one."""
+    return any(reads_a_tile(load) and "b" not in load.inputs for load in codegen.loads_in_loop(mods.simplified, kernel))
 
 
 def _last_rows_first(window: Window | None, key_rows: bool) -> bool:

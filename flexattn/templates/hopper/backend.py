@@ -31,6 +31,8 @@ _DQ = Template(hopper_dq, aligned=("query", "key", "value", "grad_out", "dq"), g
 
 def forward(problem: Problem, results: Results) -> None:
     mods = read_checks.before_forward(problem, tabulation.prepare(problem), results)
+    if portable.is_ahead_of_hopper(problem, mods):
+        return portable.forward_with(problem, mods, results)
     tiles, stats = tiling.for_forward(problem, mods.simplified), row_passes.stats_of(problem, results)
     out = describe(results.out, NARROW, problem.is_packed)
     work, is_light = _schedule(problem, mods, tiles), tiling.is_light_in_forward(mods.simplified)
@@ -63,16 +65,14 @@ def _add_up_copies(total: torch.Tensor, parts: torch.Tensor, copies: int) -> Non
 
 def _backward(problem: Problem, gradients: Gradients) -> None:
     mods = tabulation.prepare(problem, gradients.captures)
-    if portable.is_one_tile(problem, mods, gradients):
-        return portable.whole_backward(problem, mods, gradients)
-    # Gluon has no product for the generated code to call, and no walk over the batch.
-    borrows_dq = mods.simplified.has_gradient(BY_KEY_GROUP) or portable.dq_sums_biases(problem, mods, gradients)
-    tiles, packed = tiling.for_backward(problem, mods.simplified, borrows_dq), problem.is_packed
+    if portable.walk_for_dq(problem, mods, gradients) or portable.is_ahead_of_hopper(problem, mods):
+        return portable.backward_with(problem, mods, gradients)
+    tiles, packed = tiling.for_backward(problem, mods.simplified), problem.is_packed
     work = _schedule(problem, mods, tiles)
     dq_sum = row_passes.new_dq_sum(problem, used_width(problem.key)) if tiles.kv == WIDE else None
     of_rows = row_passes.prepare(problem, gradients, mods, work.placement, dq_sum)
     grad_out = describe(gradients.grad_out, tiles.q, packed)  # for both passes, since it may take a copy
-    if borrows_dq:
+    if mods.simplified.has_gradient(BY_KEY_GROUP):  # Gluon has no product for the generated code to call
         portable.find_dq(problem, mods, gradients, of_rows)
     elif dq_sum is None:
         _find_dq(problem, mods, gradients.dq, grad_out=grad_out, **of_rows)

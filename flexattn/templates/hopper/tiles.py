@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from flexattn.compiler.codegen import Kernel
 from flexattn.compiler.ir import BOTH, ancestors
-from flexattn.compiler.simplify import BY_PAIR, GENERAL, Simplified
+from flexattn.compiler.simplify import BY_KEY_GROUP, BY_PAIR, GENERAL, Simplified
 from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates.hopper.descriptors import tile_width, used_width
@@ -43,7 +43,7 @@ class Tiles(NamedTuple):
 
     @property
     def has_wide_heads(self) -> bool:
-        """Shared memory then holds only narrow tiles of keys, and a group's registers only one result."""
+        """Shared memory then holds only one block."""
         return self.head_width > 128
 
     @property
@@ -76,10 +76,10 @@ def for_forward(problem: Problem, mods: Simplified) -> Tiles:
     return Tiles(TALL if is_tall else tile, tile, False, width)
 
 
-def for_backward(problem: Problem, mods: Simplified, borrows_dq: bool) -> Tiles:
+def for_backward(problem: Problem, mods: Simplified) -> Tiles:
     """Of the pass for dk and dv. With wide tiles of keys it also sums dq."""
     width = _head_width(problem)
-    needs_dq_pass = problem.repeatable or borrows_dq or (width > 128 and not _fits_in_halves(problem, mods))
+    needs_dq_pass = problem.repeatable or mods.has_gradient(BY_KEY_GROUP) or not _fits_one_pass(problem)
     if needs_dq_pass or ("BLOCK_N1" not in problem.tuning and _is_bound_by_memory(problem)):
         return Tiles(NARROW, NARROW, True, width)
     tile_q, tile_kv = _widest(problem, "BLOCK_M1", "BLOCK_N1")
@@ -111,14 +111,15 @@ def key_head_copies(problem: Problem) -> int:
     return max(copies for copies in range(1, most + 1) if group % copies == 0)
 
 
-def _fits_in_halves(problem: Problem, mods: Simplified) -> bool:
-    """Whether a group's registers hold both dk and dv of a wide head, beside half a tile of scores."""
+def _fits_one_pass(problem: Problem) -> bool:
+    """Whether a group's registers hold both dk and dv, beside at least half a tile of scores."""
     return used_width(problem.key) <= 192 and tile_width(problem.value) <= 128
 
 
 def _is_bound_by_memory(problem: Problem) -> bool:
     """Over few keys, a second pass costs less than dq's float32 sum, once that is too large for the L2 cache."""
-    return problem.key.shape[2] <= _SHORT_SEQUENCE and 4 * problem.query.numel() > _L2_BYTES
+    few = _SHORT_SEQUENCE if _head_width(problem) <= 128 else _LONG_SEQUENCE
+    return problem.key.shape[2] <= few and 4 * problem.query.numel() > _L2_BYTES
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,6 +7,7 @@ import torch
 from flexattn.compiler import codegen, simplify
 from flexattn.compiler.binding import CallMods
 from flexattn.compiler.ir import BOTH, COMPUTED, ancestors
+from flexattn.compiler.writer import reads_a_tile
 from flexattn.runtime.launcher import Template
 from flexattn.runtime.symbols import compares_freely, larger
 from flexattn.templates import fixed_point, read_checks, row_passes, scheduling, tabulation
@@ -35,12 +36,12 @@ _TEMPLATES = {
 #: Of a head whose three parts the registers can hold
 _WIDEST_SPLIT = 128
 
-#: Of a head for the whole backward in one pass
-_WIDEST_WHOLE = 128
-
 
 def forward(problem: Problem, results: Results) -> None:
-    mods = read_checks.before_forward(problem, tabulation.prepare(problem), results)
+    forward_with(problem, read_checks.before_forward(problem, tabulation.prepare(problem), results), results)
+
+
+def forward_with(problem: Problem, mods: CallMods, results: Results) -> None:
     tiling, work = _tiled_work(tiles.FORWARD, problem, mods)
     stats = row_passes.stats_of(problem, results)
     _launch(tiles.FORWARD, problem, tiling, work, out=results.out, stats=stats)
@@ -49,65 +50,73 @@ def forward(problem: Problem, results: Results) -> None:
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
-    mods = tabulation.prepare(problem, gradients.captures)
-    if is_one_tile(problem, mods, gradients):
-        return whole_backward(problem, mods, gradients)
-    of_rows = find_dq(problem, mods, gradients)
-    fixed_point.choose_units(problem.steps, mods.buffers, gradients.log_sums.numel())
-    tiling, work = _tiled_work(tiles.DKDV, problem, mods, gradients.grad_out)
-    _launch(tiles.DKDV, problem, tiling, work, dk=gradients.dk, dv=gradients.dv, grad_out=gradients.grad_out, **of_rows)
-    sum_over_batch(problem, mods, gradients, of_rows)
+    backward_with(problem, tabulation.prepare(problem, gradients.captures), gradients)
+
+
+def backward_with(problem: Problem, mods: CallMods, gradients: Gradients) -> None:
+    walk, grad_out = walk_for_dq(problem, mods, gradients), gradients.grad_out
+    if walk == tiles.WHOLE:
+        tiling, work = _tiled_work(walk, problem, mods, grad_out)
+        given = row_passes.prepare(problem, gradients, mods, work.placement) | {"grad_out": grad_out}
+        _launch(walk, problem, tiling, work, dq=gradients.dq, dk=gradients.dk, dv=gradients.dv, **given)
+    else:
+        of_rows = find_dq(problem, mods, gradients, kernel=walk or tiles.DQ)
+        fixed_point.choose_units(problem.steps, mods.buffers, gradients.log_sums.numel())
+        tiling, work = _tiled_work(tiles.DKDV, problem, mods, grad_out)
+        _launch(tiles.DKDV, problem, tiling, work, dk=gradients.dk, dv=gradients.dv, grad_out=grad_out, **of_rows)
+        if walk is None:
+            sum_over_batch(problem, mods, gradients, of_rows)
     tabulation.finish(problem.steps, mods, gradients.captures)
     row_passes.clear_padding(problem.steps, work.placement, [gradients.dk, gradients.dv], keys=True)
 
 
-def is_one_tile(problem: Problem, mods: CallMods, gradients: Gradients) -> bool:
-    """Whether `whole_backward` suits. It adds to no gradient but those that are summed over the batch."""
-    q, k = problem.query, problem.key
-    if problem.is_packed or any(x.kind != simplify.OVER_BATCH for x in mods.simplified.gradients):
-        return False
-    if not (mods.simplified.gradients or (compares_freely(*q.shape, *k.shape) and problem.has_many_heads())):
-        return False
-    if larger(q.shape[2], k.shape[2]) > tiles.ONE_TILE or q.shape[:2] != k.shape[:2]:
-        return False
-    tiling = _tiling_within_blocks(tiles.WHOLE, problem, mods, gradients)
-    return tiling is not None and tiling.q == tiling.kv == tiles.ONE_TILE
+def walk_for_dq(problem: Problem, mods: CallMods, gradients: Gradients) -> str | None:
+    """The kernel, if any, that finds dq as it sums a shared bias's gradient, and so spares the pass for that.
 
-
-def whole_backward(problem: Problem, mods: CallMods, gradients: Gradients) -> None:
-    tiling, work = _tiled_work(tiles.WHOLE, problem, mods, gradients.grad_out)
-    results = {"dq": gradients.dq, "dk": gradients.dk, "dv": gradients.dv}
-    of_rows = row_passes.prepare(problem, gradients, mods, work.placement)
-    _launch(tiles.WHOLE, problem, tiling, work, **results, grad_out=gradients.grad_out, **of_rows)
-    tabulation.finish(problem.steps, mods, gradients.captures)
-
-
-def dq_sums_biases(problem: Problem, mods: CallMods, gradients: Gradients) -> bool:
-    """Whether the pass for dq can walk the batch, and so spare the pass that follows for a shared bias.
-
-    Its runs are short, so each bias must have an element for each pair: atomics on few elements would queue.
+    Neither measures for sums in fixed point, and each needs a tile to lie within one block of the mask.
     """
-    own = [x for x in mods.simplified.gradients if x.kind in (simplify.OVER_BATCH, simplify.BY_KEY_GROUP)]
-    if len(own) != 1 or own[0].kind != simplify.OVER_BATCH or not simplify.names_each_pair(own[0].indices):
-        return False
-    is_narrow = max(padded_width(problem.key), padded_width(problem.value)) <= tiles.WIDEST_IN_RUNS
-    return is_narrow and _tiling_within_blocks(tiles.DQ_OVER_BATCH, problem, mods, gradients) is not None
-
-
-def _tiling_within_blocks(kernel: str, problem: Problem, mods: CallMods, gradients: Gradients) -> tiles.Tiling | None:
-    """For the walks that find dq. They take half precision, and do not measure for sums in fixed point."""
-    widest = max(padded_width(problem.key), padded_width(problem.value))
-    if problem.query.element_size() != 2 or mods.dialect.fixed_point or widest > _WIDEST_WHOLE:
+    q, k, learned = problem.query, problem.key, mods.simplified.gradients
+    if not mods.simplified.has_gradient(simplify.OVER_BATCH) or q.element_size() != 2 or mods.dialect.fixed_point:
         return None
-    tiling, size = _tiling(kernel, problem, mods, gradients.grad_out), problem.block_size
-    return None if size and not problem.window and (size[0] % tiling.q or size[1] % tiling.kv) else tiling
+    fits_one_tile = larger(q.shape[2], k.shape[2]) <= tiles.ONE_TILE and q.shape[:2] == k.shape[:2]
+    if fits_one_tile and all(gradient.kind == simplify.OVER_BATCH for gradient in learned):
+        tiling = _tiling(tiles.WHOLE, problem, mods, gradients.grad_out)
+        if tiling.q == tiling.kv == tiles.ONE_TILE and _lies_in_blocks(tiling, problem):
+            return tiles.WHOLE
+    # Its runs are short, so the bias must have an element for each pair: atomics on few elements would queue.
+    # A run is filled up with weights of 0, to which a custom backward might give a gradient.
+    own = [gradient for gradient in learned if gradient.kind in (simplify.OVER_BATCH, simplify.BY_KEY_GROUP)]
+    suits = len(own) == 1 and simplify.names_each_pair(own[0].indices)
+    if suits and mods.simplified.linear and _has_narrow_heads(problem):
+        tiling = _tiling(tiles.DQ_OVER_BATCH, problem, mods, gradients.grad_out)
+        return tiles.DQ_OVER_BATCH if _lies_in_blocks(tiling, problem) else None
+    return None
+
+
+def is_ahead_of_hopper(problem: Problem, mods: CallMods) -> bool:
+    """With narrow heads, a bias for each pair takes longer to load than the products take. These kernels prefetch it,
+    which gains a quarter once a sequence has several tiles."""
+    is_shared = _has_narrow_heads(problem) and scheduling.shares_a_bias(mods, _role(tiles.FORWARD))
+    return is_shared and not problem.is_packed and problem.has_many_heads() and problem.key.shape[2] > tiles.ONE_TILE
+
+
+def _has_narrow_heads(problem: Problem) -> bool:
+    return max(padded_width(problem.key), padded_width(problem.value)) <= tiles.NARROW_HEAD
+
+
+def _lies_in_blocks(tiling: tiles.Tiling, problem: Problem) -> bool:
+    size = problem.block_size
+    return size is None or problem.window is not None or not (size[0] % tiling.q or size[1] % tiling.kv)
 
 
 def find_dq(
-    problem: Problem, mods: CallMods, gradients: Gradients, of_rows: dict[str, Any] | None = None
+    problem: Problem,
+    mods: CallMods,
+    gradients: Gradients,
+    of_rows: dict[str, Any] | None = None,
+    kernel: str = tiles.DQ,
 ) -> dict[str, Any]:
     """Returns what `row_passes.prepare` does, which it runs unless that is given."""
-    kernel = tiles.DQ_OVER_BATCH if dq_sums_biases(problem, mods, gradients) else tiles.DQ
     tiling, work = _tiled_work(kernel, problem, mods, gradients.grad_out)
     of_rows = of_rows or row_passes.prepare(problem, gradients, mods, work.placement)
     _launch(kernel, problem, tiling, work, dq=gradients.dq, grad_out=gradients.grad_out, **of_rows)
@@ -116,7 +125,7 @@ def find_dq(
 
 
 def sum_over_batch(problem: Problem, mods: CallMods, gradients: Gradients, of_rows: dict[str, Any]) -> None:
-    if mods.simplified.has_gradient(simplify.OVER_BATCH) and not dq_sums_biases(problem, mods, gradients):
+    if mods.simplified.has_gradient(simplify.OVER_BATCH):
         tiling, work = _tiled_work(tiles.OVER_BATCH, problem, mods, gradients.grad_out)
         _launch(tiles.OVER_BATCH, problem, tiling, work, grad_out=gradients.grad_out, **of_rows)
 
@@ -146,6 +155,7 @@ def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel, *others: t
         key_width=padded_width(problem.key),
         value_width=padded_width(problem.value),
         pair_reads=sum(load.dtype.itemsize for load in loads if load.axes == BOTH),
+        reads_tiles=any(map(reads_a_tile, loads)),
         reads_by_score=any(load.inputs & COMPUTED for load in loads),
         gathers=any(node.op == "read" and node.axes == BOTH for node in indices),
         block_size=problem.block_size,

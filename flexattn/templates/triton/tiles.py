@@ -13,8 +13,8 @@ WHOLE, DQ_OVER_BATCH = "whole backward", "dq over batch"
 #: The kernels whose programs walk a run of batch entries. The user's settings do not reach them.
 WALKING = (OVER_BATCH, WHOLE, DQ_OVER_BATCH)
 
-#: The pass for dq takes so many batch entries at once, with heads up to this wide.
-RUN, WIDEST_IN_RUNS = 4, 32
+#: With heads up to this wide, a pass for dq has registers for a run of so many batch entries.
+NARROW_HEAD, RUN = 32, 4
 
 #: The shortest inner dimension of a matrix product.
 _SMALLEST = 16
@@ -44,6 +44,9 @@ _MEASURED_ON_HOPPER = {
 #: The same for heads of 128, where the blocks or the length call for 64 rows. A processor holds two such programs.
 _MEASURED_FOR_64_ROWS = {DQ: (64, 64, 4, 2), DKDV: (64, 32, 4, 4)}
 
+#: The same for narrow heads and a bias for each pair
+_MEASURED_FOR_PAIRS = {FORWARD: (64, 64, 4, 3), DQ: (64, 64, 4, 3), DKDV: (64, 32, 4, 2)}
+
 #: The same for float32 in three parts
 _MEASURED_FOR_SPLITS = {
     (FORWARD, 64): (128, 64, 8, 2),
@@ -64,6 +67,7 @@ class Demand(NamedTuple):
     key_width: int  # head dimensions, padded
     value_width: int
     pair_reads: int  # bytes of captures for each (query, key) pair
+    reads_tiles: bool  # one of those has an element for each pair
     reads_by_score: bool
     gathers: bool  # the index of a read comes from another read for each pair
     block_size: tuple[int, int] | None
@@ -196,7 +200,7 @@ def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, i
     """Rows, columns, warps and stages."""
     width = max(demand.key_width, demand.value_width)
     if kernel in (WHOLE, DQ_OVER_BATCH):
-        return 64, 64 if kernel == WHOLE else 32, 4, 2
+        return (ONE_TILE, ONE_TILE, 4, 2) if kernel == WHOLE else (64, 32, 4, 3)
     if target.kind == "interpreter":
         return 128, 128, 4, 1
     if kernel in WALKING:
@@ -215,6 +219,8 @@ def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, i
         return (128, 64, 4 if width <= 64 else 8, 3) if kernel == FORWARD else (64, 64, 4, 2)
     if demand.groups > 1:
         return 64, 64, 4, 3
+    if width <= NARROW_HEAD and demand.reads_tiles:
+        return _MEASURED_FOR_PAIRS[kernel]
     if width == 128 and kernel != FORWARD:
         is_short = demand.length is not None and demand.length <= _SHORT
         if is_short or (demand.block_size and demand.block_size[kernel == DKDV] % 128 == 64):
