@@ -77,7 +77,7 @@ def explain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: 
     problem = problem_of(Immediate(query.device), spec, environment, operands, backward=True)
     if problem.repeatable:  # only the buffers' dtype counts here
         gradients = {slot: torch.empty(0, dtype=torch.int64) for slot in gradients}
-    compiled = problem.bound_mods(target, gradients)
+    compiled = problem.bound_mods(target, gradients, prefetches=backward.name == "TRITON")
     kernel = Kernel(key_rows=True, gluon=backward.name == "HOPPER")
     kernel = kernel if problem.chosen is None else Kernel(key_rows=False, head_rows=True)
     captures = [

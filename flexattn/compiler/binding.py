@@ -105,6 +105,7 @@ def for_call(
     gradients: Mapping[int, torch.Tensor] | None = None,
     may_walk_batch: Callable[[], bool] = lambda: False,
     new_pair_tables: Callable[[Sequence[Node]], Sequence[torch.Tensor]] = lambda gathers: (),
+    prefetches: bool = False,
 ) -> CallMods:
     """With `gradients`, a buffer for each learnable capture, the backward is included. No table is filled yet.
 
@@ -121,7 +122,7 @@ def for_call(
     positive = tuple(map(folding.is_ordinary_and_positive, mods.floats))
     few_keys = extent.paged or extent.chosen
     of_layout = (extent.has_negative_queries, extent.packed, short, positive, few_keys, not extent.invariant)
-    premises = simplify.Premises(dtype.itemsize == 2, *of_layout)
+    premises = simplify.Premises(dtype.itemsize == 2, *of_layout, prefetches)
     simplified = simplify.simplify(lowered, premises)
     dialect = _dialect(mods, (lowered.score, lowered.mask), target, premises.fast_math, lowered.score)
     dialect = dataclasses.replace(dialect, fixed_point=fixed_point, bounded=_is_bounded(simplified, mods.floats))

@@ -16,15 +16,15 @@ from flexattn.compiler.ranges import Ranges
 _WORD_BITS = 31
 
 
-def packed(mask: Node, ranges: Ranges) -> Node | None:
-    """The same mask, if it has several coordinates and they take a division. Shifts alone are cheaper in the kernel."""
+def packed(mask: Node, ranges: Ranges, prefetches: bool) -> Node | None:
+    """The same mask, if it has several coordinates. Shifts alone are cheaper, unless the kernel `prefetches` words."""
     boxed: dict[Node, list[Node]] = {}
     for condition in conjuncts(mask):
         if (coordinate := _coordinate(condition)) is not None and max(map(abs, ranges[coordinate])) < 2**30:
             boxed.setdefault(coordinate, []).append(condition)
     widths = {coordinate: (ranges[coordinate][1] - ranges[coordinate][0] + 1).bit_length() for coordinate in boxed}
     is_costly = any(node.axes and node.op in INTEGER_DIVISIONS for node in ancestors(boxed))
-    if len(boxed) < 2 or not is_costly or sum(widths.values()) + len(widths) > _WORD_BITS:
+    if len(boxed) < 2 or not (is_costly or prefetches) or sum(widths.values()) + len(widths) > _WORD_BITS:
         return None
     word = lower = upper = mask.builder.constant(0, torch.int32)
     guards, unit = 0, 1

@@ -45,6 +45,7 @@ class Premises(NamedTuple):
     positive_floats: tuple[bool, ...]
     few_keys: bool  # a table would span a page table's room, or all keys where some are chosen: far more than are used
     tabulates: bool = True  # a term is rounded otherwise in a table, and some layouts have no room for one
+    prefetches: bool = False  # the kernels load their tables ahead, as TRITON's do
 
     def positions(self) -> dict[str | int, Range]:
         reach = REACH if self.short else 2**31 - 1
@@ -173,7 +174,7 @@ class _Simplifier:
 
     def interval(self, mask: Node | None, axis: str) -> Interval:
         parts = self.algebra.solve(mask, axis) if self.algebra and mask else Interval(None, None, mask)
-        box = parts.rest and boxes.packed(parts.rest, self.ranges)
+        box = parts.rest and boxes.packed(parts.rest, self.ranges, self.premises.prefetches)
         self.has_box |= box is not None
         return parts._replace(rest=parts.rest and self.tabulated(box or parts.rest))
 

@@ -118,10 +118,12 @@ class Problem:
         """Enough for each processor to get one. With fewer, short sequences are not worth compiling other tiles for."""
         return bool(self.query.shape[0] * self.query.shape[1] >= self.target.processors)
 
-    def bound_mods(self, target: Target, gradients: Mapping[int, torch.Tensor] | None) -> binding.CallMods:
+    def bound_mods(
+        self, target: Target, gradients: Mapping[int, torch.Tensor] | None, prefetches: bool
+    ) -> binding.CallMods:
         """As `binding.for_call` gives them. `tabulation` goes on to fill their tables."""
         given = (self.mods, target, self.query.dtype, self.extent, gradients)
-        return binding.for_call(*given, self._may_walk_batch, self._new_pair_tables)
+        return binding.for_call(*given, self._may_walk_batch, self._new_pair_tables, prefetches)
 
     def _new_pair_tables(self, gathers: Sequence[Node]) -> list[torch.Tensor]:
         """One for each gather, or none. In float32 each must be no larger than the queries, so memory stays linear."""

@@ -22,10 +22,12 @@ _EACH_PAIR = Template(each_pair, aligned=())
 _PAIRS_A_PROGRAM = 256
 
 
-def prepare(problem: Problem, gradients: Mapping[int, torch.Tensor] | None = None) -> CallMods:
+def prepare(
+    problem: Problem, gradients: Mapping[int, torch.Tensor] | None = None, prefetches: bool = False
+) -> CallMods:
     steps = problem.steps
     exact = fixed_point.new_buffers(steps, gradients) if gradients and problem.repeatable else {}
-    mods = problem.bound_mods(problem.target, exact.get("gradient", gradients))
+    mods = problem.bound_mods(problem.target, exact.get("gradient", gradients), prefetches)
     mods.buffers.update(exact)
     for table in mods.pair_tables:
         _each_pair(steps, mods, table, hands_out=False)

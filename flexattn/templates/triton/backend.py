@@ -38,7 +38,8 @@ _WIDEST_SPLIT = 128
 
 
 def forward(problem: Problem, results: Results) -> None:
-    forward_with(problem, read_checks.before_forward(problem, tabulation.prepare(problem), results), results)
+    mods = read_checks.before_forward(problem, tabulation.prepare(problem, prefetches=True), results)
+    forward_with(problem, mods, results)
 
 
 def forward_with(problem: Problem, mods: CallMods, results: Results) -> None:
@@ -50,7 +51,7 @@ def forward_with(problem: Problem, mods: CallMods, results: Results) -> None:
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
-    backward_with(problem, tabulation.prepare(problem, gradients.captures), gradients)
+    backward_with(problem, tabulation.prepare(problem, gradients.captures, prefetches=True), gradients)
 
 
 def backward_with(problem: Problem, mods: CallMods, gradients: Gradients) -> None:
@@ -95,7 +96,7 @@ def walk_for_dq(problem: Problem, mods: CallMods, gradients: Gradients) -> str |
 
 def is_ahead_of_hopper(problem: Problem, mods: CallMods) -> bool:
     """With narrow heads, a bias for each pair takes longer to load than the products take. These kernels prefetch it,
-    which gains a quarter once a sequence has several tiles."""
+    and so are faster once a sequence has several tiles."""
     is_shared = _has_narrow_heads(problem) and scheduling.shares_a_bias(mods, _role(tiles.FORWARD))
     return is_shared and not problem.is_packed and problem.has_many_heads() and problem.key.shape[2] > tiles.ONE_TILE
 

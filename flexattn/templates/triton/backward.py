@@ -67,6 +67,12 @@ def rounded_for(tensor, tile, PRECISION: tl.constexpr):
 
 
 @triton.jit
+def store_dq(dq, result, lse, rows, top, context):
+    """An empty row has visited a tile too, and its output gradient may be NaN."""
+    store_rows(dq, tl.where(lse[:, None] == float("inf"), 0.0, result * context[SCALE]), rows, top)
+
+
+@triton.jit
 def attention_backward_dq(
     query, key, value, grad_out, row_terms, extremes, dq, sizes, walk, work_list, items, window, context,
     TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
@@ -122,8 +128,7 @@ def attention_backward_dq(
             result = add_product(result, rounded_for(key, d_product, PRECISION), keys, PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
     add_carried(sums, place_of(q, q, site, True), context, MODS, None)
-    empty = lse[:, None] == float("inf")  # such a row has visited a tile, and its output gradient may be NaN
-    store_rows(dq, tl.where(empty, 0.0, result * context[SCALE]), q_rows, row_tile * TILE_Q)
+    store_dq(dq, result, lse, q_rows, row_tile * TILE_Q, context)
 
 
 @triton.jit

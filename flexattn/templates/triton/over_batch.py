@@ -49,7 +49,7 @@ from flexattn.templates.common.scores import (
     tile_scores,
     unless_saturated,
 )
-from flexattn.templates.triton.backward import load_row_term, rounded_for
+from flexattn.templates.triton.backward import load_row_term, rounded_for, store_dq
 
 
 @triton.jit
@@ -135,12 +135,6 @@ def entry_gradients(
 def load_lse(row_terms, sizes, item, TILE_Q: tl.constexpr):
     start = first_row_term(sizes, item, item.b, item.h)
     return load_row_term(row_terms.bases + start, item.row_tile * TILE_Q, sizes.q_len, TILE_Q)
-
-
-@triton.jit
-def store_dq(dq, result, lse, rows, top, context):
-    """An empty row has visited a tile, and its output gradient may be NaN."""
-    store_rows(dq, tl.where(lse[:, None] == float("inf"), 0.0, result * context[SCALE]), rows, top)
 
 
 @triton.jit
