@@ -96,6 +96,14 @@ def gathered(q, k, v):
     return flex_attention(*(tensor[:, :2].repeat(8, 1, 1, 1) for tensor in (q, k, v)), score_mod, mask_mod=mask_mod)
 
 
+def in_one_tile(q, k, v):
+    return gathered(*(tensor[:, :, :49] for tensor in (q, k, v)))
+
+
+def in_runs(q, k, v):
+    return gathered(*(tensor[:, :, :100, :32] for tensor in (q, k, v)))
+
+
 def too_few_heads(q, k, v):
     """The only check that is left is a scalar. The last head sees nothing."""
     shared, own = torch.zeros(3, 512, 512, requires_grad=True), torch.zeros(2, 3, 512, 512, requires_grad=True)
@@ -459,6 +467,8 @@ OFFSETS = torch.tensor([0, 300, 500, 1024])
 
 DYNAMIC = {
     "derived": with_derived_sizes,
+    "one tile": in_one_tile,
+    "runs": in_runs,
     "builder": lambda q, k, v: q + create_block_mask(causal, None, None, q.shape[2], k.shape[2], "cpu")._states.sum(),
     "packed": lambda *qkv: flex_attention_varlen(
         *(x.transpose(1, 2).flatten(0, 1) for x in qkv), OFFSETS, OFFSETS, enable_gqa=True,
@@ -509,7 +519,8 @@ def test_inductor_launches_on_no_copy_under_dynamic_shapes(case):
         compiled = torch.compile(DYNAMIC[case], fullgraph=True, dynamic=True, backend=backend)
         offline.forward_and_backward(compiled, torch.float16, 64)
     assert graphs and launched and not copied, copied
-    assert case == "builder" or "flexattn_attention_backward_dkdv" in launched
+    backward = {"one tile": "of_one_tile", "runs": "dq_over_batch"}.get(case, "dkdv")
+    assert case == "builder" or f"flexattn_attention_backward_{backward}" in launched
     assert case not in ("derived", "packed") or "flexattn_check_reads" in launched
 
 
@@ -542,14 +553,6 @@ def test_inductor_is_given_the_portable_templates():
         assert not any(name.startswith(("query", "key", "value")) for name in node.kwargs["tensors_to_clone"])
     for name in PORTABLE:
         assert all(f"def {part}(" in launches[f"flexattn_{name}"] for part in (name, "tile_scores", "score_mod"))
-
-
-def in_one_tile(q, k, v):
-    return gathered(*(tensor[:, :, :49] for tensor in (q, k, v)))
-
-
-def in_runs(q, k, v):
-    return gathered(*(tensor[:, :, :100, :32] for tensor in (q, k, v)))
 
 
 @pytest.mark.parametrize(

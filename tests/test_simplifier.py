@@ -232,6 +232,13 @@ def test_limits_on_several_coordinates_are_tested_in_one_word(backend, box):
     check(qkv, mask_mod=BOXES[box])
 
 
+def test_only_the_portable_kernels_pack_coordinates_that_are_shifts(backend):
+    qkv, mask_mod = backend.qkv(1, 1, 256), masks.neighbourhood((16, 16), 5)
+    notes = flexattn.explain(*qkv, mask_mod=mask_mod).simplifications
+    assert any("one word" in note for note in notes) == (backend.name == "TRITON")
+    check(qkv, mask_mod=mask_mod)
+
+
 @pytest.mark.parametrize("bottom_right", [False, True])
 @pytest.mark.parametrize("box", BOXES)
 def test_the_word_hides_the_same_pairs(box, bottom_right):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from flexattn import torch_private
 from flexattn.compiler import binding, pair_tables
 from flexattn.compiler.extent import Extent
 from flexattn.compiler.ir import Node
@@ -14,7 +15,7 @@ from flexattn.compiler.target import Target, target_of
 from flexattn.compiler.windows import Window
 from flexattn.runtime.spec import Extras
 from flexattn.runtime.steps import Steps
-from flexattn.runtime.symbols import smaller
+from flexattn.runtime.symbols import compares_freely, smaller
 from flexattn.sparsity.chosen import ChosenKeys
 from flexattn.sparsity.offsets import Offsets, real_queries
 from flexattn.sparsity.states import count_blocks, real_keys
@@ -128,6 +129,8 @@ class Problem:
     def _new_pair_tables(self, gathers: Sequence[Node]) -> list[torch.Tensor]:
         """One for each gather, or none. In float32 each must be no larger than the queries, so memory stays linear."""
         extent = self.extent
+        if torch_private.compiling_a_package() and not compares_freely(*extent):  # it would not test these sizes
+            return []
         if extent.packed or extent.chosen or extent.bottom_right or extent.batch < _LEAST_SHARING:
             return []
         sizes = {"h": extent.heads, "q": extent.q_len, "kv": count_blocks(extent.kv_len, _ROW_UNIT) * _ROW_UNIT}

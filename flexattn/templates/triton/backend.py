@@ -58,7 +58,7 @@ def backward_with(problem: Problem, mods: CallMods, gradients: Gradients) -> Non
     walk, grad_out = walk_for_dq(problem, mods, gradients), gradients.grad_out
     if walk == tiles.WHOLE:
         tiling, work = _tiled_work(walk, problem, mods, grad_out)
-        given = row_passes.prepare(problem, gradients, mods, work.placement) | {"grad_out": grad_out}
+        given = {"grad_out": grad_out} | row_passes.prepare(problem, gradients, mods, work.placement)
         _launch(walk, problem, tiling, work, dq=gradients.dq, dk=gradients.dk, dv=gradients.dv, **given)
     else:
         of_rows = find_dq(problem, mods, gradients, kernel=walk or tiles.DQ)
