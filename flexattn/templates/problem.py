@@ -129,7 +129,7 @@ class Problem:
     def _new_pair_tables(self, gathers: Sequence[Node]) -> list[torch.Tensor]:
         """One for each gather, or none. In float32 each must be no larger than the queries, so memory stays linear."""
         extent = self.extent
-        if torch_private.compiling_a_package() and not compares_freely(*extent):  # it would not test these sizes
+        if not compares_freely(*extent) and torch_private.compiling_a_package():  # it would not test these sizes
             return []
         if extent.packed or extent.chosen or extent.bottom_right or extent.batch < _LEAST_SHARING:
             return []
