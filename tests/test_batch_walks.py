@@ -128,6 +128,19 @@ def test_a_hidden_pair_may_gather_out_of_range(backend, planned):
     assert planned("each_pair")
 
 
+def test_gathers_of_each_dtype(backend, planned):
+    """One tensor is gathered twice, and one gather is the index of a read that the batch does not share."""
+    table, own, index = backend.learnable(9), backend.learnable(8, 5), backend.tensor(torch.randint(9, (24, 24)))
+    flags, labels, gains = (backend.tensor(x) for x in (torch.rand(9) < 0.7, torch.arange(9) % 5, torch.rand(9).half()))
+
+    def score_mod(s, b, h, q, kv):
+        place = index[q, kv]
+        return torch.where(flags[place], s * gains[place] + table[place], own[b, labels[place]] - table[index[kv, q]])
+
+    check(half(backend, 8, 1, 24), score_mod, learnable=[table, own])
+    assert planned("each_pair")
+
+
 def test_a_table_of_pairs_is_no_larger_than_the_queries():
     table = torch.zeros(9, 2)
 
