@@ -182,7 +182,10 @@ def _dense_work(
     work_list: tuple[Any, ...] = ()
     if problem.blocks is not None and problem.window is None:
         lists = _work_list(problem.steps, problem.blocks, tiling)
-        work_list = (*lists, *_broadcast_strides(lists.order)[:2])
+        # Not the list's own strides. Inductor takes a launch to write its lists, so it copies those that the forward
+        # saved, and torch 2.11 fails at that if one of their symbolic strides is an argument too.
+        mask_batch, mask_heads, rows = lists.order.shape
+        work_list = (*lists, 0 if mask_batch == 1 else mask_heads * rows, 0 if mask_heads == 1 else rows)
     return {"walk": walk, "work_list": work_list, "items": ()}
 
 
