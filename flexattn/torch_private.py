@@ -12,6 +12,9 @@ import torch
 from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.variables import higher_order_ops
+from torch._functorch.autograd_function import custom_function_call
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
@@ -26,8 +29,13 @@ __all__ = ["FunctionalTensorMode", "HigherOrderOperator", "OpOverload", "TorchDi
 
 _dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_are_transforms_active = torch._C._are_functorch_transforms_active
 any_autocast = torch._C._is_any_autocast_enabled  # it overlooks MPS
 any_requires_grad = torch._C._any_requires_grad
+
+#: What `torch.func` makes of an `autograd.Function`'s `apply`. Its first argument is the class.
+TRANSFORMED_APPLY = custom_function_call
+outside_torch_func = temporarily_clear_interpreter_stack
 
 _DEVICE_KEYS = (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
 
@@ -206,8 +214,76 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+@contextmanager
+def known_to_be_in_forward_mode() -> Iterator[None]:
+    """For a graph that has entered the dual level, which it does without telling Python."""
+    before, forward_ad._current_level = forward_ad._current_level, 0
+    try:
+        yield
+    finally:
+        forward_ad._current_level = before
+
+
 def under_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def is_watched_or_transformed() -> bool:
+    """Whether a dispatch mode, forward mode or `torch.func` has to see each operator."""
+    return bool(_dispatch_modes() or forward_ad._current_level >= 0 or _are_transforms_active())
+
+
+def dynamo_began_in_forward_mode() -> bool:
+    """While it traces."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().output.dual_level >= 0)
+
+
+def may_drop_tangents() -> bool:
+    """Whether Dynamo may compile the frames around this one, whatever tangents they get."""
+    return _dynamo_callback() is not None and not under_torch_func() and torch.__version__ < "2.16"
+
+
+skip_code(may_drop_tangents.__code__)
+
+
+def is_transformed(argument: Any) -> bool:
+    return isinstance(argument, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(argument)
+
+
+def tangents_are_enabled() -> bool:
+    """Not within an `autograd.Function`, or under `inference_mode`."""
+    return torch._C._is_fwd_grad_enabled()
+
+
+def at_this_level() -> AbstractContextManager[Any]:
+    """Lets an operator's autograd kernel apply a `OneLevelFunction` to the tensors of one level of `torch.func`."""
+    return enable_single_level_autograd_function() if under_torch_func() else nullcontext()
+
+
+def have_memory(*tensors: torch.Tensor | None) -> bool:
+    """A transform's wrapper, which may outlive it, has none. Nor has a zero that forward mode has made up."""
+    for tensor in tensors:
+        if tensor is not None and (not torch._C._has_storage(tensor) or tensor._is_zerotensor()):
+            return False
+    return True
+
+
+def run_legacy_vmap(rule: Callable[..., tuple[Any, Any]], *arguments: Any) -> Any:
+    """For the `Batched` key. `rule` takes the number of samples, the dimensions that hold them, and the arguments."""
+    is_batched = lambda x: isinstance(x, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(x)
+    # Nothing tells a tensor's levels. Removing one that it lacks gives the size that is asked for.
+    count_at = lambda x, level: torch._remove_batch_dim(x, level, 0, 0).shape[0] if is_batched(x) else 0
+    found = ((level, count_at(x, level)) for level in range(1, 64) for x in pytree.tree_leaves(arguments))
+    level, count = next(entry for entry in found if entry[1])
+    dims = pytree.tree_map(lambda x: 0 if count_at(x, level) else None, arguments)
+    unwrapped = pytree.tree_map(
+        lambda x: torch._remove_batch_dim(x, level, count, 0) if count_at(x, level) else x, arguments
+    )
+    return pytree.tree_map(
+        lambda x, dim: x if dim is None else torch._add_batch_dim(x, dim, level), *rule(count, dims, *unwrapped)
+    )
 
 
 def with_vmap_allowed() -> AbstractContextManager[Any]:
@@ -234,9 +310,11 @@ def runs_directly() -> bool:
     )
 
 
-def direct_apply(function: Any) -> Callable[..., Any]:
-    """An `autograd.Function`'s `apply`, without the Python that readies it for `torch.func`."""
-    return super(torch.autograd.Function, function).apply
+class OneLevelFunction(torch.autograd.function._SingleLevelFunction):
+    """An `autograd.Function` without what readies that for `torch.func`. Under that it needs `at_this_level`."""
+
+    apply: Callable[..., Any]
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
 def reaches_the_device_next(keys: Any) -> bool:

@@ -186,13 +186,6 @@ def test_indexing_that_pytorch_refuses_too(mod, ours, pytorchs):
         torch.compile(flex_attention, backend="eager", fullgraph=True)(Q, Q, Q, mod)
 
 
-def test_double_backward_raises(backend):
-    q, k, v = backend.qkv()
-    (dq,) = torch.autograd.grad(flex_attention(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="no double backward"):
-        (dq.square().sum() + k.sum()).backward()
-
-
 def test_changing_a_capture_before_the_backward_raises():
     bias = torch.randn(70)
     out = flex_attention(*on("cpu").qkv(), lambda s, b, h, q, kv: s * bias[kv])

@@ -54,7 +54,14 @@ def chosen(target):
     return {"attention", "attention_backward", "attention_weights"}
 
 
-@pytest.mark.parametrize("form", [dense, packed, paged, weights, chosen])
+def second_derivatives(target):
+    (q, k, v), table = target.qkv(1, 2, 20), target.learnable(2, 9)
+    out = flex_attention(q, k, v, mods.relative_bias(table), sink=target.learnable(2), deterministic=True)
+    sum(x.square().sum() for x in torch.autograd.grad(out.sum(), (q, table), create_graph=True)).backward()
+    return {"attention", "attention_backward", "attention_tangent", "attention_hessian"}
+
+
+@pytest.mark.parametrize("form", [dense, packed, paged, weights, chosen, second_derivatives])
 def test_opcheck(target, form):
     with Calls() as calls:
         expected = form(target)

@@ -276,9 +276,10 @@ def test_dropout_autocast_and_checks_are_not_skipped():
         flex_attention(qkv[0], qkv[1].double(), qkv[2])
 
 
-def test_a_tangent_is_refused_and_never_dropped():
+def test_a_tangent_is_never_dropped():
     q, k, v = (tensor.detach() for tensor in small())
     for _ in range(3):
         flex_attention(q, k, v)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        flex_attention(forward_ad.make_dual(q, q), k, v)
+    with forward_ad.dual_level():
+        out, tangent = forward_ad.unpack_dual(flex_attention(q, k, forward_ad.make_dual(v, 2 * v)))
+    torch.testing.assert_close(tangent, 2 * out)

@@ -13,6 +13,7 @@ from flexattn import BlockMask, masks, mods
 from flexattn.compiler.target import has_triton
 from flexattn.runtime import launches
 from flexattn.runtime.launcher import Template
+from tests.derivatives import by_double_backward, calls, check_derivatives
 from tests.judge import Backend, causal, check, listed_causal
 from tests.packed import check_packed, make_batch
 from tests.paged import check_paged, make_cache, queries
@@ -64,8 +65,12 @@ def chosen_keys(backend):
     flexattn.attention_weights(*batch.qkv[:2], **batch.offsets, key_indices=lists)
 
 
+def tangents(backend):
+    check_derivatives(*calls(lambda: {"mask_mod": causal}), backend.qkv(1, 1, 70))
+
+
 CALLS = [documents_with_a_learned_bias, wide_heads_under_lists, small_blocks_and_a_checked_read]
-CALLS += [shared_biases, packed, paged, invariant, chosen_keys]
+CALLS += [shared_biases, packed, paged, invariant, chosen_keys, tangents]
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -88,6 +93,7 @@ def test_the_calls_launch_every_kernel():
 
     judges = {
         "check": attend,
+        "check_derivatives": lambda ours, _, qkv: by_double_backward(lambda *x: ours(*x)[:1], qkv, qkv, qkv[:1]),
         "check_packed": lambda batch, **given: attend(
             batch.qkv, attention=flexattn.flex_attention_varlen, **batch.offsets, **given
         ),

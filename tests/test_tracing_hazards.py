@@ -1,15 +1,12 @@
-"""What a trace could silently get wrong: widths, defaults, aliases, attributes, random numbers and tangents."""
+"""What a trace could silently get wrong: widths, defaults, aliases, attributes and random numbers."""
 
 import contextlib
-import io
 import os
 import subprocess
 import sys
 
 import pytest
 import torch
-from torch.autograd import forward_ad
-from torch.utils.flop_counter import FlopCounterMode
 
 import flexattn
 from flexattn import ModError, create_mask, flex_attention, masks, reference
@@ -18,7 +15,7 @@ from flexattn.compiler.ir import ancestors
 from flexattn.compiler.target import interpreting
 from flexattn.tracing.stored_mod import trace_mask_mod
 from tests import expressions, test_operators
-from tests.judge import TOLERANCE, assert_near, causal, check, counted, on
+from tests.judge import TOLERANCE, assert_near, causal, check, on
 from tests.test_block_mask import saved_and_loaded
 
 CPU = on("cpu")
@@ -212,53 +209,6 @@ def test_lazy_negation_of_what_a_compiled_call_first_scales_or_casts(place, cast
     inputs[place] = negated(inputs[place])
     got = torch.compile(attend, fullgraph=True)(*inputs)
     assert_near(got, want, TOLERANCE[got.dtype], 0, "out")
-
-
-class Layer(torch.nn.Module):
-    def forward(self, q, k, v, bias):
-        return flex_attention(q, k, v, lambda s, b, h, q, kv: s + bias[kv], mask_mod=causal)
-
-
-def by_jvp(function, inputs, place):
-    of_one = lambda x: function(*inputs[:place], x, *inputs[place + 1 :])
-    return torch.func.jvp(of_one, (inputs[place],), (torch.ones_like(inputs[place]),))
-
-
-def by_dual(function, inputs, place):
-    with forward_ad.dual_level():
-        dual = forward_ad.make_dual(inputs[place], torch.ones_like(inputs[place]))
-        return function(*inputs[:place], dual, *inputs[place + 1 :])
-
-
-@pytest.mark.parametrize("place", [0, 3], ids=["query", "capture"])
-@pytest.mark.parametrize("differentiate", [by_jvp, by_dual])
-@pytest.mark.parametrize("route", ["eager", "mode", "exported", "compiled inside", "compiled around"])
-def test_a_tangent_is_refused_on_every_route(target, route, differentiate, place):
-    layer, inputs = Layer(), [tensor.detach() for tensor in (*target.qkv(1, 1, 20), target.learnable(20))]
-    if route == "exported":
-        file = io.BytesIO()
-        torch.export.save(torch.export.export(layer, tuple(inputs)), file)
-        file.seek(0)
-        layer = torch.export.load(file).module()
-    if route == "compiled inside":
-        layer = torch.compile(layer, backend="aot_eager")
-        layer(*inputs)
-    if route == "compiled around":
-        differentiate = counted(differentiate, target)[0]
-    with FlopCounterMode(display=False) if route == "mode" else torch.no_grad():
-        with pytest.raises(Exception, match="flexattn has no forward-mode derivative"):
-            differentiate(layer, inputs, place)
-
-
-def test_other_tangents_are_refused_and_constants_pass():
-    q, k, v = CPU.qkv(1, 1, 20)
-    out = flex_attention(q, k, v)
-    with forward_ad.dual_level():
-        assert torch.equal(flex_attention(q, k, v), out)
-        with pytest.raises(NotImplementedError, match="flexattn"):
-            torch.autograd.grad(out, q, forward_ad.make_dual(torch.ones_like(out), torch.ones_like(out)))
-        with pytest.raises(NotImplementedError, match="flexattn"):
-            flexattn.attention_weights(forward_ad.make_dual(q, q), k)
 
 
 def test_a_thread_may_trace_after_the_main_thread_has_returned(device):

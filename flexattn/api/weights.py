@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from flexattn import torch_private
 from flexattn.api import checks
 from flexattn.api.preparation import AnyMask, AttentionBody, Keywords, ScoreMod, prepare, prepare_varlen
 from flexattn.runtime import options, tangents
@@ -65,8 +66,8 @@ def attention_weights(
         if not isinstance(tensor, Tensor) or tensor.is_nested:
             raise TypeError(f"{name} must be a dense tensor; of a nested one, pass the values and the offsets")
     checks.refuse_dtensors("attention_weights", query, key)
-    if not torch.compiler.is_dynamo_compiling():
-        tangents.refuse(query, key, sink)
+    if torch_private.in_forward_mode() and not torch.compiler.is_dynamo_compiling():
+        tangents.refuse(tangents.OF_WEIGHTS, query, key, sink)
     sink = sink.detach() if isinstance(sink, Tensor) else sink
     keywords = Keywords(score_mod, block_mask, scale, enable_gqa, None, mask_mod, align, sink)
     keywords = keywords._replace(key_indices=key_indices, key_block_size=key_block_size)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,7 +12,7 @@ from flexattn.compiler.bounds import Faults
 from flexattn.compiler.codegen import Kernel, ModSource
 from flexattn.compiler.extent import Extent
 from flexattn.compiler.ir import LoweredMods, Node, ancestors
-from flexattn.compiler.lowering import IntKinds
+from flexattn.compiler.lowering import IntKinds, Marks
 from flexattn.compiler.pair_tables import PairTable
 from flexattn.compiler.ranges import Ranges
 from flexattn.compiler.simplify import Simplified
@@ -37,7 +37,7 @@ class BoundMods(NamedTuple):
 class CallMods:
     """The mods of one forward or backward, with the buffers that they fill."""
 
-    mods: Mods  # with the `pair_tables` after its own captures
+    mods: Mods  # with the `pair_tables`, or the tangents, after its own captures
     lowered: LoweredMods  # as the user wrote them, without those
     simplified: Simplified
     dialect: Dialect
@@ -80,9 +80,18 @@ def specialised_ints(mods: Mods) -> IntKinds:
     return tuple(lowering.int_dtype(value) if constant is None else constant for constant, value in kinds)
 
 
-def _lowered(mods: Mods, extent: Extent, learnable: tuple[bool, ...] | None = None) -> LoweredMods:
-    plain = lowering.lower(mods.program, specialised_ints(mods), learnable)
+def _lowered(mods: Mods, extent: Extent, learnable: Marks = None, dual: Marks = None) -> LoweredMods:
+    plain = lowering.lower(mods.program, specialised_ints(mods), learnable, dual)
     return narrowing.narrowed(plain, extent.limit, extent.has_negative_queries)
+
+
+def marks(mods: Mods, slots: Container[int] | None) -> Marks:
+    return None if slots is None else tuple(slot in slots for slot in range(len(mods.captures)))
+
+
+def with_tangents(mods: Mods, tangents: Mapping[int, torch.Tensor]) -> Mods:
+    """As more captures, which is how the IR reads them."""
+    return dataclasses.replace(mods, captures=(*mods.captures, *(tangents[slot] for slot in sorted(tangents))))
 
 
 def lowered_mask(mods: Mods, extent: Extent) -> Node:
@@ -106,16 +115,19 @@ def for_call(
     may_walk_batch: Callable[[], bool] = lambda: False,
     new_pair_tables: Callable[[Sequence[Node]], Sequence[torch.Tensor]] = lambda gathers: (),
     prefetches: bool = False,
+    tangents: Mapping[int, torch.Tensor] | None = None,
 ) -> CallMods:
     """With `gradients`, a buffer for each learnable capture, the backward is included. No table is filled yet.
 
-    The buffers are float32, or all int64 for sums in fixed point.
+    The buffers are float32, or all int64 for sums in fixed point. With `tangents`, of the captures that have one, the
+    tangent is included. Its kernels take no table of pairs, and sum all gradients in the pass for dk and dv.
     """
-    learnable = None if gradients is None else tuple(slot in gradients for slot in range(len(mods.captures)))
-    lowered = written = _lowered(mods, extent, learnable)
+    lowered = written = _lowered(mods, extent, marks(mods, gradients), marks(mods, tangents))
     fixed_point = any(buffer.dtype == torch.int64 for buffer in (gradients or {}).values())
     tables: tuple[PairTable, ...] = ()
-    if (gathers := pair_tables.shared_gathers(written)) and (buffers := new_pair_tables(gathers)):
+    if tangents is not None:
+        mods = with_tangents(mods, tangents)
+    elif (gathers := pair_tables.shared_gathers(written)) and (buffers := new_pair_tables(gathers)):
         lowered, tables = pair_tables.through_tables(written, len(mods.captures), not fixed_point)
         mods = dataclasses.replace(mods, captures=(*mods.captures, *buffers))
     short = bool(extent.q_len <= affine.LONGEST) and bool(extent.kv_len <= affine.LONGEST)
@@ -124,10 +136,11 @@ def for_call(
     of_layout = (extent.has_negative_queries, extent.packed, short, positive, few_keys, not extent.invariant)
     premises = simplify.Premises(dtype.itemsize == 2, *of_layout, prefetches)
     simplified = simplify.simplify(lowered, premises)
-    dialect = _dialect(mods, (lowered.score, lowered.mask), target, premises.fast_math, lowered.score)
+    dialect = _dialect(mods, (lowered.score, lowered.mask, lowered.tangent), target, premises.fast_math, lowered.score)
     dialect = dataclasses.replace(dialect, fixed_point=fixed_point, bounded=_is_bounded(simplified, mods.floats))
-    may_group = not fixed_point and not extent.chosen
-    simplified = summing.rerouted(simplified, [x.shape for x in mods.captures], may_walk_batch, may_group)
+    if tangents is None:
+        may_group = not fixed_point and not extent.chosen
+        simplified = summing.rerouted(simplified, [x.shape for x in mods.captures], may_walk_batch, may_group)
     return CallMods(mods, written, simplified, dialect, extent, {"gradient": gradients or {}}, tables)
 
 

@@ -29,6 +29,9 @@ from flexattn.compiler.writer import (
 #: The most terms that are kept in registers across a kernel's loop
 _MOST_HOISTED = 12
 
+#: The tiles that a kernel with tangents appends to the terms
+_OF_TANGENTS = ("product_tangent", "tangent_grad")
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModSource:
@@ -58,9 +61,11 @@ class Kernel(NamedTuple):
         return "q" if self.key_rows else "kv"
 
 
-def _source(scope: Scope, functions: dict[str, str], *constants: object) -> ModSource:
-    entries = [name if text else "None" for name, text in functions.items()] + [repr(value) for value in constants]
-    return ModSource("\n\n".join(filter(None, functions.values())), f"({', '.join(entries)},)", tuple(scope.operands))
+def _source(scope: Scope, functions: dict[str, str], *constants: object, **last: str) -> ModSource:
+    """The bundle has the functions, the constants, and the `last` functions."""
+    names = [[name if text else "None" for name, text in group.items()] for group in (functions, last)]
+    entries, texts = [*names[0], *map(repr, constants), *names[1]], filter(None, (functions | last).values())
+    return ModSource("\n\n".join(texts), f"({', '.join(entries)},)", tuple(scope.operands))
 
 
 @functools.lru_cache(maxsize=256)
@@ -181,7 +186,9 @@ def for_attention(
     }
     keeps_zeros = _keeps_zeros(mods.score_gradient)
     constants = (summing.carried, mods.linear, mods.base_2, kernel.gluon, keeps_zeros, dialect.bounded, summing.columns)
-    return _source(stages.scope, functions, *constants)
+    of_tangents = {} if mods.tangent is None else {"tangent": mods.tangent, "tangent_gradient": mods.tangent_gradient}
+    last = {name: stages.function(name, "product, ", root) for name, root in of_tangents.items()}
+    return _source(stages.scope, functions, *constants, **last)
 
 
 def _keeps_zeros(gradient: Node | None) -> bool:
@@ -234,6 +241,8 @@ class _Stages:
         elif dialect.target == "cuda":
             self.scope.in_place = _loads_in_place(mods, kernel)
         self.terms: list[Node] = []
+        parameters = (node for node in ancestors(mods.roots(kernel.streamed)) if node.op == "parameter")
+        self.of_tangents = [node for node in parameters if node.detail in _OF_TANGENTS]
         # The backward recomputes the score, and must round it exactly as the forward did.
         sure = decisive([mods.score, *mods.masks[kernel.streamed]])
         self.exact = sure | (decisive(mods.roots(kernel.streamed)) - set(ancestors([mods.score])))
@@ -242,6 +251,7 @@ class _Stages:
 
     def writer(self, proofs: Proofs | None) -> Writer:
         given = {node: f"terms[{number}]" for number, node in enumerate(self.terms)}
+        given |= {node: f"terms[{len(self.terms) + _OF_TANGENTS.index(node.detail)}]" for node in self.of_tangents}
         writer = Writer(self.scope, self.exact, given, proofs)
         writer.lines.append(PLACE)
         return writer

@@ -17,7 +17,7 @@ UNIFORM: Axes = frozenset()
 BOTH: Axes = frozenset({"q", "kv"})
 
 #: The parameters that come from the matrix products. `product` is the score before it is scaled.
-COMPUTED = frozenset({"score", "product", "grad"})
+COMPUTED = frozenset({"score", "product", "grad", "score_tangent", "product_tangent", "tangent_grad"})
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -167,6 +167,8 @@ class LoweredMods:
     score_gradient: Node | None
     read_gradients: tuple[ReadGradient, ...]
     linear: bool  # the gradients are linear in the incoming one, which only a custom backward can break
+    tangent: Node | None = None  # these two are as `graphs.Graph` describes them
+    tangent_gradient: Node | None = None
 
     @functools.cached_property
     def mask_reads_tensors(self) -> bool:

@@ -21,6 +21,9 @@ from flexattn.tracing.worker import in_clean_thread
 #: For each lifted int: its value if that is compiled in, else the dtype of the kernel's argument.
 IntKinds = tuple[int | torch.dtype, ...]
 
+#: A bool for each capture
+Marks = tuple[bool, ...] | None
+
 #: An int32 argument is at most this far from 0, which leaves room to add a few of them to the positions.
 SMALL_INT = 2**27
 
@@ -45,15 +48,15 @@ def int_dtype(kind: int | torch.dtype) -> torch.dtype:
     return torch.int32 if -SMALL_INT <= kind <= SMALL_INT else torch.int64
 
 
-def capture_graph(text: str, ints: IntKinds, learnable: tuple[bool, ...] | None) -> graphs.Graph:
-    return graphs.capture(text, tuple(int_dtype(kind) == torch.int64 for kind in ints), learnable)
+def capture_graph(text: str, ints: IntKinds, learnable: Marks, dual: Marks = None) -> graphs.Graph:
+    return graphs.capture(text, tuple(int_dtype(kind) == torch.int64 for kind in ints), learnable, dual)
 
 
 @functools.lru_cache(maxsize=256)
-def lower(text: str, ints: IntKinds, learnable: tuple[bool, ...] | None = None) -> LoweredMods:
-    """The IR of a program; with `learnable`, which marks the captures that need a gradient, of its backward too."""
-    graph = capture_graph(text, ints, learnable)
-    return in_clean_thread(lambda: _Lowering().run(text, graph, ints))
+def lower(text: str, ints: IntKinds, learnable: Marks = None, dual: Marks = None) -> LoweredMods:
+    """The IR of a program, and of the derivatives that `graphs.capture` derives for these marks."""
+    graph = capture_graph(text, ints, learnable, dual)
+    return in_clean_thread(lambda: _Lowering().run(text, graph, ints, dual))
 
 
 @functools.lru_cache(maxsize=256)
@@ -80,17 +83,19 @@ class _Lowering:
         self.builder.constant(0, torch.int32)  # serial number 0, which is what a padding operator fills in
         self.values: dict[torch.fx.Node, Any] = {}
 
-    def run(self, text: str, graph: graphs.Graph, ints: IntKinds) -> LoweredMods:
+    def run(self, text: str, graph: graphs.Graph, ints: IntKinds, dual: Marks) -> LoweredMods:
         program, builder = parse(text), self.builder
         dtypes = (program.score_dtype, *[torch.int32] * 4, program.score_dtype)
         parameters = [builder.node("parameter", (), *entry) for entry in zip(dtypes, graphs.PARAMETERS, strict=True)]
         parameters[1:5] = [position.to(program.index_dtype) for position in parameters[1:5]]
-        captures = [builder.node("read", (), dtype, slot) for slot, (dtype, _) in enumerate(program.captures)]
+        tensors = graphs.with_tangents(program.captures, dual)
+        captures = [builder.node("read", (), dtype, slot) for slot, (dtype, _) in enumerate(tensors)]
         numbers = [
             builder.constant(kind, int_dtype(kind)) if isinstance(kind, int) else builder.node("int", (), kind, slot)
             for slot, kind in enumerate(ints)
         ] + [builder.node("float", (), torch.float64, slot) for slot in range(program.floats)]
-        inputs = iter(parameters + captures + numbers)
+        last = [] if dual is None else [builder.parameter(x, program.score_dtype) for x in graphs.TANGENT_PARAMETERS]
+        inputs = iter(parameters + captures + numbers + last)
         for node in graph.module.graph.nodes:
             if node.op == "placeholder":
                 self.values[node] = torch.tensor(next(inputs).serial)
@@ -104,12 +109,15 @@ class _Lowering:
             count = program.captures[slot][1] + 1
             columns, reads = map(self.nodes, torch.broadcast_tensors(*reads[:count])), reads[count:]
             read_gradients += [ReadGradient(slot, row[:-1], row[-1]) for row in zip(*columns, strict=True)]
+        tangent, tangent_gradient = (None if x is None else self.nodes(x)[0] for x in reads or (None, None))
         return LoweredMods(
             score=None if score is parameters[0] else score,
             mask=None if mask is None or (mask.op == "constant" and mask.detail) else mask,
             score_gradient=None if gradient is parameters[-1] else gradient,
             read_gradients=tuple(read_gradients),
             linear=all(step.function != CUSTOM_GRADIENT for step in program.steps),
+            tangent=tangent,
+            tangent_gradient=tangent_gradient,
         )
 
     def operands(self, arguments: Any) -> Any:
@@ -212,6 +220,12 @@ class _Lowering:
                 ],
                 dim,
             )
+        if name == "gather":  # the backward of that
+            source, dim, index = args
+            first, *others = source.split(1, dim) if source.ndim else [source]
+            for n, part in enumerate(others, 1):
+                first = self.each(lambda at, new, old, n=n: at.eq(n).where(new, old), index, part, first)
+            return first
         raise ModError(f"a mod or its backward needs `{node.target}`, which is not supported; write it out pointwise")
 
     def fold(self, combine: Callable[[Node, Node], Node], parts: Sequence[torch.Tensor]) -> torch.Tensor:

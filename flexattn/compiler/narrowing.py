@@ -1,6 +1,5 @@
 """Computes in 32 bits each int64 operation whose operands and result are sure to fit. No value changes."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -39,17 +38,17 @@ class _Narrowing:
         self.copies: dict[Node, Node] = {}  # an int64's may be int32
 
     def run(self, mods: LoweredMods) -> LoweredMods:
-        roots = [mods.score, mods.mask, mods.score_gradient]
+        roots = [mods.score, mods.mask, mods.score_gradient, mods.tangent, mods.tangent_gradient]
         nodes = ancestors(roots + [node for read in mods.read_gradients for node in (read.value, *read.indices)])
         self.given |= {n.detail: (-SMALL_INT, SMALL_INT) for n in nodes if n.op == "int" and n.dtype == torch.int32}
         for node in nodes:
             self.copies[node] = self.copy(node)
-        score, mask, score_gradient = (root and self.copies[root] for root in roots)
+        score, mask, score_gradient, *of_tangents = (root and self.copies[root] for root in roots)
         reads = tuple(
             ReadGradient(read.slot, tuple(map(self.narrowest, read.indices)), self.copies[read.value])
             for read in mods.read_gradients
         )
-        return dataclasses.replace(mods, score=score, mask=mask, score_gradient=score_gradient, read_gradients=reads)
+        return LoweredMods(score, mask, score_gradient, reads, mods.linear, *of_tangents)
 
     def narrowest_dtype(self, node: Node) -> torch.dtype:
         return torch.int32 if node.dtype == torch.int64 and ranges.fits(self.ranges[node], torch.int32) else node.dtype

@@ -85,6 +85,8 @@ class Simplified:
     gradients: tuple[Gradient, ...]
     tables: tuple[Table, ...]
     notes: tuple[str, ...]  # on the rewrites that cannot be read off the fields above
+    tangent: Node | None = None  # the whole score's, with the gain
+    tangent_gradient: Node | None = None
 
     def has_gradient(self, *kinds: str) -> bool:
         return any(gradient.kind in kinds for gradient in self.gradients)
@@ -94,7 +96,8 @@ class Simplified:
         return root.inputs.union(*(self.tables[x.detail].term.inputs for x in ancestors([root]) if x.op == "table"))
 
     def roots(self, axis: str) -> list[Node | None]:
-        return [self.score, *self.masks[axis], self.score_gradient, *(gradient.value for gradient in self.gradients)]
+        values = (gradient.value for gradient in self.gradients)
+        return [self.score, *self.masks[axis], self.score_gradient, *values, self.tangent, self.tangent_gradient]
 
 
 @functools.lru_cache(maxsize=256)
@@ -114,10 +117,13 @@ class _Simplifier:
     def run(self, mods: LoweredMods) -> Simplified:
         dtype = mods.score.dtype if mods.score else torch.float32
         product, scale = (self.builder.parameter(name, dtype) for name in ("product", "scale"))
-        roots = [mods.score, mods.mask, mods.score_gradient]
+        roots = [mods.score, mods.mask, mods.score_gradient, mods.tangent, mods.tangent_gradient]
         roots += [node for read in mods.read_gradients for node in (read.value, *read.indices)]
-        scores = [node for node in ancestors(roots) if node.op == "parameter" and node.detail == "score"]
-        copies = rewrite(roots, dict.fromkeys(scores, product * scale), self.builder, self.constant_folded)
+        scaled = {"score": product * scale}
+        if mods.tangent is not None:
+            scaled["score_tangent"] = self.builder.parameter("product_tangent", dtype) * scale
+        scores = {x: scaled[x.detail] for x in ancestors(roots) if x.op == "parameter" and x.detail in scaled}
+        copies = rewrite(roots, scores, self.builder, self.constant_folded)
 
         # The score comes first, so that it gets the same tables in the forward and the backward.
         score = folding.Score(scale, product, moderate=True)
@@ -133,7 +139,8 @@ class _Simplifier:
             has_sums = kind in (BY_DIAGONAL, BY_QUERY) and self.algebra is not None and self.has_room(indices)
             gradients.append(Gradient(kind, read.slot, indices, self.summand(copies[read.value]), has_sums))
         value = None if score.value is product else score.value
-        rest = (score_gradient, mods.linear, tuple(gradients), tuple(self.tables), self.notes())
+        tangent, its_gradient = (root and self.smoothed(copies[root]) for root in (mods.tangent, mods.tangent_gradient))
+        rest = (score_gradient, mods.linear, tuple(gradients), tuple(self.tables), self.notes(), tangent, its_gradient)
         return Simplified(self.premises, score.gain, value, score.moderate, masks, *rest)
 
     def notes(self) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from flexattn.api.preparation import AnyMask, Keywords, ScoreMod, prepare
 from flexattn.distributed.layout import ROWS
 from flexattn.distributed.sharded import attend_sharded
 from flexattn.errors import can_read, require
+from flexattn.runtime import tangents
 from flexattn.runtime.options import FlexKernelOptions
 from flexattn.sparsity.base_mask import MaskMod
 
@@ -51,6 +52,7 @@ def context_parallel_attention(
     Returns:
         The output for this rank's queries, and with `return_lse` their lse.
     """
+    tangents.refuse_transforms(tangents.SHARDED_CALL)
     if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
         raise ValueError(f"mesh is {mesh!r}, but must be a DeviceMesh of one dimension, such as mesh['context']")
     checks.check_tensors(query, key, value, ("batch", "heads", "length", "head dim"))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flexattn.api.preparation import AttentionBody, marker_arguments
 from flexattn.distributed.layout import Span
-from flexattn.runtime import collectives, tangents
+from flexattn.runtime import collectives
 from flexattn.runtime.calls import Request
 from flexattn.runtime.spec import Extras
 from flexattn.sparsity.agreement import Masking
@@ -40,7 +40,6 @@ class Parts:
         """The output, lse and maximum scores."""
         lead = first_row % self.granule if query.shape[2] else 0
         padded = torch.nn.functional.pad(query, (0, 0, lead, 0)) if lead else query
-        tangents.refuse_in_dynamo()
         results = run_mods(_PartBody(self, (first_row - lead, first_row + query.shape[2])), padded, key, value)
         return [result[:, :, lead:] for result in results] if lead else results
 

@@ -9,13 +9,14 @@ from torch import Tensor
 from flexattn.api.preparation import AttentionBody
 from flexattn.distributed.layout import BATCH, HEADS, ROWS, Layout, Span
 from flexattn.distributed.part import Parts
-from flexattn.runtime import collectives
+from flexattn.runtime import collectives, tangents
 
 
 def attend_sharded(
     whole: AttentionBody, tensors: Sequence[Any], wanted: Sequence[bool], sums_gradients: bool = True
 ) -> list[Any]:
     """The output, lse and maximum scores as DTensors, or None where one is not `wanted`."""
+    tangents.refuse_transforms(tangents.SHARDED_CALL)
     query, key, value = tensors
     for name, tensor in (("key", key), ("value", value)):
         if tensor.device_mesh != query.device_mesh:

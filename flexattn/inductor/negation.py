@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from flexattn import torch_private
+from flexattn.runtime import tangents
 
 _library = torch.library.Library("flexattn", "FRAGMENT")
 
@@ -22,4 +23,7 @@ _library.impl("resolve_negation", torch.library.fallthrough_kernel, "Negative") 
 def resolved(argument: Any) -> Any:
     """By an operator that Inductor cannot look into. It must come before any other, even a cast."""
     is_traced = torch.compiler.is_compiling() and isinstance(argument, torch.Tensor)
-    return _resolve_negation(argument) if is_traced and torch_private.is_negated(argument) else argument
+    if not is_traced or not torch_private.is_negated(argument):
+        return argument
+    tangents.refuse_transforms("a lazily negated tensor under torch.compile; call its resolve_neg() beforehand")
+    return _resolve_negation(argument)

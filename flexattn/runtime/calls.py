@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from flexattn import torch_private
-from flexattn.runtime import autograd, execution, ops, tangents
+from flexattn.runtime import autograd, execution, ops
 from flexattn.runtime.options import INVARIANT, LISTS_KEYS, PRESCALED
 from flexattn.runtime.spec import PAGED, Extras, Operands, Spec, spec_of
 from flexattn.sparsity import agreement
@@ -39,8 +39,6 @@ def make_call(
 ) -> tuple[Spec, Operands]:
     """The blocks are built here if there are none, or if they may not hold."""
     (masking, has_mask_mod, options, offsets, extras), (query, key, value) = request, tensors
-    if torch_private.in_forward_mode():
-        tangents.refuse(tensors, mods.captures, extras)
     if mods.refusals is not None:
         reaches = term_values.reaches_of(query, key, offsets, extras, masking.bottom_right)
         mods = term_values.computed_ahead(mods, reaches, offsets is not None, query.device, INVARIANT in options)

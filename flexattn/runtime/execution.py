@@ -85,12 +85,12 @@ def empty_input_gradients(steps: Steps, operands: Operands) -> list[Tensor]:
     return [empty_in_order_of(steps, tensor, tensor.shape[3]) for tensor in operands[:3]]
 
 
-def _is_empty(spec: Spec, operands: Operands) -> bool:
+def has_no_pairs(spec: Spec, operands: Operands) -> bool:
     sizes = (*operands.query.shape, *operands.key.shape, operands.extras.key_room(operands.key))
     return any(size == 0 for size in (*sizes, *(operands.mask[0].shape if spec.sparsity == CHOSEN else ())))
 
 
-def _check_operands(spec: Spec, operands: Operands) -> None:
+def check_operands(spec: Spec, operands: Operands) -> None:
     operand_checks.check(*operands[:3], paged=spec.layout == PAGED)
     if (lists := spec.chosen(operands)) is not None:
         chosen.check_shapes(lists, operands.query, operands.key, operands.offsets is not None)
@@ -99,23 +99,23 @@ def _check_operands(spec: Spec, operands: Operands) -> None:
 def plan_forward(
     steps: Steps, spec: Spec, environment: Environment, operands: Operands, out: Tensor | None = None
 ) -> tuple[Tensor, ...]:
-    _check_operands(spec, operands)
+    check_operands(spec, operands)
     if options.INVARIANT in spec.options:
         operand_checks.check_invariant(operands.query.shape[2], operands.extras.key_room(operands.key))
     choice, results = selection.for_call(spec, environment, operands), empty_results(steps, operands, out)
-    is_empty = _is_empty(spec, operands)
-    _check_values(steps, choice, spec, environment, operands, is_empty)
+    is_empty = has_no_pairs(spec, operands)
+    check_values(steps, choice, spec, environment, operands, is_empty)
     if is_empty:
         steps.do(Results.clear, results, operands.extras.sink, operands.offsets)
         return tuple(results)
-    spec, operands = _with_needed_blocks(steps, spec, environment, operands)
+    spec, operands = with_needed_blocks(steps, spec, environment, operands)
     if environment.debugging and choice.name != "TORCH":
         steps.do(_forward_in_torch, spec, environment, operands, results)  # for its checks of the mods' indices
     _attend(steps, choice, spec, environment, operands, results)
     return tuple(results)
 
 
-def _check_values(
+def check_values(
     steps: Steps, choice: selection.Choice, spec: Spec, environment: Environment, operands: Operands, is_empty: bool
 ) -> None:
     if choice.name == "TORCH" or environment.debugging:
@@ -142,10 +142,10 @@ def plan_backward(
     steps: Steps, settings: BackwardSpec, environment: Environment, operands: Operands, given: Given
 ) -> list[Tensor]:
     (spec, learnable), (out, maxima, log_sums, grad_out, grad_lse) = settings, given
-    choice, is_empty = selection.for_call(spec, environment, operands, backward=True), _is_empty(spec, operands)
+    choice, is_empty = selection.for_call(spec, environment, operands, backward=True), has_no_pairs(spec, operands)
     dq, dk, dv = empty_input_gradients(steps, operands)
     if not is_empty:
-        spec, operands = _with_needed_blocks(steps, spec, environment, operands)
+        spec, operands = with_needed_blocks(steps, spec, environment, operands)
     captures, sink, dtype, overlap = operands.captures, operands.extras.sink, log_sums.dtype, None
     # An extreme maximum must be this backend's, to the last bit.
     if selection.changes_arithmetic(spec, environment, operands) and not is_empty:
@@ -153,7 +153,7 @@ def plan_backward(
         _attend(steps, choice, spec, environment, operands, again := empty_results(steps, operands))
         maxima, log_sums = again.max_scores, again.log_sums
     if sink is not None:
-        maxima, overlap = steps.made(maxima.shape, dtype, _with_sink, maxima, sink), steps.zeros(maxima.shape, dtype)
+        maxima, overlap = steps.made(maxima.shape, dtype, with_sink, maxima, sink), steps.zeros(maxima.shape, dtype)
     sums = {slot: steps.zeros(captures[slot].shape, dtype) for slot, wanted in enumerate(learnable) if wanted}
     if is_empty:
         for gradient in (dq, dk, dv):
@@ -166,21 +166,21 @@ def plan_backward(
             steps.do(_backward_in_torch, spec, environment, operands, gradients)
         else:
             backend.backward(problem_of(steps, spec, environment, operands, backward=True, in_kernels=True), gradients)
-    results = [dq, dk, dv, *(_converted(steps, total, captures[slot].dtype) for slot, total in sums.items())]
+    results = [dq, dk, dv, *(converted(steps, total, captures[slot].dtype) for slot, total in sums.items())]
     if sink is not None:
-        results.append(steps.made(sink.shape, dtype, _sink_gradient, sink, maxima, log_sums, overlap, grad_lse))
+        results.append(steps.made(sink.shape, dtype, sink_gradient, sink, maxima, log_sums, overlap, grad_lse))
     return results
 
 
-def _converted(steps: Steps, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def converted(steps: Steps, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else steps.made(tensor.shape, dtype, Tensor.to, tensor, dtype)
 
 
-def _with_sink(max_scores: Tensor, sink: Tensor) -> Tensor:
+def with_sink(max_scores: Tensor, sink: Tensor) -> Tensor:
     return max_scores.maximum(sink[:, None])
 
 
-def _sink_gradient(sink: Tensor, maxima: Tensor, log_sums: Tensor, overlap: Tensor, grad_lse: Tensor | None) -> Tensor:
+def sink_gradient(sink: Tensor, maxima: Tensor, log_sums: Tensor, overlap: Tensor, grad_lse: Tensor | None) -> Tensor:
     """A sink is a key whose value is 0."""
     by_row = (sink[:, None] - maxima - log_sums).exp() * (-overlap if grad_lse is None else grad_lse - overlap)
     return by_row.where(log_sums != -torch.inf, 0).sum((0, 2))
@@ -226,7 +226,7 @@ def weights(spec: Spec, operands: Operands, heads: Tensor, rows: Tensor) -> Tens
     if spec.sparsity == CHOSEN:
         environment = environment_of(operands.query.device, operands.query.dtype)
         return plans.run(_plan_chosen_weights, spec, environment, (operands, rows))[0]
-    _check_operands(spec, operands)
+    check_operands(spec, operands)
     value_checks.check(spec, operands)
     result = empty_weights(heads, rows, operands.query, operands.key, (), (), spec.options).zero_()
     if result.numel():
@@ -239,14 +239,14 @@ def weights(spec: Spec, operands: Operands, heads: Tensor, rows: Tensor) -> Tens
 def _plan_chosen_weights(
     steps: Steps, spec: Spec, environment: Environment, operands: Operands, rows: Tensor
 ) -> tuple[Tensor]:
-    _check_operands(spec, operands)
-    choice, is_empty = selection.for_call(spec, environment, operands), _is_empty(spec, operands)
+    check_operands(spec, operands)
+    choice, is_empty = selection.for_call(spec, environment, operands), has_no_pairs(spec, operands)
     (batch, heads, _, _), sums_heads = operands.query.shape, options.SUMS_HEADS in spec.options
     shape = (batch, operands.key.shape[1] if sums_heads else heads, rows.shape[0])
     result = steps.zeros(
         (*shape, operands.mask[0].shape[3] * spec.block_size[1]), accumulation_dtype(operands.query.dtype)
     )
-    _check_values(steps, choice, spec, environment, operands, is_empty)
+    check_values(steps, choice, spec, environment, operands, is_empty)
     if is_empty or rows.shape[0] == 0:
         return (result,)
     backend: Any = choice.load()
@@ -282,9 +282,7 @@ def _window(spec: Spec, operands: Operands) -> windows.Window | None:
     return windows.window_of(spec.program, spec.mods(operands).ints, (operands.query.shape[2], operands.key.shape[2]))
 
 
-def _with_needed_blocks(
-    steps: Steps, spec: Spec, environment: Environment, operands: Operands
-) -> tuple[Spec, Operands]:
+def with_needed_blocks(steps: Steps, spec: Spec, environment: Environment, operands: Operands) -> tuple[Spec, Operands]:
     """For a call that came without blocks, and whose numbers turn out too large for a window's arithmetic."""
     if spec.sparsity != NO_BLOCKS or spec.layout == PAGED or lowering.outline(spec.program).mask is None:
         return spec, operands

@@ -35,6 +35,19 @@ def backward(*flat: Any, out_val: Any = None) -> int:
     return 2 * _pairs(spec, operands) * (3 * operands.key.shape[3] + 2 * operands.value.shape[3])
 
 
+def tangent(*flat: Any, out_val: Any = None) -> int:
+    """Each of the forward's products, and two for its tangent."""
+    return 3 * forward(*flat[2:])
+
+
+def hessian(*flat: Any, out_val: Any = None) -> int:
+    """The scores and their tangents, and those of dq and dk; and the weights' gradient, its tangent, and dv's."""
+    spec, operands = nested_call(flat[10:])
+    return 2 * _pairs(spec, operands) * (7 * operands.key.shape[3] + 3 * operands.value.shape[3])
+
+
 def register() -> None:
+    register_flop_formula(torch.ops.flexattn.attention_tangent, get_raw=True)(tangent)
+    register_flop_formula(torch.ops.flexattn.attention_hessian, get_raw=True)(hessian)
     register_flop_formula(torch.ops.flexattn.attention, get_raw=True)(forward)
     register_flop_formula(torch.ops.flexattn.attention_backward, get_raw=True)(backward)

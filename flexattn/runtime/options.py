@@ -13,6 +13,7 @@ NUMERIC = "numeric=1"  # by this very call, from no tensor; so an operator that 
 INVARIANT = "invariant=1"
 LISTS_KEYS = "chosen=1"  # the mask is `key_indices`, and the blocks' width `key_block_size`
 SUMS_HEADS = "sum_heads=1"  # of the weights of chosen keys
+SHARDED = "sharded=1"  # it is one rank's part of a call
 MOST_SPLITS = 256
 _MEANS_AUTO = ("FLASH", "TRITON_DECODE", "FLYDSL")
 

@@ -58,6 +58,12 @@ class Operands(NamedTuple):
     def differentiable(self) -> tuple[Tensor | None, ...]:
         return self.extras.sink, self.query, self.key, self.value, *self.captures
 
+    def with_differentiable(self, tensors: Sequence[Any]) -> "Operands":
+        sink, query, key, value, *captures = tensors
+        return self._replace(
+            query=query, key=key, value=value, captures=captures, extras=self.extras._replace(sink=sink)
+        )
+
     def take_apart(self, with_mask: bool) -> tuple[tuple[Tensor | None, ...], tuple[Any, ...]]:
         """The tensors, and the rest, for `put_together`."""
         *optional, dropout_p = flat_layout(self.key_counts, self.offsets, self.extras)

@@ -44,6 +44,16 @@ class Blocks:
     follows_mod: bool = False  # they were built from the mod as it now is
 
 
+class Tangents(NamedTuple):
+    """Each has its primal's shape and dtype, and any strides."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    captures: Mapping[int, torch.Tensor]  # by slot, of those that have one
+    sink: torch.Tensor | None  # if there is a sink
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """No dimension is 0. A packed batch has `offsets`, and is one batch entry that holds all its tokens.
@@ -72,6 +82,7 @@ class Problem:
     invariant: bool = False  # a row's results must not depend on the batch, the layout or the other rows
     chosen: ChosenKeys | None = None  # if they are, its mask is the mod alone too
     sequence: int = 0  # the mods' `b`, for a sequence that was cut out of a packed batch
+    tangents: Tangents | None = None
 
     @property
     def target(self) -> Target:
@@ -124,7 +135,8 @@ class Problem:
     ) -> binding.CallMods:
         """As `binding.for_call` gives them. `tabulation` goes on to fill their tables."""
         given = (self.mods, target, self.query.dtype, self.extent, gradients)
-        return binding.for_call(*given, self._may_walk_batch, self._new_pair_tables, prefetches)
+        tangents = None if self.tangents is None else self.tangents.captures
+        return binding.for_call(*given, self._may_walk_batch, self._new_pair_tables, prefetches, tangents)
 
     def _new_pair_tables(self, gathers: Sequence[Node]) -> list[torch.Tensor]:
         """One for each gather, or none. In float32 each must be no larger than the queries, so memory stays linear."""
@@ -157,6 +169,11 @@ class Problem:
         key, value = (self.steps.new(tensor.shape, tensor.dtype) for tensor in (self.key, self.value))
         self.steps.do(_copy_real, (self.key, self.value), (key, value), self.blocks.key_counts, self.blocks.size[1])
         return key, value
+
+    def real_tangents(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Likewise."""
+        assert self.tangents is not None
+        return dataclasses.replace(self, key=self.tangents.key, value=self.tangents.value).real_keys_and_values()
 
 
 def _copy_real(
@@ -202,9 +219,37 @@ class Gradients(NamedTuple):
     overlap: torch.Tensor | None = None  # like lse, zeroed: each row's out · grad_out, which a sink's gradient needs
 
 
+class ResultTangents(NamedTuple):
+    out: torch.Tensor  # as in `Results`
+    lse: torch.Tensor
+
+    def clear(self, lse: torch.Tensor, sink_tangent: torch.Tensor | None) -> None:
+        """After `Results.clear`."""
+        self.out.zero_()
+        self.lse.zero_()
+        if sink_tangent is not None:
+            self.lse.copy_(torch.where(lse == -torch.inf, 0, sink_tangent[:, None]))
+
+
+class HessianProduct(NamedTuple):
+    """The tangent of the gradients where those of the results stay as they are."""
+
+    gradients: Gradients  # whose buffers get the tangents
+    given: ResultTangents
+    overlap: torch.Tensor | None  # as in `Gradients`, with the output's tangent
+
+
 class Backend(Protocol):
     """`decoding` has only the first."""
 
     def forward(self, problem: Problem, results: Results) -> None: ...
 
     def backward(self, problem: Problem, gradients: Gradients) -> None: ...
+
+
+class TangentBackend(Protocol):
+    """For a problem with `tangents`."""
+
+    def forward(self, problem: Problem, results: Results, found: ResultTangents) -> None: ...
+
+    def backward(self, problem: Problem, product: HessianProduct) -> None: ...

@@ -105,6 +105,8 @@ def _play_back(module: torch.fx.GraphModule, inputs: Sequence[Any], stack: conte
         elif node.op == "call_method":
             values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
         elif node.target is markers.PARAMETER:
+            if stage is None and args[2].endswith(markers.IN_FORWARD_MODE):
+                stack.enter_context(torch_private.known_to_be_in_forward_mode())
             stage = stage or stack.enter_context(Recording(args[0][0], fixes_floats=_is_invariant(module)))
             values[node] = stage.parameter(args[1]) if args[1] else _Product(stage)
         elif stage is not None and node.target in markers.ENDINGS:

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
+from flexattn import torch_private
 from flexattn.compiler.cache import library_digest
 from flexattn.runtime.execution import accumulation_dtype, empty_in_order_of, empty_weights
 from flexattn.runtime.ops import CU_SEQLENS_SCHEMA
@@ -16,20 +17,34 @@ from flexattn.tracing.stages import Recording
 
 Tensor = torch.Tensor
 
+#: The last word of a parameter's `environment`, where it holds
+IN_FORWARD_MODE = "forward_mode"
 
-def _never_runs(*_: Any) -> NoReturn:
-    raise RuntimeError("a marker of flexattn's was run outside its higher-order op")
+
+_library = torch.library.Library("flexattn", "FRAGMENT")
 
 
-def _marker(name: str, schema: str, fake: Any) -> Any:
-    op = torch.library.custom_op(f"flexattn::mark_{name}", _never_runs, mutates_args=(), schema=schema)
-    op.register_fake(fake)
-    op.register_autograd(_never_runs)
+def _marker(name: str, schema: str, fake: Callable[..., Any]) -> Any:
+    """Dynamo goes by its example results. So they have gradients, tangents and samples where the real ones will."""
+
+    def example(*arguments: Any) -> Any:
+        if not torch_private.is_tracing_a_graph():
+            raise RuntimeError("a marker of flexattn's was run outside its higher-order op")
+        results = fake(*arguments)
+        if name == "parameter" and arguments[1]:  # an index
+            return results
+        tensors = [leaf for leaf in torch_private.pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        link: Any = sum(tensor.float().sum().to(tensors[0].device) for tensor in tensors)
+        return torch_private.pytree.tree_map(lambda result: result + link.to(result.dtype), results)
+
+    _library.define(f"mark_{name}{schema}", tags=(torch.Tag.pt2_compliant_tag,))
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+        _library.impl(f"mark_{name}", example, key)
     return getattr(torch.ops.flexattn, f"mark_{name}").default
 
 
 def _fake_parameter(anchors: list[Tensor], position: int, environment: str) -> Tensor:
-    return anchors[0].new_empty((), dtype=torch.int64 if position else accumulation_dtype(anchors[0].dtype))
+    return Immediate(anchors[0].device).new((), torch.int64 if position else accumulation_dtype(anchors[0].dtype))
 
 
 def _fake_attend(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -64,7 +79,7 @@ CLASSIFY = _marker(
 def _environment() -> str:
     """What shapes the compiled code, and is not otherwise in the graph that `torch.compile`'s caches are keyed on."""
     switches = [os.environ.get(name, "") for name in ("FLEXATTN_BACKEND", "FLEXATTN_DEBUG", "TRITON_INTERPRET")]
-    return " ".join([library_digest(), *switches])
+    return " ".join([library_digest(), *switches, *[IN_FORWARD_MODE] * torch_private.in_forward_mode()])
 
 
 class Marking:

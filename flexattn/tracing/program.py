@@ -142,10 +142,9 @@ def parse(text: str) -> Program:
 
 
 def text_of(program: Program) -> str:
-    """Of one in the present format."""
     names = vocabulary.DTYPE_NAMES
     fields = {
-        "format": FORMAT,
+        "format": 1 if program.index_dtype == torch.int32 else FORMAT,
         "score_dtype": names[program.score_dtype],
         "captures": [[names[dtype], ndim] for dtype, ndim in program.captures],
         "ints": program.ints,

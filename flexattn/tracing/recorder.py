@@ -34,6 +34,7 @@ class Recorder:
         self.function_results: dict[Any, Value] = {}  # of each `autograd.Function`, by autograd edge
         self.location: str | None = None  # the user's line, where the Python stack does not show it
         self._grad_was_enabled = torch.is_grad_enabled()
+        self._has_tangents = torch_private.in_forward_mode() and torch_private.tangents_are_enabled()
         self._versions: dict[int, tuple[torch.Tensor, int | None]] = {}  # by id: as the mod first read each tensor
         self._watch: Watch | None = None
         self._refusals: list[tuple[int, str]] | None = None  # as `Mods` has them, once there is a vector
@@ -136,6 +137,12 @@ class Recorder:
     def decompose(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Record a call of any other function."""
         return decomposition.call(self, function, args, kwargs)
+
+    def apply(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Record an `autograd.Function` under `torch.func`, whose transforms are to see only the whole call."""
+        own = lambda x: self.as_value(x) if torch_private.is_transformed(x) else x
+        with torch_private.outside_torch_func():
+            return function.apply(*map(own, args), **{name: own(x) for name, x in kwargs.items()})
 
     def index(self, target: torch.Tensor, key: Any) -> Value:
         return self._detached_under_no_grad(indexing.index(self, target, key))
@@ -252,7 +259,18 @@ class Recorder:
         return value.reference
 
     def _detached_under_no_grad(self, value: Value) -> Value:
-        if self._grad_was_enabled and not torch.is_grad_enabled() and value.dtype.is_floating_point:
+        is_detached = self._grad_was_enabled and not torch.is_grad_enabled()
+        # A program has no step that stops gradients and lets tangents pass.
+        if (
+            self._has_tangents
+            and value.dtype.is_floating_point
+            and (is_detached or not torch_private.tangents_are_enabled())
+        ):
+            self.refuse(
+                "flexattn has no forward mode through `no_grad` or an `autograd.Function` in a mod",
+                "write it with PyTorch's operators and `detach`",
+            )
+        if is_detached and value.dtype.is_floating_point:
             if value.window is not None:
                 window = Window(value.window.tensor.detach(), value.window.dimensions, value.window.cropped)
                 return window.as_value(self)

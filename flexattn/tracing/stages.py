@@ -15,6 +15,7 @@ from flexattn.errors import ModError
 from flexattn.runtime import collectives, ops
 from flexattn.runtime.calls import Request, attend, make_call
 from flexattn.runtime.execution import accumulation_dtype
+from flexattn.runtime.options import SHARDED
 from flexattn.runtime.spec import Operands, Spec, nested_layout
 from flexattn.sparsity import agreement
 from flexattn.sparsity.agreement import Masking
@@ -65,7 +66,8 @@ class Recording:
     def attend_across(self, groups: str, *arguments: Any) -> Sequence[Tensor]:
         """One rank's part of a call. The named process groups add up the captures' gradients."""
         self.groups = groups.split()
-        return self.attend(*arguments)
+        spec, operands = self.call(*arguments)
+        return attend(spec._replace(options=f"{spec.options} {SHARDED}".strip()), operands)
 
     def weigh(self, heads: Tensor, rows: Tensor, *arguments: Any) -> Tensor:
         return ops.attention_weights(*self.call(*arguments, needs_blocks=False), heads, rows)

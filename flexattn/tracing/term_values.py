@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -113,7 +114,8 @@ def _values(
     columns: list[Tensor], axes: str, captures: list[Tensor], ints: list[int], floats: list[float], text: str
 ) -> Tensor:
     """At each place in the `columns`, of which there is one for each word in `axes`."""
-    return _Term.apply(functools.partial(_evaluate, parse(text), axes.split(), ints, floats), columns, *captures)
+    evaluate = functools.partial(_evaluate, parse(text), axes.split(), ints, floats)
+    return _Term.apply(evaluate, torch.stack(columns), *captures)
 
 
 def _stored_values(columns: list[Tensor], axes: str, *flat: Any) -> Tensor:
@@ -128,40 +130,86 @@ def _stored_values(columns: list[Tensor], axes: str, *flat: Any) -> Tensor:
 # Its schema is stored, as those of `runtime.ops` are.
 _library = torch.library.Library("flexattn", "FRAGMENT")
 _library.define(f"term(Tensor[] columns, str axes, {MODS_SCHEMA}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-_library.impl("term", torch_private.outside_dynamo(_stored_values), "CompositeImplicitAutograd")
+for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):  # `torch.func` too sees the plain ones
+    _library.impl("term", torch_private.outside_dynamo(_stored_values), key)
 _OPERATOR = torch.ops.flexattn.term.default
 
 
 class _Term(torch.autograd.Function):
     """At a position that no visible pair has, a term may be NaN, and 0 times that would spoil the weights' gradients.
-    So the backward computes the term again, with a position that does have a gradient in each such place."""
+    So the backward computes the term again, with a harmless position in each such place."""
+
+    generate_vmap_rule = True
 
     @staticmethod
-    def forward(ctx: Any, evaluate: Callable[..., Tensor], columns: Sequence[Tensor], *captures: Tensor) -> Tensor:
-        ctx.evaluate, ctx.columns = evaluate, columns
-        ctx.save_for_backward(*captures)
-        return evaluate(columns, captures)
+    def forward(evaluate: Callable[..., Tensor], places: Tensor, *captures: Tensor) -> Tensor:
+        return evaluate(places, captures)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.evaluate = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+        ctx.save_for_forward(*inputs[1:])
+
+    @staticmethod
+    def jvp(ctx: Any, *of_inputs: Tensor | None) -> Tensor:
+        places, *captures = ctx.saved_tensors
+        with torch.no_grad():
+            plain = _tangent(ctx.evaluate, places, captures, of_inputs[2:])
+        if not torch.is_grad_enabled():
+            return plain
+        is_finite = ~_in_any(~plain.isfinite())
+        tangent = _tangent(ctx.evaluate, _only(is_finite, places), captures, of_inputs[2:])
+        return torch.where(is_finite.view(-1, *[1] * (plain.ndim - 1)), tangent, plain)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        is_used = (gradient != 0).reshape(gradient.shape[0], -1).any(1)
-        first = is_used.int().argmax(0, keepdim=True)
-        columns = [torch.where(is_used, column, column[first]) for column in ctx.columns]
-        needs = ctx.needs_input_grad[2:]
-        captures = [tensor.detach().requires_grad_(need) for tensor, need in zip(ctx.saved_tensors, needs, strict=True)]
-        with torch.enable_grad():
-            values = ctx.evaluate(columns, captures)
-        if not values.requires_grad:
-            return (None,) * len(ctx.needs_input_grad)
-        found = iter(torch.autograd.grad(values, [x for x in captures if x.requires_grad], gradient, allow_unused=True))
-        gradients = [next(found) if need else None for need in needs]
-        return None, None, *(None if x is None else torch.where(is_used.any(), x, 0) for x in gradients)
+        (places, *captures), needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        is_kept = _in_any(gradient != 0)
+        if torch.is_grad_enabled() or torch_private.in_forward_mode():  # a gradient of 0 has a derivative too
+            ones = [torch.ones_like(x) if need else None for x, need in zip(captures, needs, strict=True)]
+            is_kept = is_kept | ~_in_any(
+                ~_tangent(ctx.evaluate, places, [x.detach() for x in captures], ones).isfinite()
+            )
+        found = iter(_backward(ctx.evaluate, _only(is_kept, places), captures, needs)[1](gradient))
+        return None, None, *(torch.where(is_kept.any(), next(found), 0) if need else None for need in needs)
+
+
+def _only(is_kept: Tensor, places: Tensor) -> Tensor:
+    """The first that is kept stands in for the others."""
+    return torch.where(is_kept, places, places[:, is_kept.int().argmax(0, keepdim=True)])
+
+
+def _in_any(holds: Tensor) -> Tensor:
+    """For each place."""
+    return holds.reshape(holds.shape[0], -1).any(1)
+
+
+def _backward(
+    evaluate: Callable[..., Tensor], places: Tensor, captures: Sequence[Tensor], marks: Sequence[bool]
+) -> Any:
+    """The values, and the function from their gradient to those of the marked captures."""
+
+    def of_marked(*marked: Tensor) -> Tensor:
+        given = iter(marked)
+        return evaluate(places, [next(given) if mark else x for x, mark in zip(captures, marks, strict=True)])
+
+    return torch.func.vjp(of_marked, *itertools.compress(captures, marks))
+
+
+def _tangent(
+    evaluate: Callable[..., Tensor], places: Tensor, captures: Sequence[Tensor], tangents: Sequence[Tensor | None]
+) -> Tensor:
+    """As the backward's backward, since levels of forward mode do not nest."""
+    marks = [tangent is not None and x.is_floating_point() for x, tangent in zip(captures, tangents, strict=True)]
+    values, backward = _backward(evaluate, places, captures, marks)
+    return torch.func.vjp(backward, torch.ones_like(values))[1](tuple(itertools.compress(tangents, marks)))[0]
 
 
 def _evaluate(
-    term: Program, axes: Sequence[str], ints: Any, floats: Any, columns: Sequence[Tensor], captures: Sequence[Tensor]
+    term: Program, axes: Sequence[str], ints: Any, floats: Any, places: Tensor, captures: Sequence[Tensor]
 ) -> Tensor:
-    clamp_passes, device, zero = _clamp_passes(), columns[0].device, columns[0].new_zeros(())
+    clamp_passes, device, zero = _clamp_passes(), places.device, places.new_zeros(())
 
     def at(*place: Tensor) -> Tensor:
         given = dict(zip(axes, place, strict=False))
@@ -173,7 +221,7 @@ def _evaluate(
 
     is_cast = device.type != "meta" and torch.is_autocast_enabled(device.type)
     with torch.autocast(device.type, enabled=False) if is_cast else contextlib.nullcontext():
-        return torch.vmap(at)(*columns)
+        return torch.vmap(at)(*places.unbind())
 
 
 @functools.cache

@@ -54,6 +54,8 @@ class Value(torch.Tensor):
         recorder = next(values_in((*args, *kwargs.values()))).recorder
         if func is torch.Tensor.__getitem__:
             return recorder.index(*args)
+        if func is torch_private.TRANSFORMED_APPLY:
+            return recorder.apply(args[0], args[1:], kwargs)
         if func in vocabulary.NAMES and not _must_decompose(vocabulary.NAMES[func], args, kwargs):
             return recorder.call(vocabulary.NAMES[func], args, kwargs)
         name = getattr(func, "__name__", repr(func))

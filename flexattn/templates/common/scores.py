@@ -58,6 +58,8 @@ GLUON = tl.constexpr(14)
 KEEPS_ZEROS = tl.constexpr(15)  # whether the score's gradient is 0 wherever the weight is
 BOUNDED = tl.constexpr(16)  # whether no score can be huge; only under `BASE_2`
 CARRIED_COLUMNS = tl.constexpr(17)  # of each of those sums
+TANGENT = tl.constexpr(18)  # these two are there only for the kernels that use `tangents`
+TANGENT_GRADIENT = tl.constexpr(19)
 
 GAIN = tl.constexpr(0)  # in `terms`: a positive factor that the scores still lack
 

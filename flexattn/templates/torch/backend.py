@@ -6,6 +6,7 @@ import torch
 
 from flexattn.compiler import binding, lowering
 from flexattn.compiler.ir import LoweredMods
+from flexattn.sparsity.offsets import Span
 from flexattn.templates.problem import SATURATED, Gradients, Problem, Results
 from flexattn.templates.torch import invariant
 from flexattn.templates.torch.chosen import ChosenTiles
@@ -30,23 +31,25 @@ def forward(problem: Problem, results: Results) -> None:
 def backward(problem: Problem, gradients: Gradients) -> None:
     if not problem.is_packed:
         return _dense_backward(problem, gradients)
-    stats = (gradients.maxima, gradients.log_sums)
-    given = (gradients.out, *stats, gradients.grad_out, gradients.grad_lse, gradients.dq.zero_())
-    of_keys = (gradients.dk.zero_(), gradients.dv.zero_())
+    for buffer in (gradients.dq, gradients.dk, gradients.dv):
+        buffer.zero_()
     for sequence, span in sequences(problem):
-        parts: list[Any] = [None if tensor is None else tensor[:, :, span.queries] for tensor in given]
-        parts += [*(tensor[:, :, span.keys] for tensor in of_keys), gradients.captures]
-        parts += [] if gradients.overlap is None else [gradients.overlap[:, :, span.queries]]
-        _dense_backward(sequence, Gradients(*parts))
+        _dense_backward(sequence, gradients_within(gradients, span))
 
 
-def _tiles_of(problem: Problem, lowered: LoweredMods, dtype: torch.dtype) -> Tiles:
+def gradients_within(gradients: Gradients, span: Span) -> Gradients:
+    rows: list[Any] = [None if x is None else x[:, :, span.queries] for x in (*gradients[:6], gradients.overlap)]
+    keys = [tensor[:, :, span.keys] for tensor in (gradients.dk, gradients.dv)]
+    return Gradients._make([*rows[:6], *keys, gradients.captures, rows[6]])
+
+
+def tiles_of(problem: Problem, lowered: LoweredMods, dtype: torch.dtype) -> Tiles:
     return (Tiles if problem.chosen is None else ChosenTiles)(problem, lowered, dtype)
 
 
 def _dense_forward(problem: Problem, results: Results) -> None:
     mods, sink = problem.mods, problem.extras.sink
-    tiles = _tiles_of(problem, lowering.lower(mods.program, binding.runtime_ints(mods.ints)), results.lse.dtype)
+    tiles = tiles_of(problem, lowering.lower(mods.program, binding.runtime_ints(mods.ints)), results.lse.dtype)
     for band in tiles.bands():
         queries = tiles.rows(problem.query, band)
         softmax = RunningSoftmax(queries, problem.value.shape[3])
@@ -59,14 +62,13 @@ def _dense_forward(problem: Problem, results: Results) -> None:
 
 def _dense_backward(problem: Problem, gradients: Gradients) -> None:
     mods, dtype = problem.mods, gradients.log_sums.dtype
-    learnable = tuple(slot in gradients.captures for slot in range(len(mods.captures)))
-    lowered = lowering.lower(mods.program, binding.runtime_ints(mods.ints), learnable)
-    tiles = _tiles_of(problem, lowered, dtype)
-    through_mod = _ModBackward(lowered, mods, gradients)
+    lowered = lowering.lower(mods.program, binding.runtime_ints(mods.ints), binding.marks(mods, gradients.captures))
+    tiles = tiles_of(problem, lowered, dtype)
+    through_mod = ModBackward(lowered, mods, gradients)
     dk, dv = (buffer.new_zeros(buffer.shape, dtype=dtype) for buffer in (gradients.dk, gradients.dv))
     for band in tiles.bands():
         queries = tiles.rows(problem.query, band)
-        maxima, grads, unsaturated, delta = _row_terms(tiles, gradients, band)
+        maxima, grads, unsaturated, delta = row_terms(tiles, gradients, band)
         dq = torch.zeros_like(queries)
         for run in tiles.runs(band):
             key_tile, value_tile = (tiles.keys(tensor, band, run) for tensor in (tiles.key, tiles.value))
@@ -82,7 +84,7 @@ def _dense_backward(problem: Problem, gradients: Gradients) -> None:
     gradients.dv.copy_(dv)
 
 
-def _row_terms(tiles: Tiles, gradients: Gradients, band: Band) -> tuple[torch.Tensor, ...]:
+def row_terms(tiles: Tiles, gradients: Gradients, band: Band) -> tuple[torch.Tensor, ...]:
     """The rows' maxima, and divided by each row's sum: the output's gradient for dv, that for dP, and delta.
 
     A saturated row's dP and delta are left out, as `common.scores.unless_saturated` explains.
@@ -92,8 +94,7 @@ def _row_terms(tiles: Tiles, gradients: Gradients, band: Band) -> tuple[torch.Te
     delta = (grads * tiles.rows(gradients.out, band)).sum(-1, keepdim=True)
     if gradients.overlap is not None:
         tiles.store_rows(gradients.overlap, band, delta.squeeze(-1))
-    least = SATURATED if tiles.dtype == torch.float32 else torch.finfo(tiles.dtype).eps
-    saturated = (log_sums < least) & (maxima.abs() > tiles.problem.extreme_score)
+    saturated = saturated_rows(tiles, maxima, log_sums)
     delta = delta.masked_fill(saturated, 0)
     if gradients.grad_lse is not None:
         delta = delta - tiles.rows(gradients.grad_lse, band)[..., None]
@@ -102,7 +103,12 @@ def _row_terms(tiles: Tiles, gradients: Gradients, band: Band) -> tuple[torch.Te
     return finite_or_zero(maxima), grads, grads.masked_fill(saturated, 0), delta
 
 
-class _ModBackward:
+def saturated_rows(tiles: Tiles, maxima: torch.Tensor, log_sums: torch.Tensor) -> torch.Tensor:
+    least = SATURATED if tiles.dtype == torch.float32 else torch.finfo(tiles.dtype).eps
+    return (log_sums < least) & (maxima.abs() > tiles.problem.extreme_score)
+
+
+class ModBackward:
     """Takes the scores' gradient back through `score_mod`, and adds to the captures' gradients on the way."""
 
     def __init__(self, lowered: LoweredMods, mods: Mods, gradients: Gradients) -> None:

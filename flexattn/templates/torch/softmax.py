@@ -30,11 +30,17 @@ class RunningSoftmax:
         self.total, self.result = torch.zeros_like(self.maximum), queries.new_zeros((*queries.shape[:3], value_dim))
 
     def add(self, scores: Tensor, values: Tensor, drop: Callable[[Tensor], Tensor] = lambda weights: weights) -> None:
+        weights = self.weigh(scores)[0]
+        self.result += grouped_product(drop(weights), values)
+
+    def weigh(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """A tile's weights, which `result` still lacks, and the factor that the earlier ones have got."""
         maximum = torch.maximum(self.maximum, scores.amax(-1, keepdim=True))
         base = finite_or_zero(maximum)
         weights, decay, self.maximum = (scores - base).exp_(), (self.maximum - base).exp_(), maximum
         self.total = self.total * decay + weights.sum(-1, keepdim=True)
-        self.result = self.result * decay + grouped_product(drop(weights), values)
+        self.result = self.result * decay
+        return weights, decay
 
     def finish(self, sink: Tensor | None) -> Results:
         """`sink` is (H,)."""

@@ -9,7 +9,7 @@ import torch
 from flexattn.compiler.windows import Window
 from flexattn.sparsity.offsets import Span, read_spans, split_states
 from flexattn.sparsity.states import FULL, HIDDEN, count_blocks, demote_short
-from flexattn.templates.problem import Blocks, Problem
+from flexattn.templates.problem import Blocks, Problem, Tangents
 
 #: The most scores that a tile holds, unless batch and heads alone make more of the narrowest one.
 TILE_ELEMENTS = 1 << 21
@@ -42,8 +42,14 @@ def sequences(problem: Problem) -> Iterator[tuple[Problem, Span]]:
                 offsets=None,
                 chosen=problem.chosen_for(0, span.queries),
                 sequence=b,
+                tangents=problem.tangents and _within(problem.tangents, span),
             )
             yield alone, span
+
+
+def _within(tangents: Tangents, span: Span) -> Tangents:
+    key, value = tangents.key[:, :, span.keys], tangents.value[:, :, span.keys]
+    return tangents._replace(query=tangents.query[:, :, span.queries], key=key, value=value)
 
 
 def bands(problem: Problem) -> Iterator[Band]:

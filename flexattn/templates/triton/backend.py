@@ -1,5 +1,6 @@
 """Launches the portable kernels. Under `torch.compile` this code is traced, so sizes may be symbolic."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ def forward(problem: Problem, results: Results) -> None:
 def forward_with(problem: Problem, mods: CallMods, results: Results) -> None:
     tiling, work = _tiled_work(tiles.FORWARD, problem, mods)
     stats = row_passes.stats_of(problem, results)
-    _launch(tiles.FORWARD, problem, tiling, work, out=results.out, stats=stats)
+    launch(tiles.FORWARD, problem, tiling, work, out=results.out, stats=stats)
     row_passes.clear_padding(problem.steps, work.placement, [results.out], stats=stats)
     read_checks.after_forward(problem.steps, mods, results)
 
@@ -59,12 +60,12 @@ def backward_with(problem: Problem, mods: CallMods, gradients: Gradients) -> Non
     if walk == tiles.WHOLE:
         tiling, work = _tiled_work(walk, problem, mods, grad_out)
         given = {"grad_out": grad_out} | row_passes.prepare(problem, gradients, mods, work.placement)
-        _launch(walk, problem, tiling, work, dq=gradients.dq, dk=gradients.dk, dv=gradients.dv, **given)
+        launch(walk, problem, tiling, work, dq=gradients.dq, dk=gradients.dk, dv=gradients.dv, **given)
     else:
         of_rows = find_dq(problem, mods, gradients, kernel=walk or tiles.DQ)
         fixed_point.choose_units(problem.steps, mods.buffers, gradients.log_sums.numel())
         tiling, work = _tiled_work(tiles.DKDV, problem, mods, grad_out)
-        _launch(tiles.DKDV, problem, tiling, work, dk=gradients.dk, dv=gradients.dv, grad_out=grad_out, **of_rows)
+        launch(tiles.DKDV, problem, tiling, work, dk=gradients.dk, dv=gradients.dv, grad_out=grad_out, **of_rows)
         if walk is None:
             sum_over_batch(problem, mods, gradients, of_rows)
     tabulation.finish(problem.steps, mods, gradients.captures)
@@ -97,7 +98,7 @@ def walk_for_dq(problem: Problem, mods: CallMods, gradients: Gradients) -> str |
 def is_ahead_of_hopper(problem: Problem, mods: CallMods) -> bool:
     """With narrow heads, a bias for each pair takes longer to load than the products take. These kernels prefetch it,
     and so are faster once a sequence has several tiles."""
-    is_shared = _has_narrow_heads(problem) and scheduling.shares_a_bias(mods, _role(tiles.FORWARD))
+    is_shared = _has_narrow_heads(problem) and scheduling.shares_a_bias(mods, role_of(tiles.FORWARD))
     return is_shared and not problem.is_packed and problem.has_many_heads() and problem.key.shape[2] > tiles.ONE_TILE
 
 
@@ -120,7 +121,7 @@ def find_dq(
     """Returns what `row_passes.prepare` does, which it runs unless that is given."""
     tiling, work = _tiled_work(kernel, problem, mods, gradients.grad_out)
     of_rows = of_rows or row_passes.prepare(problem, gradients, mods, work.placement)
-    _launch(kernel, problem, tiling, work, dq=gradients.dq, grad_out=gradients.grad_out, **of_rows)
+    launch(kernel, problem, tiling, work, dq=gradients.dq, grad_out=gradients.grad_out, **of_rows)
     row_passes.clear_padding(problem.steps, work.placement, [gradients.dq])
     return of_rows
 
@@ -128,22 +129,22 @@ def find_dq(
 def sum_over_batch(problem: Problem, mods: CallMods, gradients: Gradients, of_rows: dict[str, Any]) -> None:
     if mods.simplified.has_gradient(simplify.OVER_BATCH):
         tiling, work = _tiled_work(tiles.OVER_BATCH, problem, mods, gradients.grad_out)
-        _launch(tiles.OVER_BATCH, problem, tiling, work, grad_out=gradients.grad_out, **of_rows)
+        launch(tiles.OVER_BATCH, problem, tiling, work, grad_out=gradients.grad_out, **of_rows)
 
 
-def _role(kernel: str) -> codegen.Kernel:
+def role_of(kernel: str) -> codegen.Kernel:
     return codegen.Kernel(key_rows=kernel == tiles.DKDV, over_batch=kernel in tiles.WALKING)
 
 
 def _tiling(kernel: str, problem: Problem, mods: CallMods, *others: torch.Tensor) -> tiles.Tiling:
-    demand, least = demand_of(problem, mods, _role(kernel), *others), tiles.least_width(kernel)
+    demand, least = demand_of(problem, mods, role_of(kernel), *others), tiles.least_width(kernel)
     demand = demand._replace(key_width=max(demand.key_width, least), value_width=max(demand.value_width, least))
     return tiles.choose(kernel, problem.target, demand, problem.tuning)
 
 
 def _tiled_work(kernel: str, problem: Problem, mods: CallMods, *others: torch.Tensor) -> tuple[tiles.Tiling, Work]:
     tiling, run = _tiling(kernel, problem, mods, *others), tiles.RUN if kernel == tiles.DQ_OVER_BATCH else 0
-    return tiling, scheduling.schedule(problem, mods, tiling.q, tiling.kv, _role(kernel), run)
+    return tiling, scheduling.schedule(problem, mods, tiling.q, tiling.kv, role_of(kernel), run)
 
 
 def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel, *others: torch.Tensor) -> tiles.Demand:
@@ -167,14 +168,22 @@ def demand_of(problem: Problem, mods: CallMods, role: codegen.Kernel, *others: t
     )
 
 
-def _launch(kernel: str, problem: Problem, tiling: tiles.Tiling, work: Work, **given: Any) -> None:
+def launch(
+    kernel: str,
+    problem: Problem,
+    tiling: tiles.Tiling,
+    work: Work,
+    templates: Mapping[str, Template] = _TEMPLATES,
+    /,
+    **given: Any,
+) -> None:
     """A tensor among the `given` arguments is passed with its strides.
 
     A tensor must follow the last stride, or torch 2.11 with Triton 3.9 cannot tell what the kernel writes.
     """
     given = {"query": problem.query, "key": work.key, "value": work.value, **given}
     least = tiles.least_width(kernel)
-    _TEMPLATES[kernel].launch(
+    templates[kernel].launch(
         problem.steps,
         work.items,
         work.source,

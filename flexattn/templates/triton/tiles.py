@@ -57,6 +57,17 @@ _MEASURED_FOR_SPLITS = {
     (DKDV, 128): (64, 32, 4, 1),
 }
 
+#: The same for the kernels with tangents, in half precision. They are unmeasured: these are the widest whose loops
+#: do not spill, and with heads of 64 a processor holds two programs.
+_FOR_TANGENTS = {
+    (FORWARD, 64): (64, 64, 4, 3),
+    (FORWARD, 128): (128, 32, 8, 3),
+    (DQ, 64): (64, 64, 4, 2),
+    (DQ, 128): (128, 32, 8, 3),
+    (DKDV, 64): (64, 32, 4, 3),
+    (DKDV, 128): (128, 16, 8, 3),
+}
+
 #: Columns and stages of the decoding kernel, for half precision and heads up to 128 wide. A step over a paged cache
 #: takes wider tiles, which share out the wait for each tile's page numbers.
 _DECODING, _PAGED_STEP = (64, 3), (128, 2)
@@ -75,6 +86,7 @@ class Demand(NamedTuple):
     length: int | None  # of the rows' side, where it is to count: with many heads, and if it needs no guard
     splits: bool  # the products take float32 in three parts
     groups: int  # the keys are summed in so many groups, by a further product; 1 if they are not
+    has_tangents: bool = False  # each of query, key and value comes with one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -201,6 +213,8 @@ def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, i
     width = max(demand.key_width, demand.value_width)
     if kernel in (WHOLE, DQ_OVER_BATCH):
         return (ONE_TILE, ONE_TILE, 4, 2) if kernel == WHOLE else (64, 32, 4, 3)
+    if demand.has_tangents:
+        return _for_tangents(kernel, target, demand, width)
     if target.kind == "interpreter":
         return 128, 128, 4, 1
     if kernel in WALKING:
@@ -228,13 +242,29 @@ def _preferred(kernel: str, target: Target, demand: Demand) -> tuple[int, int, i
     return _MEASURED_ON_HOPPER[kernel, max(width, 64)]
 
 
+def _for_tangents(kernel: str, target: Target, demand: Demand, width: int) -> tuple[int, int, int, int]:
+    if target.kind == "interpreter":
+        return 64, 64, 4, 1
+    if demand.itemsize == 4 or width > 256:
+        return (32, 16, 4, 1) if width <= 128 else (16, 16, 8, 1)
+    if not target.hopper or width > 128:
+        return (64, 32, 4, 2) if width <= 64 else (32, 32, 8, 2)
+    return _FOR_TANGENTS[kernel, max(width, 64)]
+
+
 def shared_memory(kernel: str, tiling: Tiling, demand: Demand) -> int:
     """An upper bound on what Triton will allocate. Compiled kernels are held against it in the tests."""
     both = (demand.key_width + demand.value_width) * (RUN if kernel == DQ_OVER_BATCH else 1)
     kept = tiling.rows * (demand.key_width if kernel == FORWARD else both) * demand.itemsize
     streamed = tiling.stages * tiling.columns * (both * demand.itemsize + 8)
+    if demand.has_tangents:  # only the pass for dq keeps something without one: the output's gradient
+        kept = 2 * kept - (kernel == DQ) * tiling.rows * demand.value_width * demand.itemsize
+        streamed *= 2
     if demand.splits:  # three parts take half as much again, beside what is on its way
-        kept, streamed = kept * 3 // 2, streamed + tiling.columns * both * (2 if tiling.stages > 1 else 6)
+        kept, streamed = (
+            kept * 3 // 2,
+            streamed + tiling.columns * both * (2 if tiling.stages > 1 else 6) * (1 + demand.has_tangents),
+        )
     if kernel in (OVER_BATCH, WHOLE):  # they stream through both sides
         kept *= tiling.stages
     if kernel == WHOLE:  # the weights and their gradient
