@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from flexattn.compiler.target import has_triton, interpreting
-from flexattn.runtime import plans
+from flexattn.runtime import plans, spec
 from flexattn.tracing import fingerprints
 from tests.judge import Backend, on
 
@@ -67,6 +67,7 @@ def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
     fingerprints._known.cache_clear()
+    spec._steady_ints.clear()  # or which ints are compiled in would go by the tests that ran before
     plans.plans_for.cache_clear()  # some tests patch what a planner takes for constant
 
 
