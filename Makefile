@@ -63,6 +63,7 @@ benchmark: $(VENV)/ready
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.chosen
 	$(BIN)/python -m benchmarks.dropout
+	$(BIN)/python -m benchmarks.derivatives
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.memory

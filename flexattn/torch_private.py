@@ -237,7 +237,8 @@ def dynamo_began_in_forward_mode() -> bool:
     """While it traces."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    return bool(InstructionTranslator.current_tx().output.dual_level >= 0)
+    tracer = InstructionTranslator.current_tx()
+    return bool(tracer.output.dual_level >= 0)
 
 
 def may_drop_tangents() -> bool:
@@ -274,7 +275,7 @@ def run_legacy_vmap(rule: Callable[..., tuple[Any, Any]], *arguments: Any) -> An
     """For the `Batched` key. `rule` takes the number of samples, the dimensions that hold them, and the arguments."""
     is_batched = lambda x: isinstance(x, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(x)
     # Nothing tells a tensor's levels. Removing one that it lacks gives the size that is asked for.
-    count_at = lambda x, level: torch._remove_batch_dim(x, level, 0, 0).shape[0] if is_batched(x) else 0
+    count_at = lambda x, level: len(torch._remove_batch_dim(x, level, 0, 0)) if is_batched(x) else 0
     found = ((level, count_at(x, level)) for level in range(1, 64) for x in pytree.tree_leaves(arguments))
     level, count = next(entry for entry in found if entry[1])
     dims = pytree.tree_map(lambda x: 0 if count_at(x, level) else None, arguments)

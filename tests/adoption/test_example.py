@@ -1,5 +1,6 @@
-"""`examples/train_gpt.py`."""
+"""The examples."""
 
+import copy
 import functools
 import itertools
 
@@ -7,7 +8,7 @@ import torch
 from torch.nn.attention import flex_attention as pytorch_flex
 
 import flexattn
-from examples import train_gpt
+from examples import train_gpt, train_meanflow
 from examples.train_gpt import GPT, START, Size
 
 SIZE = Size(layers=2, heads=2, head_dim=16, batch=2, length=400)
@@ -50,3 +51,11 @@ def test_paged_generation_gives_the_text_of_whole_forward_passes():
         known = 1 + len(prompt.encode())
         assert text[:known] == [START, *prompt.encode()] and len(text) == known + 20
         assert text[known:] == alone(model, text[:-1])[known - 1 :, :START].argmax(1).tolist()
+
+
+def test_meanflows_loss_falls_and_follows_the_dense_models(device):
+    model = train_meanflow.Velocity().to(device)
+    attends = (train_meanflow.fused, train_meanflow.dense)
+    ours, dense = (torch.tensor(train_meanflow.train(copy.deepcopy(model), f, 20, device)) for f in attends)
+    torch.testing.assert_close(ours, dense, atol=0, rtol=1e-3)
+    assert ours[-5:].mean() < 0.8 * ours[:2].mean()

@@ -1,12 +1,14 @@
-"""The benchmarks of serving and of chosen keys, at small sizes."""
+"""The benchmarks of serving, of chosen keys and of derivatives, at small sizes."""
 
 from functools import partial
 
 import pytest
 import torch
 
-from benchmarks import chosen, pairs, serving
+from benchmarks import chosen, derivatives, pairs, serving
+from benchmarks.cases import Case
 from benchmarks.wall_clock import llama
+from flexattn import flex_attention, masks
 
 
 @pytest.mark.parametrize(
@@ -15,6 +17,7 @@ from benchmarks.wall_clock import llama
         partial(serving.prefill, page=6, queries=5, length=20),
         partial(serving.mixed, steps=2, length=20),
         partial(serving.invariant_training, length=9),
+        partial(derivatives.over_samples, case=Case((2, 1, 9, 16)), learns=True),
         partial(serving.invariant_paged, sequences=1, queries=2, length=20),
     ],
     ids=lambda make: make.func.__name__,
@@ -38,3 +41,10 @@ def test_the_lists_are_causal_and_full_and_their_pairs_are_counted():
     forward, backward = chosen.training("cpu", 2, 20, 512, 3)
     assert forward.flops == 4 * 512 * 2 * 57 and len(backward.action()) == 3
     assert chosen.latent_step("cpu", 2, 2, 64)[0].action().shape == (2, 2, 1, 512)
+
+
+def test_only_right_derivatives_are_timed():
+    case = Case((1, 2, 40, 16), masks.causal)
+    assert [len(action()) for action in derivatives.checked_actions(case, "cpu")] == [1, 2, 3, 3]
+    with pytest.raises(RuntimeError, match="penalised_step is wrong"):
+        derivatives.check(derivatives.penalised_step, flex_attention, case, derivatives.inputs_of(case, "cpu"))
