@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
 from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.variables import higher_order_ops
+from torch._dynamo.variables import AutogradFunctionVariable, higher_order_ops
 from torch._functorch.autograd_function import custom_function_call
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._functorch.utils import enable_single_level_autograd_function
@@ -48,10 +49,19 @@ def teach_dynamo(name: str, context: Callable[[], AbstractContextManager[Any]]) 
         supports_aliasing = True  # q, k and v are often views of one tensor
 
         def _call_function(self, *args: Any, **kwargs: Any) -> Any:
-            with context():
+            with context(), _without_inlined_functions():
                 return super()._call_function(*args, **kwargs)
 
     higher_order_ops._hop_name_to_variable_class[name] = Variable
+
+
+def _without_inlined_functions() -> AbstractContextManager[Any]:
+    """Under `vmap` and in forward mode, Dynamo may take an `autograd.Function` for its forward and lose the rest."""
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    if not in_forward_mode() and all(level.key() != torch._C._functorch.TransformType.Vmap for level in levels):
+        return nullcontext()
+    error = NotImplementedError("flexattn has no compiled vmap or forward mode for an autograd.Function in a mod")
+    return mock.patch.object(AutogradFunctionVariable, "call_apply", side_effect=error)
 
 
 def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -221,6 +221,22 @@ def test_what_is_missing_raises_by_name(combination):
         REFUSED[combination](CPU.qkv(1, 1, 8)[0])
 
 
+@pytest.mark.parametrize("transform", [lambda f, q: jvp(f, (q,), (q.cos(),)), lambda f, q: vmap(f)(q[None])])
+def test_dynamo_never_takes_a_custom_function_for_its_forward(transform):
+    with pytest.raises(Exception, match="flexattn has no compiled vmap or forward mode"):
+        torch.compile(transform, backend="aot_eager")(lambda q: attend(q, through), CPU.qkv(1, 1, 8)[0])
+
+
+def test_a_compiled_vmap_builds_each_samples_mask():
+    def with_documents(ids):
+        mask = flexattn.create_block_mask(lambda b, h, i, j: ids[i] == ids[j], None, None, 20, 20, "cpu", 8)
+        return flex_attention(*qkv, block_mask=mask)
+
+    qkv, documents = CPU.qkv(2, 1, 20), torch.randint(3, (3, 20)).sort().values
+    got = counted(vmap(with_documents), CPU)[0](documents)
+    torch.testing.assert_close(got, torch.stack([with_documents(ids) for ids in documents]))
+
+
 def test_an_exported_module_in_a_mod():
     q = CPU.qkv(1, 2, 8)[0].detach()
     layer = exported_with_a_module(q)

@@ -1,13 +1,12 @@
 """Communication that autograd and `torch.compile` can follow. A process group goes by its name, as in a graph."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from flexattn import torch_private
-from flexattn.runtime.tangents import SHARDED_CALL, unsupported
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -36,7 +35,7 @@ class _SumGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _last_derivative(torch_private.all_reduce, gradient.contiguous(), ctx.group), None
+        return torch_private.all_reduce(gradient.contiguous(), ctx.group), None
 
 
 def swap_rows(tensor: Tensor, received_rows: int, partner: int, ranks: int, group: str) -> Tensor:
@@ -54,19 +53,4 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _last_derivative(torch_private.all_to_all, gradient.contiguous(), *ctx.way_back), None, None, None
-
-
-def _last_derivative(collective: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Under `create_graph` a collective might cut the graph without a word."""
-    return _WithoutDerivative.apply(collective, *arguments) if torch.is_grad_enabled() else collective(*arguments)
-
-
-class _WithoutDerivative(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, collective: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        return collective(*arguments)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> NoReturn:
-        raise NotImplementedError(unsupported("second derivative", SHARDED_CALL))
+        return torch_private.all_to_all(gradient.contiguous(), *ctx.way_back), None, None, None

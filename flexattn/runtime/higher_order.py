@@ -15,7 +15,7 @@ import torch
 from flexattn import torch_private
 from flexattn.runtime import autograd, tangents
 from flexattn.runtime.execution import Given
-from flexattn.runtime.options import INVARIANT
+from flexattn.runtime.options import INVARIANT, SHARDED
 from flexattn.runtime.spec import Operands, Spec, flat_call, nested_call, put_together
 from flexattn.runtime.tangents import Direction, ForInputs, direction_of, for_inputs
 
@@ -48,6 +48,12 @@ def differentiate_tangent(below: Callable[[], Sequence[Tensor]], *flat: Any) -> 
 
 def differentiate_backward(below: Callable[[], Sequence[Tensor]], *flat: Any) -> list[Tensor]:
     given, learnable, (spec, operands) = Given(*flat[:5]), flat[5], nested_call(flat[6:])
+    if (
+        SHARDED in spec.options and torch.is_grad_enabled()
+    ):  # any later, a DTensor may have cut the graph without a word
+        raise NotImplementedError(
+            tangents.unsupported("second derivative, and so no create_graph,", tangents.SHARDED_CALL)
+        )
     inputs: ForInputs = (given.grad_out, given.grad_lse, *operands.differentiable())
     primals, of_inputs = tangents.unpacked(inputs) or (inputs, None)
     results = _record(_Backward, (below(), spec, operands, learnable, inputs[:2]), *primals)

@@ -98,7 +98,7 @@ class Builds:
 
     def current(self, mods: Mods, grid: Grid, device: torch.device, is_first: bool = False) -> list[Tensor]:
         """The blocks of the mod as it is now. The first has the mask's own offsets."""
-        if self.is_traced:
+        if self.is_traced and not torch_private.under_torch_func():
             return self._kept(mods, grid, device, None, is_first)
         if writes_go_unseen() or torch_private.under_torch_func() or device.type == "meta":
             return [ops.classify_blocks(mods, grid, device), *grid.offsets]

@@ -106,6 +106,23 @@ def test_a_mesh_of_two_dimensions(pools, split):
         pools[4].run(_against_the_reference, split, *shape)
 
 
+def _second_derivatives(split):
+    qkv, (arguments, learned) = HERE.qkv(2, 2, 16), reading_every_index(2, 2, 16, 16)
+    for wanted in (qkv[0], learned[1]):
+        out = sharded(split)(*qkv, **arguments, return_lse=True)[0]
+        with pytest.raises(NotImplementedError, match="flexattn has no second derivative.* for a sharded"):
+            torch.autograd.grad(out.sin().sum(), wanted, create_graph=True)
+    with pytest.raises(NotImplementedError, match="flexattn has no forward mode, vmap"):
+        torch.func.jvp(
+            lambda q: context_parallel_attention(q, q, q, mesh_of(), sum_captured_gradients=True), *[(qkv[0],)] * 2
+        )
+
+
+@pytest.mark.parametrize("split", ["head", "length"])
+def test_other_derivatives_raise(pools, split):
+    pools[2].run(_second_derivatives, split)
+
+
 def _three_of_four():
     mesh, (arguments, learned) = DeviceMesh("cpu", [0, 1, 2]), reading_every_index(1, 2, 50, 50)
     qkv = HERE.qkv(q_len=50)
