@@ -303,6 +303,18 @@ def running_weights(scores, running, gain, MODS):
 
 
 @triton.jit
+def weights_without_delay(scores, running, gain, MODS):
+    """The same bits as `running_weights`, with one step less after the maximum. With that step, ptxas holds back all of
+    the portable forward's exponentials until the last row's maximum is known."""
+    if MODS[BASE_2] and not MODS[BOUNDED]:
+        is_huge, power = tl.abs(running.maximum) > huge_score(gain), power_of_two_above(gain * LOG2E)
+        factor, base = tl.where(is_huge, power, gain * LOG2E), tl.where(is_huge, running.maximum * power, running.base)
+        return tl.exp2(tl.fma(scores, factor[:, None], base[:, None] * -1))
+    else:
+        return running_weights(scores, running, gain, MODS)
+
+
+@triton.jit
 def add_weights(sums, weights, rescale):
     """`sums` keeps each row's sum in parts, of which each takes every so many columns."""
     ROWS: tl.constexpr = sums.shape[0]

@@ -36,9 +36,9 @@ from flexattn.templates.common.scores import (
     place_of,
     raise_maximum,
     row_maximum,
-    running_weights,
     steady_terms,
     tile_scores,
+    weights_without_delay,
 )
 
 
@@ -74,10 +74,13 @@ def attention_forward(
             product = pair_products(queries, parts_of(keys, PRECISION), PRECISION, False)
             tile = Tile(terms, place_of(q, across(first, tl.arange(0, TILE_KV)), site, False), q.whole)
             scores = tile_scores(product, tile, entry, tile_site, context, MODS, not plain, False)
-            running, rescale = raise_maximum(tl.max(scores, 1), running, terms[GAIN], MODS)
-            weights = running_weights(scores, running, terms[GAIN], MODS)
-            sums = add_weights(sums, weights, rescale)
+            largest = tl.max(scores, 1)
+            raised, _ = raise_maximum(largest, running, terms[GAIN], MODS)
+            weights = weights_without_delay(scores, raised, terms[GAIN], MODS)
             rounded = parts_of(drop_out(weights, tile.place, site, context, MODS).to(values.dtype), PRECISION)
+            # Taken from the call above, the factor would come first, and hold the exponentials back as well.
+            running, rescale = raise_maximum(largest, running, terms[GAIN], MODS)
+            sums = add_weights(sums, weights, rescale)
             result = add_product(result * rescale[:, None], rounded, parts_of(values, PRECISION), PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
 
