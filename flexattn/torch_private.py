@@ -305,18 +305,13 @@ def with_vmap_allowed() -> AbstractContextManager[Any]:
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
-def transforms_autograd() -> bool:
-    """Whether forward-mode differentiation, `torch.func` or `torch.jit.trace` is at work. None needs grad mode."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
-
-
 def runs_directly() -> bool:
     """Whether nothing compiles, traces, watches or transforms the operators that run now."""
     return not (
         is_dynamo_compiling()
         or _dynamo_callback() is not None
-        or _dispatch_modes()
-        or transforms_autograd()
+        or is_watched_or_transformed()
+        or torch._C._is_tracing()
         or torch.compiler.is_compiling()
     )
 

@@ -1,6 +1,7 @@
 """Derivatives on every route to the operators, and the combinations that raise."""
 
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flexattn
 from flexattn import flex_attention, reference
+from flexattn.tracing import stages
 from tests.judge import TOLERANCE, assert_near, causal, counted, listed_causal, on
 from tests.test_mods import ClippedGate, RoundThrough
-from tests.test_modules_in_mods import of_the_distance
+from tests.test_modules_in_mods import not_finite_where_hidden, of_the_distance
 
 CPU = on("cpu")
 
@@ -145,6 +147,14 @@ def test_a_vjp_may_outlive_its_transform():
     assert_as_the_reference(transform(Layer(), *(given := arguments(CPU))), transform, *given)
 
 
+def test_a_plain_mod_is_not_traced_again_under_a_transform():
+    inputs, tangents = arguments(CPU)
+    with mock.patch.object(stages, "Recording", wraps=stages.Recording) as recording:
+        for transform in (by_jvp, by_dual, of_a_capture_alone):
+            assert_as_the_reference(transform(Layer(), inputs, tangents), transform, inputs, tangents)
+    assert recording.call_count == 1
+
+
 def test_constants_pass_through_forward_mode():
     q, k, v = CPU.qkv(1, 1, 20)
     out = flex_attention(q, k, v)
@@ -237,6 +247,19 @@ def test_a_compiled_vmap_builds_each_samples_mask():
     torch.testing.assert_close(got, torch.stack([with_documents(ids) for ids in documents]))
 
 
+def test_a_module_in_a_mod_under_hooks_and_with_batched_gradients():
+    (net, score_mod), (q, k, v) = not_finite_where_hidden(), CPU.qkv(1, 2, 8)
+    grads, weights, found = torch.randn(3, *q.shape), list(net.parameters()), []
+    for attention in (flex_attention, reference.flex_attention):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x):
+            out = attention(q, k, v, score_mod, mask_mod=causal).float()
+            found.append([torch.autograd.grad(out, weights, grad, retain_graph=True) for grad in grads])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+    out = flex_attention(q, k, v, score_mod, mask_mod=causal)
+    got = torch.autograd.grad(out, weights, grads, is_grads_batched=True)
+    torch.testing.assert_close(tuple(x[2] for x in got), found[1][2], atol=1e-4, rtol=1e-4)
+
+
 def test_an_exported_module_in_a_mod():
     q = CPU.qkv(1, 2, 8)[0].detach()
     layer = exported_with_a_module(q)
@@ -247,7 +270,7 @@ def test_an_exported_module_in_a_mod():
 
 def test_a_tangent_of_another_shape_raises():
     q = torch.zeros(1, 1, 8, 16)
-    program = flexattn.tracing.stages.traced_mods(q, None, causal, 1.0)[0].program
+    program = stages.traced_mods(q, None, causal, 1.0)[0].program
     with pytest.raises(ValueError, match=r"a tangent of torch.float32 \(1, 1, 4, 16\)"):
         torch.ops.flexattn.attention_tangent(
             [q, q[:, :, :4], q], [], q, q, q, [], [], [], [], program, 1.0, [128, 128], False, ""

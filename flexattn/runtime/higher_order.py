@@ -38,9 +38,10 @@ def dual_attention(spec: Spec, duals: Operands, primals: ForInputs, of_inputs: F
 
 
 def differentiate_tangent(below: Callable[[], Sequence[Tensor]], *flat: Any) -> Sequence[Tensor]:
-    tangents.refuse(tangents.TANGENT_OF_TANGENT, flat)
-    direction, (spec, operands), results = Direction(*flat[:2]), nested_call(flat[2:]), below()
+    direction, (spec, operands) = Direction(*flat[:2]), nested_call(flat[2:])
     inputs = operands.differentiable()
+    tangents.refuse(tangents.TANGENT_OF_TANGENT, *inputs, *direction.tensors)
+    results = below()
     ordinary = autograd.recorded(results[:4], spec, operands, inputs)
     call = (results[4:], spec, operands, direction, ordinary)
     return *ordinary, *_record(_Tangent, call, *inputs, *direction.tensors)
@@ -71,8 +72,8 @@ def differentiate_backward(below: Callable[[], Sequence[Tensor]], *flat: Any) ->
 
 def differentiate_hessian(below: Callable[[], Sequence[Tensor]], *flat: Any) -> list[Tensor]:
     """Only its tangents have a gradient, which `torch.autograd.functional.hvp` asks for."""
-    tangents.refuse(tangents.THIRD_DERIVATIVE, flat)
     grads, learnable, direction, (spec, operands) = flat[3:5], flat[5], Direction(*flat[8:10]), nested_call(flat[10:])
+    tangents.refuse(tangents.THIRD_DERIVATIVE, *grads, *operands.differentiable(), *direction.tensors)
     (barrier,) = _record(_Barrier, ([torch.empty(0)],), *grads, *operands.differentiable())
     return list(
         _record(_Hessian, (below(), spec, operands, learnable, direction.dual, grads), barrier, *direction.tensors)

@@ -58,7 +58,9 @@ def _differentiate_attention(keys: Any, *flat: Any) -> Sequence[Tensor]:
     spec, operands = nested_call(flat)
     inputs = operands.differentiable()
     if spec.layout == PAGED:
-        tangents.refuse(tangents.unsupported("forward mode", "a paged call, which is for inference"), flat)
+        tangents.refuse(
+            tangents.unsupported("forward mode", "a paged call, which is for inference"), *inputs, *operands.extras
+        )
     if parts := tangents.unpacked(inputs):
         return higher_order.dual_attention(spec, operands, *parts)
     if torch_private.reaches_the_device_next(keys):
@@ -128,7 +130,7 @@ def _differentiate_hessian(keys: Any, *flat: Any) -> list[Tensor]:
 
 
 def _differentiate_weights(keys: Any, *flat: Any) -> Tensor:
-    tangents.refuse(tangents.OF_WEIGHTS, flat)
+    tangents.refuse(tangents.OF_WEIGHTS, *flat_operands(flat[2:]).differentiable())
     return torch_private.below_autograd(_attention_weights, keys, flat)
 
 
@@ -219,7 +221,7 @@ def attention(spec: Spec, operands: Operands) -> Sequence[Tensor]:
 
 def attention_weights(spec: Spec, operands: Operands, heads: Tensor, rows: Tensor) -> Tensor:
     if torch_private.in_forward_mode():
-        tangents.refuse(tangents.OF_WEIGHTS, operands.captures)
+        tangents.refuse(tangents.OF_WEIGHTS, *operands.captures)
     operands = operands._replace(captures=[capture.detach() for capture in operands.captures])
     return _attention_weights(heads, rows, *flat_call(spec, operands))
 

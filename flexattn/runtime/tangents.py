@@ -64,8 +64,8 @@ def dual(primal: Tensor, tangent: Tensor) -> Tensor:
 
 
 def refuse(message: str, *arguments: Any) -> None:
-    """Raise if a tensor among them, or in a list among them, has a tangent."""
-    if unpacked([leaf for leaf in torch_private.pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]):
+    """Raise if a tensor among them has a tangent."""
+    if unpacked([argument for argument in arguments if isinstance(argument, Tensor)]):
         raise NotImplementedError(message)
 
 

@@ -53,7 +53,7 @@ def _autocast(anchor: torch.Tensor) -> torch.dtype | bool:
     """It raises where no fingerprint can stand for a trace."""
     if type(anchor) not in TENSOR_TYPES or anchor.is_meta:
         raise NotPlainError
-    if torch_private.dispatch_is_watched() or torch_private.transforms_autograd():
+    if torch_private.dispatch_is_watched() or torch.jit.is_tracing():
         raise NotPlainError
     kind = anchor.device.type
     return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)

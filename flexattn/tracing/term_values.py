@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from flexattn.sparsity.offsets import Offsets
 from flexattn.tracing import terms
 from flexattn.tracing.program import Mods, Program, Step, parse, references
 from flexattn.tracing.replay import LiftedReplay, Replay, clamp_passes_gradient_at_bound
+from flexattn.tracing.term_derivatives import TermFunction
 from flexattn.tracing.terms import Term
 from flexattn.tracing.validation import checked_program
 from flexattn.tracing.worker import in_clean_thread
@@ -115,7 +115,7 @@ def _values(
 ) -> Tensor:
     """At each place in the `columns`, of which there is one for each word in `axes`."""
     evaluate = functools.partial(_evaluate, parse(text), axes.split(), ints, floats)
-    return _Term.apply(evaluate, torch.stack(columns), *captures)
+    return TermFunction.apply(evaluate, torch.stack(columns), *captures)
 
 
 def _stored_values(columns: list[Tensor], axes: str, *flat: Any) -> Tensor:
@@ -133,77 +133,6 @@ _library.define(f"term(Tensor[] columns, str axes, {MODS_SCHEMA}) -> Tensor", ta
 for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):  # `torch.func` too sees the plain ones
     _library.impl("term", torch_private.outside_dynamo(_stored_values), key)
 _OPERATOR = torch.ops.flexattn.term.default
-
-
-class _Term(torch.autograd.Function):
-    """At a position that no visible pair has, a term may be NaN, and 0 times that would spoil the weights' gradients.
-    So the backward computes the term again, with a harmless position in each such place."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(evaluate: Callable[..., Tensor], places: Tensor, *captures: Tensor) -> Tensor:
-        return evaluate(places, captures)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.evaluate = inputs[0]
-        ctx.save_for_backward(*inputs[1:])
-        ctx.save_for_forward(*inputs[1:])
-
-    @staticmethod
-    def jvp(ctx: Any, *of_inputs: Tensor | None) -> Tensor:
-        places, *captures = ctx.saved_tensors
-        with torch.no_grad():
-            plain = _tangent(ctx.evaluate, places, captures, of_inputs[2:])
-        if not torch.is_grad_enabled():
-            return plain
-        is_finite = ~_in_any(~plain.isfinite())
-        tangent = _tangent(ctx.evaluate, _only(is_finite, places), captures, of_inputs[2:])
-        return torch.where(is_finite.view(-1, *[1] * (plain.ndim - 1)), tangent, plain)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (places, *captures), needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        is_kept = _in_any(gradient != 0)
-        if torch.is_grad_enabled() or torch_private.in_forward_mode():  # a gradient of 0 has a derivative too
-            ones = [torch.ones_like(x) if need else None for x, need in zip(captures, needs, strict=True)]
-            is_kept = is_kept | ~_in_any(
-                ~_tangent(ctx.evaluate, places, [x.detach() for x in captures], ones).isfinite()
-            )
-        found = iter(_backward(ctx.evaluate, _only(is_kept, places), captures, needs)[1](gradient))
-        return None, None, *(torch.where(is_kept.any(), next(found), 0) if need else None for need in needs)
-
-
-def _only(is_kept: Tensor, places: Tensor) -> Tensor:
-    """The first that is kept stands in for the others."""
-    return torch.where(is_kept, places, places[:, is_kept.int().argmax(0, keepdim=True)])
-
-
-def _in_any(holds: Tensor) -> Tensor:
-    """For each place."""
-    return holds.reshape(holds.shape[0], -1).any(1)
-
-
-def _backward(
-    evaluate: Callable[..., Tensor], places: Tensor, captures: Sequence[Tensor], marks: Sequence[bool]
-) -> Any:
-    """The values, and the function from their gradient to those of the marked captures."""
-
-    def of_marked(*marked: Tensor) -> Tensor:
-        given = iter(marked)
-        return evaluate(places, [next(given) if mark else x for x, mark in zip(captures, marks, strict=True)])
-
-    return torch.func.vjp(of_marked, *itertools.compress(captures, marks))
-
-
-def _tangent(
-    evaluate: Callable[..., Tensor], places: Tensor, captures: Sequence[Tensor], tangents: Sequence[Tensor | None]
-) -> Tensor:
-    """As the backward's backward, since levels of forward mode do not nest."""
-    marks = [tangent is not None and x.is_floating_point() for x, tangent in zip(captures, tangents, strict=True)]
-    values, backward = _backward(evaluate, places, captures, marks)
-    return torch.func.vjp(backward, torch.ones_like(values))[1](tuple(itertools.compress(tangents, marks)))[0]
 
 
 def _evaluate(
