@@ -205,10 +205,12 @@ def test_full_precision_is_not_regrouped(dtype):
     assert not [note for note in report.simplifications if "gathered" in note or "log2" in note or "distances" in note]
 
 
-@pytest.mark.parametrize(("side", "tables"), [(128, 0), (30, 4)])
-def test_a_windows_end_gets_no_table_beside_its_start(side, tables):
-    """Where division is costly, each dimension has one for the start and one for the key's place."""
-    assert len(Both(mask_mod=flexattn.masks.neighbourhood((side, side), 13)).simplified.tables) == tables
+@pytest.mark.parametrize(("sides", "tables"), [([128], 0), ([30], 3), ([128, 30], 4)])
+def test_a_windows_end_gets_no_table_beside_its_start(sides, tables):
+    """Where division is costly, each dimension has one for the start and one for the key's place. The key's column is
+    a single division, which is cheap until a second side makes the divisor an argument."""
+    *_, last = (Both(mask_mod=flexattn.masks.neighbourhood((side, side), 13)) for side in sides)
+    assert len(last.simplified.tables) == tables
 
 
 def in_a_box(b, h, q, kv):
