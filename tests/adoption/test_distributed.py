@@ -112,10 +112,9 @@ def _second_derivatives(split):
         out = sharded(split)(*qkv, **arguments, return_lse=True)[0]
         with pytest.raises(NotImplementedError, match="flexattn has no second derivative.* for a sharded"):
             torch.autograd.grad(out.sin().sum(), wanted, create_graph=True)
+    attend = functools.partial(context_parallel_attention, mesh=mesh_of(), sum_captured_gradients=True)
     with pytest.raises(NotImplementedError, match="flexattn has no forward mode, vmap"):
-        torch.func.jvp(
-            lambda q: context_parallel_attention(q, q, q, mesh_of(), sum_captured_gradients=True), *[(qkv[0],)] * 2
-        )
+        torch.func.jvp(attend, tuple(qkv), tuple(qkv))
 
 
 @pytest.mark.parametrize("split", ["head", "length"])
