@@ -33,7 +33,7 @@ test-adoption: $(VENV)/ready
 # those, less the slowest repeats.
 BY_VERSION := block_mask chosen_keys compile drop_in first_call hopper_registers mask_agreement mods modules_in_mods \
 	offline_compilation opcheck operators package plans pytorchs_machinery ragged_compile stored_formats tracing_hazards \
-	transforms vmap
+	offline_tangents transforms vmap
 # Of the kernels' compilation, each template stays once or twice.
 SLOW_KERNELS := test_portable_templates or cache_keys or for_wide_heads or gfx942 or (a_direct_launch and TRITON) \
 	or (test_hopper_templates and not (demanding or short)) or (gain_no_spills and not (causal or d256)) \

@@ -28,6 +28,7 @@ SLOWEST = (
 )
 
 NEED_TRITON = [f"test_{name}.py" for name in ("first_call", "gpu", "hopper_registers", "offline_compilation", "plans")]
+NEED_TRITON.append("test_offline_tangents.py")
 collect_ignore = [] if has_triton() else NEED_TRITON
 
 

@@ -171,12 +171,30 @@ def regularised(backend):
     run("regularised", flex_attention_varlen, (131, 2), (129, 1), backend, **keywords)
 
 
+def tangents(backend):
+    """And second derivatives, with offsets that are wrong and blocks that the tiles straddle."""
+    right, wrong = (torch.tensor(row).cuda() for row in (RIGHT_OFFSETS, WRONG_OFFSETS))
+    mask = create_block_mask(lambda b, h, q, kv: q // 3 >= kv // 3, None, None, 131, 67, "cuda", 48)
+
+    def penalised(attention):
+        def call(*qkv, **keywords):
+            first = torch.autograd.grad(attention(*qkv, **keywords).square().sum(), qkv, create_graph=True)
+            return sum(gradient.float().sin().sum() for gradient in first)
+
+        return call
+
+    run("tangents", penalised(flex_attention), (2, 2, 131), (2, 1, 67), backend, block_mask=mask)
+    for q, k in ((right, wrong), (wrong, right)):
+        given = {"cu_seqlens_q": q, "cu_seqlens_k": k}
+        run("packed tangents", penalised(flex_attention_varlen), (19, 2), (67, 1), backend, **given)
+
+
 if __name__ == "__main__":
     launcher._ASSERTING.clear()
     script.Script._with_one_scratch = lambda self, lines, last: lines  # so that each buffer has bounds of its own
     bounds.refuse_if_certain = torch_private.assert_on_device = lambda *_: None
     groups = (dense, windows, other_tiles, pair_biases, summed_biases, gathered_biases)
-    groups += (packed, mapped, few_queries, paged, other_pages, chosen, regularised)
+    groups += (packed, mapped, few_queries, paged, other_pages, chosen, regularised, tangents)
     for backend, cases in itertools.product(("HOPPER", "TRITON"), groups):
         if cases.__name__ in sys.argv or len(sys.argv) == 1:
             cases(backend)
