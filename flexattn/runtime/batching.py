@@ -142,7 +142,7 @@ class _Folding:
 
     def _mask(self, spec: Spec, operands: Operands) -> list[Tensor]:
         tensors = operands.mask if spec.sparsity == LISTS else operands.mask[:1]
-        size, folded = self.key_size if spec.sparsity == CHOSEN else self.size, []
+        size = self.key_size if spec.sparsity == CHOSEN else self.size
         # Lists go together, and come as counts and indices. Their batch and heads may be left out.
         ranks = [4 if spec.sparsity == LISTS and place % 2 == 0 else 5 for place in range(len(tensors))]
         tensors = [x[(slice(None), *[None] * (rank - x.ndim))] for x, rank in zip(tensors, ranks, strict=True)]

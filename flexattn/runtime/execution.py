@@ -141,42 +141,56 @@ def _attend(
 def plan_backward(
     steps: Steps, settings: BackwardSpec, environment: Environment, operands: Operands, given: Given
 ) -> list[Tensor]:
-    (spec, learnable), (out, maxima, log_sums, grad_out, grad_lse) = settings, given
+    (spec, learnable), sink = settings, operands.extras.sink
     choice, is_empty = selection.for_call(spec, environment, operands, backward=True), has_no_pairs(spec, operands)
-    dq, dk, dv = empty_input_gradients(steps, operands)
     if not is_empty:
         spec, operands = with_needed_blocks(steps, spec, environment, operands)
-    captures, sink, dtype, overlap = operands.captures, operands.extras.sink, log_sums.dtype, None
     # An extreme maximum must be this backend's, to the last bit.
     if selection.changes_arithmetic(spec, environment, operands) and not is_empty:
-        spec = spec._replace(options=spec.options.replace(options.INVARIANT, ""))
+        spec = spec.without_invariance()
         _attend(steps, choice, spec, environment, operands, again := empty_results(steps, operands))
-        maxima, log_sums = again.max_scores, again.log_sums
-    if sink is not None:
-        maxima, overlap = steps.made(maxima.shape, dtype, with_sink, maxima, sink), steps.zeros(maxima.shape, dtype)
-    sums = {slot: steps.zeros(captures[slot].shape, dtype) for slot, wanted in enumerate(learnable) if wanted}
-    if is_empty:
-        for gradient in (dq, dk, dv):
-            steps.do(Tensor.zero_, gradient)
-    else:
-        grad_lse = None if grad_lse is None else grad_lse.contiguous()
-        stats, backend = (maxima.contiguous(), log_sums.contiguous()), choice.load()
-        gradients = Gradients(out, *stats, grad_out, grad_lse, dq, dk, dv, sums, overlap)
+        given = given._replace(max_scores=again.max_scores, log_sums=again.log_sums)
+    gradients = new_gradients(steps, operands, given, learnable, is_empty)
+    if not is_empty:
+        backend = choice.load()
         if choice.name == "TORCH":
             steps.do(_backward_in_torch, spec, environment, operands, gradients)
         else:
             backend.backward(problem_of(steps, spec, environment, operands, backward=True, in_kernels=True), gradients)
-    results = [dq, dk, dv, *(converted(steps, total, captures[slot].dtype) for slot, total in sums.items())]
+    results = finished_gradients(steps, operands, gradients)
     if sink is not None:
-        results.append(steps.made(sink.shape, dtype, sink_gradient, sink, maxima, log_sums, overlap, grad_lse))
+        of_rows = (gradients.maxima, gradients.log_sums, gradients.overlap, gradients.grad_lse)
+        results.append(steps.made(sink.shape, gradients.log_sums.dtype, sink_gradient, sink, *of_rows))
     return results
 
 
-def converted(steps: Steps, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def new_gradients(
+    steps: Steps, operands: Operands, given: Given, learnable: Sequence[bool], is_empty: bool
+) -> Gradients:
+    """For a backend to fill. A call that `has_no_pairs` needs none, and gets zeros."""
+    (out, maxima, log_sums, grad_out, grad_lse), sink, overlap = given, operands.extras.sink, None
+    (dq, dk, dv), dtype = empty_input_gradients(steps, operands), log_sums.dtype
+    if sink is not None:
+        maxima, overlap = steps.made(maxima.shape, dtype, _with_sink, maxima, sink), steps.zeros(maxima.shape, dtype)
+    sums = {slot: steps.zeros(operands.captures[slot].shape, dtype) for slot, wanted in enumerate(learnable) if wanted}
+    if is_empty:
+        for gradient in (dq, dk, dv):
+            steps.do(Tensor.zero_, gradient)
+    grad_lse = None if grad_lse is None else grad_lse.contiguous()
+    return Gradients(out, maxima.contiguous(), log_sums.contiguous(), grad_out, grad_lse, dq, dk, dv, sums, overlap)
+
+
+def finished_gradients(steps: Steps, operands: Operands, gradients: Gradients) -> list[Tensor]:
+    """Of query, key, value and the learnable captures, each in its own dtype."""
+    sums = (_converted(steps, total, operands.captures[slot].dtype) for slot, total in gradients.captures.items())
+    return [gradients.dq, gradients.dk, gradients.dv, *sums]
+
+
+def _converted(steps: Steps, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else steps.made(tensor.shape, dtype, Tensor.to, tensor, dtype)
 
 
-def with_sink(max_scores: Tensor, sink: Tensor) -> Tensor:
+def _with_sink(max_scores: Tensor, sink: Tensor) -> Tensor:
     return max_scores.maximum(sink[:, None])
 
 

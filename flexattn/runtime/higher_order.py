@@ -49,9 +49,8 @@ def differentiate_tangent(below: Callable[[], Sequence[Tensor]], *flat: Any) -> 
 
 def differentiate_backward(below: Callable[[], Sequence[Tensor]], *flat: Any) -> list[Tensor]:
     given, learnable, (spec, operands) = Given(*flat[:5]), flat[5], nested_call(flat[6:])
-    if (
-        SHARDED in spec.options and torch.is_grad_enabled()
-    ):  # any later, a DTensor may have cut the graph without a word
+    # Any later, a DTensor may have cut the graph without a word.
+    if SHARDED in spec.options and torch.is_grad_enabled():
         raise NotImplementedError(
             tangents.unsupported("second derivative, and so no create_graph,", tangents.SHARDED_CALL)
         )

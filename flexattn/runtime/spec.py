@@ -94,6 +94,9 @@ class Spec(NamedTuple):
     def mods(self, operands: Operands) -> Mods:
         return bound_mods(self.program, self.constants, operands.captures, operands.ints, operands.floats)
 
+    def without_invariance(self) -> "Spec":
+        return self._replace(options=self.options.replace(INVARIANT, ""))
+
     def chosen(self, operands: Operands) -> ChosenKeys | None:
         return ChosenKeys(operands.mask[0], self.block_size[1]) if self.sparsity == CHOSEN else None
 

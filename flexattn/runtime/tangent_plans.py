@@ -14,7 +14,6 @@ from flexattn.runtime.spec import CHOSEN, PAGED, Operands, Spec
 from flexattn.runtime.steps import Immediate, Steps
 from flexattn.runtime.tangents import SHARDED_CALL, Direction, for_inputs, unsupported
 from flexattn.templates.problem import (
-    Gradients,
     HessianProduct,
     Problem,
     Results,
@@ -35,7 +34,7 @@ _WHAT = "forward mode or second derivative"
 def tangent(spec: Spec, operands: Operands, direction: Direction) -> tuple[Tensor, ...]:
     """The forward's results, and the tangents of the first two."""
     environment = environment_of(operands.query.device, operands.query.dtype)
-    settings = (_without_invariance(spec), tuple(direction.dual))
+    settings = (spec.without_invariance(), tuple(direction.dual))
     return plans.run(_plan_tangent, settings, environment, (operands, direction.tensors))
 
 
@@ -44,17 +43,13 @@ def hessian(
 ) -> list[Tensor]:
     """As the backward's results. The statistics must be those of `tangent`."""
     environment = environment_of(operands.query.device, operands.query.dtype)
-    settings = (_without_invariance(spec), tuple(learnable), tuple(direction.dual))
+    settings = (spec.without_invariance(), tuple(learnable), tuple(direction.dual))
     return plans.run(_plan_hessian, settings, environment, (operands, given, found, direction.tensors))
 
 
 def empty_tangents(steps: Steps, operands: Operands) -> ResultTangents:
     out = execution.empty_in_order_of(steps, operands.query, operands.value.shape[3])
     return ResultTangents(out, steps.new(operands.query.shape[:3], execution.accumulation_dtype(out.dtype)))
-
-
-def _without_invariance(spec: Spec) -> Spec:
-    return spec._replace(options=spec.options.replace(options.INVARIANT, ""))
 
 
 def _choice(spec: Spec, environment: Environment, operands: Operands) -> selection.Choice:
@@ -139,37 +134,23 @@ def _plan_hessian(
     found: ResultTangents,
     tensors: Sequence[Tensor],
 ) -> list[Tensor]:
-    (spec, learnable, dual), (out, maxima, log_sums, grad_out, grad_lse) = settings, saved
+    (spec, learnable, dual), sink, dtype = settings, operands.extras.sink, saved.log_sums.dtype
     choice, given = _choice(spec, environment, operands), _tangents_of(operands, tensors, dual)
-    _check_alike(found.out, out.shape, out.dtype)
-    _check_alike(found.lse, log_sums.shape, log_sums.dtype)
-    captures, sink, dtype = operands.captures, operands.extras.sink, log_sums.dtype
-    of_inputs = execution.empty_input_gradients(steps, operands)
-    overlaps: list[Tensor | None] = [None, None]
-    if sink is not None:
-        maxima = steps.made(maxima.shape, dtype, execution.with_sink, maxima, sink)
-        overlaps = [steps.zeros(maxima.shape, dtype) for _ in range(2)]
-    sums = {slot: steps.zeros(captures[slot].shape, dtype) for slot, wanted in enumerate(learnable) if wanted}
-    if execution.has_no_pairs(spec, operands):
-        for gradient in of_inputs:
-            steps.do(Tensor.zero_, gradient)
-    else:
+    _check_alike(found.out, saved.out.shape, saved.out.dtype)
+    _check_alike(found.lse, saved.log_sums.shape, dtype)
+    is_empty = execution.has_no_pairs(spec, operands)
+    gradients = execution.new_gradients(steps, operands, saved, learnable, is_empty)
+    overlap = None if sink is None else steps.zeros(saved.log_sums.shape, dtype)
+    if not is_empty:
         spec, operands = execution.with_needed_blocks(steps, spec, environment, operands)
-        rows = (
-            maxima.contiguous(),
-            log_sums.contiguous(),
-            grad_out,
-            None if grad_lse is None else grad_lse.contiguous(),
-        )
-        gradients = Gradients._make([out, *rows, *of_inputs, sums, overlaps[0]])
-        product = HessianProduct(gradients, ResultTangents(found.out, found.lse.contiguous()), overlaps[1])
+        product = HessianProduct(gradients, ResultTangents(found.out, found.lse.contiguous()), overlap)
         if choice.name == "TORCH":
             steps.do(_in_torch, tiled.backward, spec, environment, operands, given, product)
         else:
             _kernels(choice).backward(_problem(steps, spec, environment, operands, given, True), product)
-    results = [*of_inputs, *(execution.converted(steps, total, captures[slot].dtype) for slot, total in sums.items())]
+    results = execution.finished_gradients(steps, operands, gradients)
     if sink is not None:
-        of_rows = (maxima, log_sums, *overlaps, grad_lse, found.lse)
+        of_rows = (gradients.maxima, gradients.log_sums, gradients.overlap, overlap, gradients.grad_lse, found.lse)
         results.append(steps.made(sink.shape, dtype, _of_sink, sink, given.sink, *of_rows))
     return results
 
