@@ -184,6 +184,7 @@ def tangents(backend):
         return call
 
     run("tangents", penalised(flex_attention), (2, 2, 131), (2, 1, 67), backend, block_mask=mask)
+    run("unmasked tangents", penalised(flex_attention), (2, 2, 131), (2, 1, 67), backend)
     for q, k in ((right, wrong), (wrong, right)):
         given = {"cu_seqlens_q": q, "cu_seqlens_k": k}
         run("packed tangents", penalised(flex_attention_varlen), (19, 2), (67, 1), backend, **given)

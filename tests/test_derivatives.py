@@ -16,11 +16,11 @@ from tests import test_modules_in_mods as modules
 from tests import test_operators as operators
 from tests import test_random_programs as programs
 from tests.derivatives import ROUTES, by_double_backward, by_forward_mode, calls, check_derivatives
-from tests.judge import causal, listed_causal, on, seeded
+from tests.judge import TOLERANCE, assert_near, causal, listed_causal, on, seeded
 from tests.packed import make_batch, spoil_free_memory
 from tests.test_dropout import drawn
 
-DOUBLE = on("cpu", torch.float64)
+DOUBLE, GPU = on("cpu", torch.float64), on("cuda")
 
 
 def curved(table, **keywords):
@@ -107,6 +107,43 @@ def test_short_blocks_whose_padding_is_nan(backend, size):
     with torch.no_grad():
         k[:, :, size + 5 :] = v[:, :, size + 5 :] = torch.nan
     check_derivatives(*calls(lambda: {"block_mask": mask}), [q, k, v])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [128, 64])
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (96, 48), (192, 128)], ids=str)
+def test_many_items_for_each_block(name, dims, size):
+    """Some see no key, so their results follow closely on the last ones'."""
+    mask = GPU.mask(lambda b, h, q, kv: ((q - kv).abs() < 300) & (q // 128 != 2), 700, BLOCK_SIZE=size)
+    qkv = GPU.qkv(9, 8, 700, dim=dims[0], value_dim=dims[1], kv_heads=2)
+    check_derivatives(*calls(lambda: {"block_mask": mask, "enable_gqa": True}), qkv)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128])
+def test_long_packed_sequences(name, dim):
+    batch = make_batch(GPU, [1500, 0, 900, 2100], padding=[3] * 4, heads=(8, 2), dims=(dim, dim))
+    keywords = lambda table, sink: curved(table, sink=sink, mask_mod=causal, **batch.offsets)
+    spoil_free_memory(batch.qkv)
+    check_derivatives(*calls(keywords, "flex_attention_varlen"), [*batch.qkv, GPU.learnable(8, 5), GPU.learnable(8)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("dual", range(3), ids=["query", "key", "value"])
+def test_inputs_without_a_tangent(name, dual, packed):
+    """The kernels read one row of zeros for those, with strides of 0."""
+    batch = make_batch(GPU, [200, 90])
+    qkv, given = (batch.qkv, batch.offsets) if packed else (GPU.qkv(2, 2, 200), {})
+    both = calls(lambda: given, "flex_attention_varlen" if packed else "flex_attention")
+    tangent = torch.randn_like(qkv[dual])
+
+    def moved(call, dtype):
+        inputs = [x.detach().to(dtype) for x in qkv]
+        of_one = lambda x: call(*inputs[:dual], x, *inputs[dual + 1 :])[0]
+        return torch.func.jvp(of_one, (inputs[dual],), (tangent.to(dtype),))[1]
+
+    assert_near(moved(both[0], GPU.dtype), moved(both[1], torch.float64), TOLERANCE[GPU.dtype], 0, "tangent")
 
 
 def test_dropout(backend):

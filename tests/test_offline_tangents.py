@@ -11,31 +11,33 @@ from tests.test_offline_compilation import compile_and_check, packed, plain, reg
 
 pytestmark = pytest.mark.offline
 
+#: In the loop over plain tiles. Tiles of half that width have none, and take a quarter longer.
+KNOWN_SPILLS = {("attention_hessian_dkdv", 128): 33}
+
 
 def through_the_tangent(attention):
     return lambda *qkv: torch.func.jvp(attention, qkv, tuple(tensor.detach() for tensor in qkv))[1]
 
 
 @pytest.mark.parametrize(
-    ("card", "attention", "dtype", "dim"),
+    ("card", "backend", "attention", "dtype", "dim"),
     [
-        ("sm90", plain, torch.bfloat16, 64),
-        ("sm90", plain, torch.bfloat16, 128),
-        ("sm90", plain, torch.float32, 32),
-        ("sm86", regularised, torch.float16, 128),
-        ("gfx942", packed, torch.float16, 64),
+        ("sm90", "HOPPER", plain, torch.bfloat16, 64),
+        ("sm90", "HOPPER", plain, torch.bfloat16, 128),
+        ("sm90", "TRITON", plain, torch.float32, 32),
+        ("sm86", "TRITON", regularised, torch.float16, 128),
+        ("gfx942", "TRITON", packed, torch.float16, 64),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
-def test_templates_with_tangents(card, attention, dtype, dim):
-    kernels = compile_and_check(
-        card, "HOPPER" if card == "sm90" else "TRITON", through_the_tangent(attention), dtype, dim
-    )
-    for kernel in (kernels[f"attention_{name}"] for name in ("tangent", "hessian_dq", "hessian_dkdv")):
-        if card == "sm90" and dtype.itemsize == 2:
-            assert (
-                not offline.serialises_wgmma(kernel) and sass.spills_in_inner_loops(sass.disassemble(kernel))[-1] == 0
-            )
+def test_templates_with_tangents(card, backend, attention, dtype, dim):
+    kernels = compile_and_check(card, backend, through_the_tangent(attention), dtype, dim)
+    first = "hopper_tangent" if backend == "HOPPER" else "attention_tangent"
+    for name in (first, "attention_hessian_dq", "attention_hessian_dkdv"):
+        assert name in kernels
+        if backend == "HOPPER":
+            assert sass.spills_in_inner_loops(sass.disassemble(kernels[name]))[-1] <= KNOWN_SPILLS.get((name, dim), 0)
+            assert not offline.serialises_wgmma(kernels[name])
 
 
 @pytest.mark.parametrize(

@@ -203,6 +203,11 @@ def exported_with_a_module(q):
     return torch.export.export(holder, (q,)).module()
 
 
+def with_nested(q):
+    nested = torch.nested.nested_tensor_from_jagged(q.detach()[0].transpose(0, 1), offsets[0]).transpose(1, 2)
+    return lambda gain: flex_attention(nested, nested, nested, lambda s, *_: s * gain).values()
+
+
 attend = lambda q, *mods: flex_attention(q, q, q, *mods)
 through = lambda s, *_: RoundThrough.apply(s)
 offsets = torch.tensor([[0, 3, 8], [0, 5, 8]])
@@ -219,6 +224,8 @@ REFUSED = {
     "vmap for a paged": lambda q: vmap(paged)(torch.stack([q, q]).detach()),
     "forward mode for attention_weights": lambda q: jvp(lambda x: flexattn.attention_weights(x, q), (q,), (q,)),
     "vmap for attention_weights": lambda q: vmap(flexattn.attention_weights)(*[torch.stack([q, q])] * 2),
+    "forward mode.* nested tensors": lambda q: by_dual(with_nested(q), [torch.ones(())], [torch.ones(())]),
+    "vmap.* nested tensors": lambda q: vmap(with_nested(q))(torch.ones(2)),
     "cu_seqlens": lambda q: vmap(lambda cu: flexattn.flex_attention_varlen(*[q[0].transpose(0, 1)] * 3, cu, cu))(
         offsets
     ),

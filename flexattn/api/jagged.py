@@ -6,14 +6,22 @@ import torch
 
 from flexattn import torch_private
 from flexattn.errors import require
+from flexattn.runtime import tangents
 from flexattn.sparsity.offsets import Offsets
 
 Tensor = torch.Tensor
 Jagged = Any  # the class is private, and `Tensor` does not declare its methods
 
+_UNTRANSFORMED = tangents.unsupported(
+    "forward mode, vmap or other transform of torch.func",
+    "nested tensors, as PyTorch has none; pass their values and offsets to flex_attention_varlen",
+)
+
 
 def unpack(query: Jagged, key: Jagged, value: Jagged) -> tuple[Tensor, Tensor, Tensor, Offsets]:
     """Views of the values, (tokens, heads, head dim), and the offsets."""
+    if torch_private.under_torch_func():
+        raise NotImplementedError(_UNTRANSFORMED)
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor) or tensor.layout != torch.jagged:
             raise ValueError(f"query, key and value must all be dense or all have layout torch.jagged; {name} has not")
@@ -40,5 +48,7 @@ def _cumulative(tensor: Jagged) -> Tensor:
 
 def like_query(result: Tensor, query: Jagged) -> Tensor:
     """`result` is (1, heads, tokens, ...). It shares the query's offsets, so the two can be added."""
+    if torch_private.in_forward_mode():
+        tangents.refuse(_UNTRANSFORMED, result)
     extremes = torch_private.known_extreme_lengths(query)
     return torch.nested.nested_tensor_from_jagged(result.squeeze(0), query.offsets(), query.lengths(), 2, *extremes)

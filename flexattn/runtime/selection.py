@@ -1,7 +1,7 @@
 """Which backend runs a call, and why."""
 
 import importlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,7 +10,7 @@ from flexattn.errors import warn_once
 from flexattn.runtime.environment import Environment
 from flexattn.runtime.options import INVARIANT, Options, backend_name, decode
 from flexattn.runtime.spec import CHOSEN, PAGED, Operands, Spec
-from flexattn.templates.problem import Backend
+from flexattn.templates.problem import Backend, TangentBackend
 
 _MODULES = {"HOPPER": "hopper", "TRITON": "triton", "TORCH": "torch"}
 
@@ -39,10 +39,17 @@ class Choice(NamedTuple):
     shared: str | None = None
 
     def load(self) -> Backend:
-        """Imported late, since Triton may be missing."""
+        return self._imported(f"{self.shared or _MODULES[self.name]}.backend")
+
+    def load_for_tangents(self) -> TangentBackend:
+        """A call for a `shared` kernel may have any dtype and head dim that TRITON takes."""
+        return self._imported(f"{_MODULES['TRITON' if self.shared else self.name]}.tangents")
+
+    def _imported(self, module: str) -> Any:
+        """Late, since Triton may be missing."""
         if self.warning:
             warn_once(self.warning)
-        return importlib.import_module(f"flexattn.templates.{self.shared or _MODULES[self.name]}.backend")
+        return importlib.import_module(f"flexattn.templates.{module}")
 
 
 def for_call(spec: Spec, environment: Environment, operands: Operands, backward: bool = False) -> Choice:

@@ -1,7 +1,6 @@
 """The planners of the forward's tangent, and of the backward's."""
 
 import dataclasses
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +12,7 @@ from flexattn.runtime.execution import Given
 from flexattn.runtime.spec import CHOSEN, PAGED, Operands, Spec
 from flexattn.runtime.steps import Immediate, Steps
 from flexattn.runtime.tangents import SHARDED_CALL, Direction, for_inputs, unsupported
-from flexattn.templates.problem import (
-    HessianProduct,
-    Problem,
-    Results,
-    ResultTangents,
-    TangentBackend,
-    Tangents,
-)
+from flexattn.templates.problem import HessianProduct, Problem, Results, ResultTangents, Tangents
 from flexattn.templates.torch import tangents as tiled
 
 Tensor = torch.Tensor
@@ -64,12 +56,6 @@ def _choice(spec: Spec, environment: Environment, operands: Operands) -> selecti
             unsupported(_WHAT, "key_indices in its kernels; pass kernel_options={'BACKEND': 'TORCH'}")
         )
     return choice
-
-
-def _kernels(choice: selection.Choice) -> TangentBackend:
-    """Imported late, since Triton may be missing."""
-    choice.load()
-    return importlib.import_module("flexattn.templates.triton.tangents")
 
 
 def _tangents_of(operands: Operands, tensors: Sequence[Tensor], dual: Marks) -> Tangents:
@@ -121,7 +107,7 @@ def _plan_tangent(
     if choice.name == "TORCH" or environment.debugging:  # for its checks of the mods' indices
         steps.do(_in_torch, tiled.forward, spec, environment, operands, given, results, found)
     if choice.name != "TORCH":
-        _kernels(choice).forward(_problem(steps, spec, environment, operands, given, True), results, found)
+        choice.load_for_tangents().forward(_problem(steps, spec, environment, operands, given, True), results, found)
     return *results, *found
 
 
@@ -147,7 +133,7 @@ def _plan_hessian(
         if choice.name == "TORCH":
             steps.do(_in_torch, tiled.backward, spec, environment, operands, given, product)
         else:
-            _kernels(choice).backward(_problem(steps, spec, environment, operands, given, True), product)
+            choice.load_for_tangents().backward(_problem(steps, spec, environment, operands, given, True), product)
     results = execution.finished_gradients(steps, operands, gradients)
     if sink is not None:
         of_rows = (gradients.maxima, gradients.log_sums, gradients.overlap, overlap, gradients.grad_lse, found.lse)

@@ -16,10 +16,18 @@ import triton
 import triton.language as tl
 
 from flexattn.templates.common.context import OPERANDS, SCALE
-from flexattn.templates.common.dropout import less_delta
+from flexattn.templates.common.dropout import less_delta, with_gain
 from flexattn.templates.common.products import add_product, pair_products
-from flexattn.templates.common.records import record
-from flexattn.templates.common.scores import SCORE_GRADIENT, TANGENT, TANGENT_GRADIENT, Tile, unless_saturated
+from flexattn.templates.common.records import is_given, record
+from flexattn.templates.common.scores import (
+    SCORE_GRADIENT,
+    TANGENT,
+    TANGENT_GRADIENT,
+    Tile,
+    finish_rows,
+    row_maximum,
+    unless_saturated,
+)
 
 
 @record
@@ -51,6 +59,29 @@ def score_tangents(product, weights, tile, context, MODS, MASKED: tl.constexpr):
     """0 where the weight is, since a mod may give NaN there."""
     tangents = MODS[TANGENT](product, tile.terms, tile.place, context[SCALE], context[OPERANDS], not MASKED)
     return tl.where(weights == 0.0, 0.0, tangents)
+
+
+@triton.jit
+def add_to_mean(earlier_sum, mean, weights, tangents):
+    """Each row's sum of weights and mean of tangents, with one more tile."""
+    row_sum = earlier_sum + tl.sum(weights, 1)
+    return row_sum, (mean * earlier_sum + tl.sum(weights * tangents, 1)) / tl.where(row_sum == 0.0, 1.0, row_sum)
+
+
+@triton.jit
+def finish_dual_rows(stats, stat_tangents, first, q, running, row_sum, mean, gain, site, context, MODS):
+    """Store the statistics and lse's tangent. Returns that, and what normalises the output and its tangent.
+
+    `stat_tangents` point to lse's tangent, and to the sinks' if there are any.
+    """
+    maximum, factor = row_maximum(running, row_sum, gain, MODS)
+    row_sum *= factor
+    normaliser = finish_rows(stats, first, q, maximum, row_sum, site)
+    if is_given(stats.sinks):  # a sink is one more key, whose value is 0
+        of_keys, is_absent = row_sum * normaliser, tl.load(stats.sinks + site.h) == float("-inf")
+        mean = of_keys * mean + (1 - of_keys) * tl.where(is_absent, 0.0, tl.load(stat_tangents[1] + site.h))
+    tl.store(stat_tangents[0] + first + q, mean, mask=q < site.q_len)
+    return mean, factor * with_gain(normaliser, context)
 
 
 @triton.jit

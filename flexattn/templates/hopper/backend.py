@@ -7,6 +7,7 @@ import torch
 
 from flexattn.compiler.binding import CallMods
 from flexattn.compiler.simplify import BY_KEY_GROUP
+from flexattn.runtime.buffers import Descriptor
 from flexattn.runtime.launcher import Template
 from flexattn.runtime.symbols import smaller
 from flexattn.templates import fixed_point, read_checks, row_passes, scheduling, tabulation
@@ -35,8 +36,8 @@ def forward(problem: Problem, results: Results) -> None:
         return portable.forward_with(problem, mods, results)
     tiles, stats = tiling.for_forward(problem, mods.simplified), row_passes.stats_of(problem, results)
     out = describe(results.out, NARROW, problem.is_packed)
-    work, is_light = _schedule(problem, mods, tiles), tiling.is_light_in_forward(mods.simplified)
-    _launch(_FORWARD, problem, work, tiles, out=out, stats=stats, GROUPS=tiles.groups, LIGHT=is_light)
+    work, is_light = schedule(problem, mods, tiles), tiling.is_light_in_forward(mods.simplified)
+    launch(_FORWARD, problem, work, tiles, out=out, stats=stats, GROUPS=tiles.groups, LIGHT=is_light)
     row_passes.clear_padding(problem.steps, work.placement, [results.out], stats=stats)
     read_checks.after_forward(problem.steps, mods, results)
 
@@ -68,7 +69,7 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
     if portable.walk_for_dq(problem, mods, gradients) or portable.is_ahead_of_hopper(problem, mods):
         return portable.backward_with(problem, mods, gradients)
     tiles, packed = tiling.for_backward(problem, mods.simplified), problem.is_packed
-    work = _schedule(problem, mods, tiles)
+    work = schedule(problem, mods, tiles)
     dq_sum = row_passes.new_dq_sum(problem, used_width(problem.key)) if tiles.kv == WIDE else None
     of_rows = row_passes.prepare(problem, gradients, mods, work.placement, dq_sum)
     grad_out = describe(gradients.grad_out, tiles.q, packed)  # for both passes, since it may take a copy
@@ -79,7 +80,7 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
         fixed_point.choose_units(problem.steps, mods.buffers, gradients.log_sums.numel())
     by_roles = tiles.has_wide_heads and dq_sum is None
     template, particular = (_DKDV, {}) if by_roles else (_BACKWARD, {"dq_sum": () if dq_sum is None else dq_sum})
-    _launch(
+    launch(
         template,
         problem,
         work,
@@ -101,16 +102,21 @@ def _backward(problem: Problem, gradients: Gradients) -> None:
 
 def _find_dq(problem: Problem, mods: CallMods, dq: torch.Tensor, **arguments: Any) -> None:
     tiles = tiling.for_dq(problem)
-    work = _schedule(problem, mods, tiles)
-    _launch(_DQ, problem, work, tiles, **arguments, dq=describe(dq, NARROW, problem.is_packed))
+    work = schedule(problem, mods, tiles)
+    launch(_DQ, problem, work, tiles, **arguments, dq=describe(dq, NARROW, problem.is_packed))
     row_passes.clear_padding(problem.steps, work.placement, [dq])
 
 
-def _schedule(problem: Problem, mods: CallMods, tiles: Tiles) -> Work:
+def schedule(problem: Problem, mods: CallMods, tiles: Tiles) -> Work:
     return scheduling.schedule(problem, mods, tiles.q, tiles.kv, tiles.kernel)
 
 
-def _launch(template: Template, problem: Problem, work: Work, tiles: Tiles, **arguments: Any) -> None:
+def describe_keys(problem: Problem, tiles: Tiles, tensor: torch.Tensor) -> Descriptor:
+    """Or any input that has a row for each key."""
+    return describe(tensor, tiles.kv, problem.is_packed, problem.has_short_blocks)
+
+
+def launch(template: Template, problem: Problem, work: Work, tiles: Tiles, **arguments: Any) -> None:
     """The blocks stay resident, and draw items until none is left."""
     blocks = smaller(work.items, problem.target.processors * tiles.blocks_a_processor)
     template.launch(
@@ -119,8 +125,8 @@ def _launch(template: Template, problem: Problem, work: Work, tiles: Tiles, **ar
         work.source,
         tiles.options,
         query=describe(problem.query, tiles.q if tiles.key_rows else NARROW, problem.is_packed),
-        key=describe(work.key, tiles.kv, problem.is_packed, problem.has_short_blocks),
-        value=describe(work.value, tiles.kv, problem.is_packed, problem.has_short_blocks),
+        key=describe_keys(problem, tiles, work.key),
+        value=describe_keys(problem, tiles, work.value),
         drawn=problem.steps.counters(are_read=bool(blocks < work.items)),
         **arguments,
         **work.arguments,

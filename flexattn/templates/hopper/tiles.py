@@ -35,7 +35,7 @@ class Tiles(NamedTuple):
     q: int
     kv: int
     key_rows: bool  # a block keeps a tile of keys, and streams through the queries
-    head_width: int  # the wider head dim, as a tile has it
+    head_width: int  # the wider head dim as a tile has it, and twice that where each tile comes with a tangent
 
     @property
     def groups(self) -> int:
@@ -74,6 +74,12 @@ def for_forward(problem: Problem, mods: Simplified) -> Tiles:
     long = _LONG_MASKED_SEQUENCE if problem.block_size else _LONG_SEQUENCE
     is_tall = suits and ("BLOCK_M" in problem.tuning or problem.query.shape[2] >= long)
     return Tiles(TALL if is_tall else tile, tile, False, width)
+
+
+def for_tangent(problem: Problem) -> Tiles | None:
+    """A group's registers hold no wider result beside its tangent."""
+    width, tile = _head_width(problem), min(_widest(problem, "BLOCK_M", "BLOCK_N"))
+    return Tiles(tile, tile if width == 64 else NARROW, False, 2 * width) if width <= 128 else None
 
 
 def for_backward(problem: Problem, mods: Simplified) -> Tiles:

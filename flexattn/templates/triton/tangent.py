@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from flexattn.templates.common.dropout import drop_out, with_gain
+from flexattn.templates.common.dropout import drop_out
 from flexattn.templates.common.products import add_product, pair_products, parts_of
 from flexattn.templates.common.records import is_given
 from flexattn.templates.common.rows import PADDED_DIM, load_rows, store_rows
@@ -30,16 +30,20 @@ from flexattn.templates.common.scores import (
     Tile,
     across,
     down,
-    finish_rows,
     no_scores_yet,
     place_of,
     raise_maximum,
-    row_maximum,
     running_weights,
     steady_terms,
     tile_scores,
 )
-from flexattn.templates.common.tangents import score_tangents, tangent_of_products, with_term
+from flexattn.templates.common.tangents import (
+    add_to_mean,
+    finish_dual_rows,
+    score_tangents,
+    tangent_of_products,
+    with_term,
+)
 from flexattn.templates.triton.backward import rounded_for
 
 
@@ -48,7 +52,6 @@ def attention_tangent(
     query, key, value, query_tangent, key_tangent, value_tangent, out, out_tangent, stats, stat_tangents, sizes, walk,
     work_list, items, window, context, TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, PRECISION: tl.constexpr, MODS,
 ):  # fmt: skip
-    """`stat_tangents` point to lse's tangent, and to the sinks' if there are any."""
     stats, sizes = Statistics(*stats), Sizes(*sizes)
     schedule = Schedule(Walk(*walk), work_list, Items(*items), window)
     item = locate(schedule, sizes, tl.program_id(0), False)
@@ -83,9 +86,8 @@ def attention_tangent(
             dual = with_term(tile, tangent_of_products(queries, keys, query_tangents, key_tangents, PRECISION, False))
             tangents = score_tangents(product, weights, dual, context, MODS, not plain)
 
-            earlier_sum, earlier_mean = row_sum * rescale, mean
-            row_sum = earlier_sum + tl.sum(weights, 1)
-            mean = (mean * earlier_sum + tl.sum(weights * tangents, 1)) / tl.where(row_sum == 0.0, 1.0, row_sum)
+            earlier_mean = mean
+            row_sum, mean = add_to_mean(row_sum * rescale, mean, weights, tangents)
             result *= rescale[:, None]
             tangent = tangent * rescale[:, None] + result * (earlier_mean - mean)[:, None]
             kept = drop_out(weights, tile.place, site, context, MODS)
@@ -95,17 +97,11 @@ def attention_tangent(
             tangent = add_product(add_product(tangent, rounded, value_tangents, PRECISION), moved, values, PRECISION)
             entry = entry_after(visits, position, entry, adjacent, plain == 1)
 
-    positions = top + tl.arange(0, TILE_Q)
-    start = first_statistic(sizes, q_rows, is_given(item.record))
-    maximum, factor = row_maximum(running, row_sum, terms[GAIN], MODS)
-    row_sum *= factor
-    normaliser = finish_rows(stats, start, positions, maximum, row_sum, site)
-    if is_given(stats.sinks):  # a sink is one more key, whose value is 0
-        of_keys = row_sum * normaliser
-        sink_tangent = tl.where(tl.load(stats.sinks + h) == float("-inf"), 0.0, tl.load(stat_tangents[1] + h))
-        lse_tangent = of_keys * mean + (1 - of_keys) * sink_tangent
-        tangent, mean = tangent + result * (mean - lse_tangent)[:, None], lse_tangent
-    factor *= with_gain(normaliser, context)
-    tl.store(stat_tangents[0] + start + positions, mean, mask=positions < site.q_len)
+    positions, start = top + tl.arange(0, TILE_Q), first_statistic(sizes, q_rows, is_given(item.record))
+    lse_tangent, factor = finish_dual_rows(
+        stats, stat_tangents, start, positions, running, row_sum, mean, terms[GAIN], site, context, MODS
+    )
+    if is_given(stats.sinks):
+        tangent += result * (mean - lse_tangent)[:, None]
     store_rows(out, result * factor[:, None], q_rows, top)
     store_rows(out_tangent, tangent * factor[:, None], q_rows, top)

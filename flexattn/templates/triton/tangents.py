@@ -1,4 +1,4 @@
-"""Launches the kernels for the tangents of the forward and of the backward. HOPPER takes these too."""
+"""Launches the kernels for the tangents of the forward and of the backward."""
 
 from typing import Any
 
@@ -14,8 +14,8 @@ from flexattn.templates.triton.backend import demand_of, launch, role_of
 from flexattn.templates.triton.hessian import attention_hessian_dkdv, attention_hessian_dq
 from flexattn.templates.triton.tangent import attention_tangent
 
-_PRIMALS = ("query", "key", "value", "out")
-_TENSORS = (*_PRIMALS, *(f"{name}_tangent" for name in _PRIMALS), "grad_out", "row_terms", "dq", "dk", "dv")
+DUALS = ("query", "key", "value", "out", "query_tangent", "key_tangent", "value_tangent", "out_tangent")
+_TENSORS = (*DUALS, "grad_out", "row_terms", "dq", "dk", "dv")
 _TEMPLATES = {
     tiles.FORWARD: Template(attention_tangent, _TENSORS),
     tiles.DQ: Template(attention_hessian_dq, _TENSORS),
@@ -24,16 +24,26 @@ _TEMPLATES = {
 
 
 def forward(problem: Problem, results: Results, found: ResultTangents) -> None:
-    assert problem.tangents is not None
     mods = read_checks.before_forward(problem, tabulation.prepare(problem, prefetches=True), results)
-    tiling, work = _tiled_work(tiles.FORWARD, problem, mods)
+    (tiling, work), stats = _tiled_work(tiles.FORWARD, problem, mods), statistics_of(problem, results, found)
+    _launch(tiles.FORWARD, problem, tiling, work, out=results.out, out_tangent=found.out, **stats)
+    row_passes.clear_padding(problem.steps, work.placement, [results.out, found.out], stats=stats["stats"])
+    read_checks.after_forward(problem.steps, mods, results)
+
+
+def statistics_of(problem: Problem, results: Results, found: ResultTangents) -> dict[str, Any]:
+    """A kernel's arguments for them and their tangents. No kernel writes lse's tangent in a packed batch's padding."""
+    assert problem.tangents is not None
     stats, sink = row_passes.stats_of(problem, results), problem.tangents.sink
     if problem.is_packed:
         problem.steps.do(torch.Tensor.zero_, found.lse)
-    given = {"stats": stats, "stat_tangents": (found.lse, *(() if sink is None else (sink.contiguous(),)))}
-    _launch(tiles.FORWARD, problem, tiling, work, out=results.out, out_tangent=found.out, **given)
-    row_passes.clear_padding(problem.steps, work.placement, [results.out, found.out], stats=stats)
-    read_checks.after_forward(problem.steps, mods, results)
+    return {"stats": stats, "stat_tangents": (found.lse, *(() if sink is None else (sink.contiguous(),)))}
+
+
+def input_tangents(problem: Problem, work: Work) -> tuple[torch.Tensor, ...]:
+    """Of the query, and of the `work`'s key and value."""
+    assert problem.tangents is not None
+    return problem.tangents.query, *(problem.tangents[1:3] if work.key is problem.key else problem.real_tangents())
 
 
 def backward(problem: Problem, product: HessianProduct) -> None:
@@ -67,7 +77,7 @@ def _tiled_work(kernel: str, problem: Problem, mods: CallMods, *others: torch.Te
 
 
 def _launch(kernel: str, problem: Problem, tiling: tiles.Tiling, work: Work, **given: Any) -> None:
-    assert problem.tangents is not None
-    key, value = problem.tangents[1:3] if work.key is problem.key else problem.real_tangents()
-    tangents = {"query_tangent": problem.tangents.query, "key_tangent": key, "value_tangent": value}
-    launch(kernel, problem, tiling, work, _TEMPLATES, **tangents, **given)
+    query, key, value = input_tangents(problem, work)
+    launch(
+        kernel, problem, tiling, work, _TEMPLATES, query_tangent=query, key_tangent=key, value_tangent=value, **given
+    )

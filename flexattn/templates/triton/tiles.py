@@ -57,15 +57,14 @@ _MEASURED_FOR_SPLITS = {
     (DKDV, 128): (64, 32, 4, 1),
 }
 
-#: The same for the kernels with tangents, in half precision. They are unmeasured: these are the widest whose loops
-#: do not spill, and with heads of 64 a processor holds two programs.
+#: The same for the kernels with tangents, in half precision. Where narrower tiles would spill less, they are slower.
 _FOR_TANGENTS = {
     (FORWARD, 64): (64, 64, 4, 3),
-    (FORWARD, 128): (128, 32, 8, 3),
-    (DQ, 64): (64, 32, 4, 3),
+    (FORWARD, 128): (128, 64, 8, 2),
+    (DQ, 64): (128, 64, 8, 3),
     (DQ, 128): (128, 32, 8, 3),
     (DKDV, 64): (64, 32, 4, 3),
-    (DKDV, 128): (128, 16, 8, 3),
+    (DKDV, 128): (128, 32, 8, 3),
 }
 
 #: Columns and stages of the decoding kernel, for half precision and heads up to 128 wide. A step over a paged cache
