@@ -226,6 +226,7 @@ REFUSED = {
     "vmap for attention_weights": lambda q: vmap(flexattn.attention_weights)(*[torch.stack([q, q])] * 2),
     "forward mode.* nested tensors": lambda q: by_dual(with_nested(q), [torch.ones(())], [torch.ones(())]),
     "vmap.* nested tensors": lambda q: vmap(with_nested(q))(torch.ones(2)),
+    "second derivative for nested tensors": lambda q: twice(with_nested(q), torch.ones((), requires_grad=True)),
     "cu_seqlens": lambda q: vmap(lambda cu: flexattn.flex_attention_varlen(*[q[0].transpose(0, 1)] * 3, cu, cu))(
         offsets
     ),
@@ -236,6 +237,12 @@ REFUSED = {
 def test_what_is_missing_raises_by_name(combination):
     with pytest.raises((NotImplementedError, flexattn.ModError), match=f"flexattn has .*{combination}"):
         REFUSED[combination](CPU.qkv(1, 1, 8)[0])
+
+
+def test_nested_tensors_take_create_graph():
+    call, gain = with_nested(CPU.qkv(1, 1, 8)[0]), torch.ones((), requires_grad=True)
+    got, want = (torch.autograd.grad(call(gain).square().sum(), gain, create_graph=keep) for keep in (True, False))
+    torch.testing.assert_close(got, want)
 
 
 @pytest.mark.parametrize("transform", [lambda f, q: jvp(f, (q,), (q.cos(),)), lambda f, q: vmap(f)(q[None])])

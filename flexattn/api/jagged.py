@@ -1,6 +1,6 @@
 """Jagged nested tensors as a packed batch, and back."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -12,10 +12,8 @@ from flexattn.sparsity.offsets import Offsets
 Tensor = torch.Tensor
 Jagged = Any  # the class is private, and `Tensor` does not declare its methods
 
-_UNTRANSFORMED = tangents.unsupported(
-    "forward mode, vmap or other transform of torch.func",
-    "nested tensors, as PyTorch has none; pass their values and offsets to flex_attention_varlen",
-)
+_NESTED = "nested tensors, as PyTorch has none; pass their values and offsets to flex_attention_varlen"
+_UNTRANSFORMED = tangents.unsupported("forward mode, vmap or other transform of torch.func", _NESTED)
 
 
 def unpack(query: Jagged, key: Jagged, value: Jagged) -> tuple[Tensor, Tensor, Tensor, Offsets]:
@@ -50,5 +48,17 @@ def like_query(result: Tensor, query: Jagged) -> Tensor:
     """`result` is (1, heads, tokens, ...). It shares the query's offsets, so the two can be added."""
     if torch_private.in_forward_mode():
         tangents.refuse(_UNTRANSFORMED, result)
+    if not torch.compiler.is_compiling() and result.requires_grad:
+        result.register_hook(_guard_gradient)
     extremes = torch_private.known_extreme_lengths(query)
     return torch.nested.nested_tensor_from_jagged(result.squeeze(0), query.offsets(), query.lengths(), 2, *extremes)
+
+
+def _guard_gradient(gradient: Tensor | None) -> None:
+    """`create_graph` alone works. A second backward would fail in the nested view, with only an operator's name."""
+    if gradient is not None and gradient.requires_grad:
+        gradient.register_hook(_refuse_second_derivative)
+
+
+def _refuse_second_derivative(_: Tensor) -> NoReturn:
+    raise NotImplementedError(tangents.unsupported("second derivative", _NESTED))
