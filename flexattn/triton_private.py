@@ -13,6 +13,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
     fence_async_shared,
     mbarrier,
     tma,
@@ -26,6 +27,8 @@ from flexattn.runtime.symbols import example_of
 
 __all__ = [
     "TensorDescriptor",
+    "arrive_after_copies",
+    "copy_async",
     "example_descriptor",
     "fence_async_shared",
     "gl",
@@ -34,6 +37,7 @@ __all__ = [
     "interpreting_as_a_gpu",
     "mbarrier",
     "spell_direct_launch",
+    "thread_barrier",
     "tma_load",
     "tma_store",
     "tma_store_wait",
@@ -46,6 +50,9 @@ __all__ = [
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
+thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+arrive_after_copies = async_copy.mbarrier_arrive
 
 
 _WRITING = threading.Lock()

@@ -16,6 +16,7 @@ from tests.paged import check_paged, make_cache, queries
 
 CPU = on("cpu")
 INVARIANT = {"batch_invariant": True, "enable_gqa": True, "return_lse": True, "align": "bottom_right"}
+FORWARD = {"FORCE_USE_FLEX_ATTENTION": True}
 
 
 @dataclasses.dataclass
@@ -90,7 +91,7 @@ def some_call(chooser, backend, own, shape):
     lengths = [(chooser.choice([0, 1, 3, 20]), chooser.randrange(20, 700)) for _ in range(count)]
     batch = [draw(backend, *((len(own.q), len(own.k)) if layout is dense else pair), **shape) for pair in lengths]
     batch.insert(place := chooser.randrange(count + 1), own)
-    steering = {"kernel_options": chooser.choice([None, {"SPLIT_KV": 1}, {"SPLIT_KV": 4, "BLOCK_N": 32}])}
+    steering = {"kernel_options": chooser.choice([None, {"SPLIT_KV": 1}, {"SPLIT_KV": 4, "BLOCK_N": 32}, FORWARD])}
     steering |= {"page_size": chooser.choice([1, 16, 528])} if layout is paged else {}
     return lambda keywords: layout(batch, **keywords, **steering)[place]
 
@@ -116,23 +117,52 @@ def test_every_way_to_a_row_gives_the_same_bits(backend, model):
     assert default_differs
 
 
-def test_keys_that_go_round_all_the_subsets_twice(backend, monkeypatch):
-    """In the interpreter runs and subsets are made few, so that a short sequence does."""
-    length = 40_000
+def test_keys_whose_chunks_have_doubled_twice(backend, monkeypatch):
+    """In the interpreter chunks are made small, so that a short sequence's do."""
+    length = 140_000 if backend.device == "cuda" else 40_000
     if (backend.name, backend.device) == ("TRITON", "cpu"):
-        from flexattn.templates.decoding import splits
+        from flexattn.templates.common import invariance
 
-        monkeypatch.setattr(splits.RUN, "value", 2)
-        monkeypatch.setattr(splits.SUBSETS, "value", 3)
+        monkeypatch.setattr(invariance.CHUNK_KEYS, "value", 64)
+        monkeypatch.setattr(invariance.DOUBLING, "value", 2)
         length = 1000
     tokens = draw(backend, 2, length, heads=(2, 1))
     keywords = {"mask_mod": masks.sliding_window(length * 6 // 7), **INVARIANT}
     whole = dense([tokens], **keywords, kernel_options={"SPLIT_KV": 1})[0]
     step = Tokens(tokens.q[:1], tokens.k[:-1], tokens.v[:-1])
     assert same_bits(paged([step], **keywords, kernel_options={"SPLIT_KV": 8})[0], whole, 0, 1)
+    for layout in (dense, paged):
+        assert same_bits(layout([step], **keywords, kernel_options=FORWARD)[0], whole, 0, 1)
     del keywords["batch_invariant"]
     want = dense([tokens], flexattn.reference.flex_attention, **keywords)[0]
     assert_near(whole[0], want[0], TOLERANCE[backend.dtype], 0, "out")
+
+
+@pytest.mark.hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "dim", "dtype"),
+    [
+        ("causal", 128, torch.bfloat16),
+        ("huge", 64, torch.bfloat16),
+        ("products", 96, torch.float16),
+        ("blocks", 256, torch.bfloat16),
+    ],
+)
+def test_the_hopper_forward_and_the_decoding_kernel_agree(kind, dim, dtype):
+    """Each height of the decoding kernel's tiles has other instructions, or another layout."""
+    gpu = on("cuda", dtype)
+    tokens, table = draw(gpu, 4500, 4500, dim=dim), gpu.learnable(4, 4500).detach()
+    keywords = INVARIANT | {"mask_mod": causal, "scale": 1e8 if kind == "huge" else None}
+    if kind == "products":  # a compiler could fuse either one with their sum
+        keywords["score_mod"] = lambda s, b, h, q, kv: s * table[h, q] - (s * table[h, kv]).sin() * table[0, q - kv]
+    if kind == "blocks":
+        keywords["mask_mod"] = lambda b, h, q, kv: (kv <= q) & (kv // 200 % 3 != h)
+    whole = dense([tokens], **keywords)[0]
+    for rows, layout in itertools.product((1, 12, 40), (dense, paged)):
+        assert same_bits(layout([tokens.chunk(4400, 4400 + rows)], **keywords)[0], whole, 4400, 4400 + rows)
+    assert same_bits(paged([tokens.chunk(1900, 2333)], **keywords)[0], whole, 1900, 2333)
+    assert same_bits(packed([tokens.chunk(0, 7), tokens.chunk(1900, 4333)], **keywords)[1], whole, 1900, 4333)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -156,7 +186,8 @@ def test_queries_that_have_no_position(backend):
 def test_a_float8_cache_equals_its_keys_in_a_dense_call(device):
     tokens = draw(on(device, torch.bfloat16), 3, 700, dim=64)
     tokens.k, tokens.v = tokens.k.to(torch.float8_e4m3fn), tokens.v.to(torch.float8_e4m3fn)
-    assert same_bits(paged([tokens], **INVARIANT)[0], dense([tokens], **INVARIANT)[0], 0, 3)
+    whole = dense([tokens], **INVARIANT, kernel_options=FORWARD)[0]
+    assert all(same_bits(paged([tokens], **INVARIANT, kernel_options=x)[0], whole, 0, 3) for x in (None, FORWARD))
 
 
 @pytest.mark.parametrize("of", ["distance", "head and key"])

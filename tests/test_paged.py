@@ -110,6 +110,19 @@ def test_float8(backend, kind):
     check_paged(queries(backend, 2, 4, 1, 32), cache, **keywords)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1.0, 1e25, 1e-25])
+def test_a_float8_step_takes_any_bfloat16_query_and_sums_128k_keys(size):
+    """Its products are in float16. The values have a mean, so a sum that stalled would show."""
+    gpu = on("cuda", torch.bfloat16)
+    cache = make_cache(gpu, [1 << 17, 70], heads=1, dims=(128, 96))
+    cache[:2] = cache[0].to(torch.float8_e4m3fn), (cache[1] + 1).to(torch.float8_e4m3fn)
+    query = queries(gpu, 2, 4, 2, 128) * size
+    query[:, 1], query[:, 2] = 0, query[:, 2] / 1000
+    for splits in (1, None):
+        check_paged(query, cache, splits=splits, k_scale=1 / size)
+
+
 def test_float8_prefill(backend):
     cache = make_cache(backend, [150], heads=1, dims=(128, 128), dtype=torch.float8_e4m3fn)
     check_paged(queries(backend, 1, 2, 70, 128), cache, mask_mod=causal, splits=2)

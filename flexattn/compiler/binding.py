@@ -137,7 +137,8 @@ def for_call(
     premises = simplify.Premises(dtype.itemsize == 2, *of_layout, prefetches)
     simplified = simplify.simplify(lowered, premises)
     dialect = _dialect(mods, (lowered.score, lowered.mask, lowered.tangent), target, premises.fast_math, lowered.score)
-    dialect = dataclasses.replace(dialect, fixed_point=fixed_point, bounded=_is_bounded(simplified, mods.floats))
+    bounded = _is_bounded(simplified, mods.floats)
+    dialect = dataclasses.replace(dialect, fixed_point=fixed_point, bounded=bounded, invariant=extent.invariant)
     if tangents is None:
         may_group = not fixed_point and not extent.chosen
         simplified = summing.rerouted(simplified, [x.shape for x in mods.captures], may_walk_batch, may_group)

@@ -55,6 +55,7 @@ class Dialect:
     row_units: tuple[int, ...]  # for each capture: a number of elements that divides its last size and other strides
     fixed_point: bool = False  # captured gradients are summed so, as `templates.fixed_point` describes
     bounded: bool = False  # no score can be extreme, as under a soft-cap
+    invariant: bool = False  # every kernel must round alike, so the text itself says which products are fused
 
 
 class Operand(NamedTuple):
@@ -192,7 +193,10 @@ class Writer:
         op, nvidia = OPS[node.op], self.dialect.target == "cuda"
         if node.op in COMPARISONS and self.dialect.target == "interpreter" and not node.axes:
             return f"({op.triton.format(*args)}).to(tl.int32) != 0"  # it would spread a scalar's truth as a float
-        if node.op == "mul" and nvidia and node in self.exact and node.dtype in _UNFUSED_PRODUCT:
+        is_fixed = self.dialect.invariant and nvidia and node.dtype == torch.float32
+        if is_fixed and node.op == "add" and node not in self.exact and (fused := self._fused(node)):
+            return fused
+        if node.op == "mul" and nvidia and (is_fixed or node in self.exact) and node.dtype in _UNFUSED_PRODUCT:
             return _UNFUSED_PRODUCT[node.dtype].format(*args)  # fused, `q * 0.1 - kv * 0.1` is not 0 on the diagonal
         if node.op in INTEGER_DIVISIONS and self.scope.signs.may_be_zero(node.args[1]):
             # Hidden pairs are computed too, and LLVM may take it that no divisor is 0.
@@ -204,6 +208,13 @@ class Writer:
                 args = [self.assign(f"tl.broadcast({args[0]}, {args[1]})[{side}]") for side in (0, 1)]
             return (op.exact32 or op.triton).format(*args)
         return ((nvidia and op.fast32_nvidia) or op.fast32 or op.triton).format(*args)
+
+    def _fused(self, total: Node) -> str | None:
+        """With the first of its summands that is a product for each pair. Any other may have been hoisted."""
+        for product, other in (total.args, total.args[::-1]):
+            if product.op == "mul" and product.axes == BOTH and product not in self.exact:
+                return f"tl.fma({', '.join(self.names[node] for node in (*product.args, other))})"
+        return None
 
     def _as_read(self, node: Node, load: str) -> str:
         return f"({load}) != 0" if node.dtype == torch.bool else load

@@ -52,12 +52,12 @@ class Buffer:
         return dataclasses.replace(whole, name=name, shape=(self.numel(),), strides=(1,))
 
     def view(self, dtype: torch.dtype) -> "Buffer":
-        """Only a vector may change the size of its elements."""
-        shape = self.shape
-        if dtype.itemsize != self.dtype.itemsize:
-            assert self.ndim == 1 and self.has_no_gaps
-            shape = (shape[0] * self.dtype.itemsize // dtype.itemsize,)
-        return dataclasses.replace(self, name=self.script.assign("{}.view({})", self, dtype), dtype=dtype, shape=shape)
+        """To change the size of the elements, the last dimension must be contiguous."""
+        shape, strides, old, new = self.shape, self.strides, self.dtype.itemsize, dtype.itemsize
+        if new != old:
+            shape, strides = (*shape[:-1], shape[-1] * old // new), (*(n * old // new for n in strides[:-1]), 1)
+        name = self.script.assign("{}.view({})", self, dtype)
+        return dataclasses.replace(self, name=name, dtype=dtype, shape=shape, strides=strides)
 
 
 class Descriptor(NamedTuple):

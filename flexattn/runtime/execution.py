@@ -1,5 +1,6 @@
 """The planners of a forward and a backward: they allocate the results, pick the backend and hand over."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ def output(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
 
 
 def forward_into(out: Tensor, spec: Spec, operands: Operands, with_statistics: bool) -> tuple[Tensor, ...]:
-    """As one of those two. `out` may have any strides, which the decoding kernel and TORCH take."""
+    """As one of those two. The call is paged, and `out` may have any strides."""
     environment = environment_of(operands.query.device, operands.query.dtype)
     return plans.run(plan_forward if with_statistics else _plan_output, spec, environment, (operands, out))
 
@@ -135,7 +136,8 @@ def _attend(
     if choice.name == "TORCH":
         steps.do(_forward_in_torch, spec, environment, operands, results)
     else:
-        backend.forward(problem_of(steps, spec, environment, operands, backward=False, in_kernels=True), results)
+        problem = problem_of(steps, spec, environment, operands, backward=False, in_kernels=True)
+        backend.forward(dataclasses.replace(problem, backend=choice.name), results)
 
 
 def plan_backward(
@@ -286,7 +288,16 @@ def problem_of(
     size = None if blocks is None and window is None else spec.block_size
     given = (query, key, value, mods, scale, blocks, window, size, spec.bottom_right)
     modes = (settings.tuning, repeatable, environment.tf32)
-    return Problem(steps, *given, *modes, offsets, extras, settings.invariant, spec.chosen(operands))
+    return Problem(
+        steps,
+        *given,
+        *modes,
+        offsets,
+        extras,
+        settings.invariant,
+        spec.chosen(operands),
+        may_decode=settings.may_decode,
+    )
 
 
 def _window(spec: Spec, operands: Operands) -> windows.Window | None:

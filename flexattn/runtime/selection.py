@@ -15,7 +15,11 @@ from flexattn.templates.problem import Backend, TangentBackend
 _MODULES = {"HOPPER": "hopper", "TRITON": "triton", "TORCH": "torch"}
 
 #: The folders of the kernels that HOPPER and TRITON share
-_SHARED = {"decoding": "the decoding kernel", "chosen": "the kernels for chosen keys"}
+_SHARED = {
+    "decoding": "the decoding kernel",
+    "paged": "the kernels for a paged cache",
+    "chosen": "the kernels for chosen keys",
+}
 
 #: Head dims of the portable kernels: the widest whose tiles fit every card, and the widest of all
 _ALWAYS_FITS, _WIDEST_HEAD = 512, 1024
@@ -80,16 +84,20 @@ def _job(environment: Environment, operands: Operands) -> Job:
 def _shared_kernels(spec: Spec, environment: Environment, operands: Operands, backward: bool) -> str | None:
     if spec.sparsity == CHOSEN:
         return "chosen"
-    return "decoding" if not backward and _decodes(spec, environment, operands) else None
+    if backward or spec.layout == PAGED:
+        return None if backward else "paged"
+    if INVARIANT in spec.options and not _may_take_hopper(spec, environment, operands):
+        return "decoding"  # the portable forward has another order of sums
+    return "decoding" if _decodes(spec, environment, operands) else None
+
+
+def _may_take_hopper(spec: Spec, environment: Environment, operands: Operands) -> bool:
+    named = _named(environment, decode(spec.options, False))
+    return named in ("AUTO", "HOPPER") and _hopper_obstacle(_job(environment, operands)) is None
 
 
 def _decodes(spec: Spec, environment: Environment, operands: Operands) -> bool:
-    """The queries are too few to fill a tile, or to give every processor one. That kernel has no dropout.
-
-    It alone reads every layout, so it also takes the calls whose bits must not depend on theirs.
-    """
-    if spec.layout == PAGED or INVARIANT in spec.options:
-        return True
+    """The queries are too few to fill a tile, or to give every processor one. That kernel has no dropout."""
     if environment.packaged:  # only the portable templates can become part of a package
         return False
     (batch, heads, q_len, _), kv_len = operands.query.shape, operands.key.shape[2]

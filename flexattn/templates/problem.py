@@ -83,6 +83,8 @@ class Problem:
     chosen: ChosenKeys | None = None  # if they are, its mask is the mod alone too
     sequence: int = 0  # the mods' `b`, for a sequence that was cut out of a packed batch
     tangents: Tangents | None = None
+    may_decode: bool = True  # as far as the user's options go
+    backend: str | None = None  # that was chosen, for the kernels that HOPPER and TRITON share
 
     @property
     def target(self) -> Target:

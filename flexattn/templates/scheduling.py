@@ -55,12 +55,13 @@ class Work(NamedTuple):
     value: torch.Tensor
 
 
-class _Tiling(NamedTuple):
+class Tiling(NamedTuple):
     """Each pair is of the rows and of the columns."""
 
     lengths: tuple[int, int]
     tiles: tuple[int, int]
     key_rows: bool
+    rising: bool = False  # lists go by position, and not masked tiles first
 
 
 def sizes_of(problem: Problem) -> tuple[Any, ...]:
@@ -75,16 +76,19 @@ def scale_of(problem: Problem) -> Float32:
     return Float32(Literal(1.0) if problem.scale is None else problem.scale)
 
 
-def schedule(problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel: Kernel, run: int = 0) -> Work:
+def schedule(
+    problem: Problem, mods: CallMods, tile_q: int, tile_kv: int, kernel: Kernel, run: int = 0, rising: bool = False
+) -> Work:
     """The work of a kernel whose programs each own a tile of queries, or of keys. A walk over the batch may fix
     its `run` of entries."""
     key_rows, bound = kernel.key_rows, mods.for_kernel(kernel)
     blocks, lengths = problem.blocks, (problem.query.shape[2], problem.key.shape[2])
-    tiling = _Tiling(lengths[::-1], (tile_kv, tile_q), True) if key_rows else _Tiling(lengths, (tile_q, tile_kv), False)
+    tiling = Tiling(lengths[::-1], (tile_kv, tile_q), True) if key_rows else Tiling(lengths, (tile_q, tile_kv), False)
+    tiling = tiling._replace(rising=rising)
     placement: Placement = ()
     if problem.offsets is not None:
         sides = packing.sides_of_problem(problem)
-        placement = packing.lay_out(problem.steps, sides, problem.offsets.sequences, blocks, *tiling[1:])
+        placement = packing.lay_out(problem.steps, sides, problem.offsets.sequences, blocks, tiling.tiles, key_rows)
     if placement:
         arguments = _packed_work(problem, tiling, placement)
     elif kernel.over_batch:
@@ -116,7 +120,7 @@ def _last_rows_first(window: Window | None, key_rows: bool) -> bool:
     return window is not None and (window.last is None) == key_rows
 
 
-def _window_in_tiles(window: Window, tiling: _Tiling) -> tuple[Any, ...]:
+def _window_in_tiles(window: Window, tiling: Tiling) -> tuple[Any, ...]:
     """As `common.windows.Window` describes it."""
     first, last = window.limits
     limits = (-last, -first) if tiling.key_rows else (first, last)
@@ -151,14 +155,14 @@ def _cache_room(problem: Problem, key_rows: bool, budget: int) -> tuple[int, int
 
 
 def _dense_work(
-    problem: Problem, tiling: _Tiling, budget: int, runs: int | None = None, shares_bias: bool = False
+    problem: Problem, tiling: Tiling, budget: int, runs: int | None = None, shares_bias: bool = False
 ) -> dict[str, Any]:
     """`runs` stands in for the batch size.
 
     Batch entries that share a bias for each pair run side by side, to find its tiles in L2. They go a head at a time,
     which reads longer stretches of the bias and is 3% faster. Without a mask that holds to the end: no item is heavy.
     """
-    (row_length, column_length), tiles, key_rows = tiling
+    (row_length, column_length), tiles, key_rows, _ = tiling
     batch, heads = (problem.key if key_rows else problem.query).shape[:2]
     batch = batch if runs is None else runs
     row_tiles, column_tiles = count_blocks(row_length, tiles[0]), count_blocks(column_length, tiles[1])
@@ -189,16 +193,25 @@ def _dense_work(
     return {"walk": walk, "work_list": work_list, "items": ()}
 
 
-def _packed_work(problem: Problem, tiling: _Tiling, placement: Placement) -> dict[str, Any]:
+def _packed_work(problem: Problem, tiling: Tiling, placement: Placement) -> dict[str, Any]:
     """Never kept, since the offsets may change in place."""
     assert problem.offsets is not None
-    lengths, tiles, key_rows = tiling
+    row_tiles = packing.most_tiles(problem.offsets, tiling.lengths[0], tiling.tiles[0])
+    if problem.blocks is None or problem.window is not None:
+        return listed_items(problem, tiling, placement, row_tiles)
+    room = most_blocks(problem.offsets.sequences, tiling.lengths, tiling.tiles) + row_tiles
+    return listed_items(problem, tiling, placement, row_tiles, problem.blocks, room)
+
+
+def listed_items(
+    problem: Problem, tiling: Tiling, placement: Placement, row_tiles: int, blocks: Blocks | None = None, room: int = 0
+) -> dict[str, Any]:
+    """The arguments that give each item a record. With `blocks` each has a list too, in a head's `room`."""
+    _, tiles, key_rows, _ = tiling
     heads = (problem.key if key_rows else problem.query).shape[1]
-    row_tiles = packing.most_tiles(problem.offsets, lengths[0], tiles[0])
     work_list: tuple[Any, ...] = ()
-    if problem.blocks is not None and problem.window is None:
-        room = most_blocks(problem.offsets.sequences, lengths, tiles) + row_tiles
-        counts, entries = _list_tiles(problem.steps, problem.blocks, tiling, placement, row_tiles, room)
+    if blocks is not None:
+        counts, entries = _list_tiles(problem.steps, blocks, tiling, placement, row_tiles, room)
         work_list = (counts, entries, _broadcast_strides(counts)[1], _broadcast_strides(entries)[1])
     last_rows_first = _last_rows_first(problem.window, key_rows)
     sizes = (heads, *_cache_room(problem, key_rows, _L2_BUDGET), int(problem.bottom_right), int(last_rows_first))
@@ -210,7 +223,7 @@ def _broadcast_strides(tensor: torch.Tensor) -> list[int]:
     return [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
-def _work_list(steps: Steps, blocks: Blocks, tiling: _Tiling) -> WorkList:
+def _work_list(steps: Steps, blocks: Blocks, tiling: Tiling) -> WorkList:
     def make() -> WorkList:
         rows, columns = map(count_blocks, tiling.lengths, tiling.tiles)
         counts, entries = _list_tiles(steps, blocks, tiling, (), rows, rows * (columns + 1))
@@ -220,15 +233,15 @@ def _work_list(steps: Steps, blocks: Blocks, tiling: _Tiling) -> WorkList:
 
     if not blocks.is_built or blocks.key_counts is not None:  # the user holds the tensors that it follows from
         return make()
-    key = (*blocks.size, *tiling.lengths, *tiling.tiles, tiling.key_rows)
+    key = (*blocks.size, *tiling.lengths, *tiling.tiles, tiling.key_rows, tiling.rising)
     return steps.shared(blocks.states, blocks.follows_mod, key, make)
 
 
 def _list_tiles(
-    steps: Steps, blocks: Blocks, tiling: _Tiling, placement: Placement, row_tiles: int, room: int
+    steps: Steps, blocks: Blocks, tiling: Tiling, placement: Placement, row_tiles: int, room: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The counts, and the entries, with `room` for them in each head."""
-    states, (lengths, tiles, key_rows) = blocks.states, tiling
+    states, (lengths, tiles, key_rows, rising) = blocks.states, tiling
     strides, size = states.stride(), blocks.size
     if key_rows:
         strides, size = (*strides[:2], strides[3], strides[2]), (size[1], size[0])
@@ -250,5 +263,6 @@ def _list_tiles(
         BLOCKS=size,
         TILES=tiles,
         KEY_ROWS=key_rows,
+        RISING=int(rising),
     )
     return counts, entries

@@ -12,10 +12,11 @@ from flexattn.runtime.options import MOST_SPLITS
 from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import fixed_point, packing, read_checks, row_passes, scheduling, tabulation
+from flexattn.templates.caches import cache_arguments, page_checks
 from flexattn.templates.chosen.backward import attention_chosen_backward
 from flexattn.templates.chosen.forward import attention_chosen, merge_chosen, weigh_chosen
 from flexattn.templates.chosen.lists import place_sequences
-from flexattn.templates.decoding.backend import FEWEST_KEYS, RESIDENT, cache_arguments, page_checks
+from flexattn.templates.decoding.backend import FEWEST_KEYS, RESIDENT
 from flexattn.templates.problem import SATURATED, Gradients, Problem, Results
 from flexattn.templates.row_passes import padded_width, strided
 from flexattn.templates.triton import tiles

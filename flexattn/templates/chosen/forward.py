@@ -20,6 +20,8 @@ from flexattn.templates.chosen.lists import (
     tile_of,
 )
 from flexattn.templates.common.dropout import drop_out, with_gain
+from flexattn.templates.common.invariance import Part
+from flexattn.templates.common.pages import converted, head_scale
 from flexattn.templates.common.products import add_product, pair_products, parts_of
 from flexattn.templates.common.records import is_given
 from flexattn.templates.common.rows import PADDED_DIM, POINTER
@@ -36,8 +38,7 @@ from flexattn.templates.common.scores import (
     running_weights,
 )
 from flexattn.templates.common.sequences import Sequences
-from flexattn.templates.decoding.attend import converted, head_scale
-from flexattn.templates.decoding.splits import Part, Parts, finish_heads, merged_in_order, store_part
+from flexattn.templates.decoding.splits import Parts, finish_heads, merged_in_order, store_part
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from flexattn.templates.common.context import OPERANDS, SCALE
+from flexattn.templates.common.pages import CACHED_PAGES, PAGE_SIZE, PAGE_TABLE, PAGE_TABLE_STRIDE, check_pages
 from flexattn.templates.common.records import is_given, record
 from flexattn.templates.common.rows import COLUMN_STRIDE, HEAD_STRIDE, POINTER, ROW_STRIDE, SLAB_STRIDE, whole_rows
 from flexattn.templates.common.scores import (
@@ -25,15 +26,7 @@ from flexattn.templates.common.scores import (
     tile_scores,
 )
 from flexattn.templates.common.sequences import KV_START, Q_START, field, lay_out, lengths_of, sequence_at
-from flexattn.templates.decoding.splits import (
-    CACHED_PAGES,
-    PAGE_SIZE,
-    PAGE_TABLE,
-    PAGE_TABLE_STRIDE,
-    HeadRows,
-    check_pages,
-    head_pointers,
-)
+from flexattn.templates.decoding.splits import HeadRows, head_pointers
 
 # `lists` starts as a tensor of `common.rows` does, and ends with this.
 BLOCK_SIZE = tl.constexpr(5)

@@ -78,8 +78,11 @@ def row_of(item, sequences, sizes, strides, BLOCKS, TILES, KEY_ROWS: tl.constexp
 
 
 @triton.jit
-def list_tiles(states, strides, key_counts, placement, counts, entries, sizes, BLOCKS, TILES, KEY_ROWS: tl.constexpr):
-    """One row tile a program: write its entries, masked ones first, as `schedule` describes them.
+def list_tiles(
+    states, strides, key_counts, placement, counts, entries, sizes, BLOCKS, TILES,
+    KEY_ROWS: tl.constexpr, RISING: tl.constexpr,
+):  # fmt: skip
+    """One row tile a program: write its entries as `schedule` describes them, or else all in `RISING` order.
 
     `strides` are the states' four, rows before columns, and then that of a head's entries.
     """
@@ -96,7 +99,7 @@ def list_tiles(states, strides, key_counts, placement, counts, entries, sizes, B
     if KEY_ROWS:
         plain_width = tl.where((row_tile + 1) * TILES[HEIGHT] <= row_length, column_length, 0)
     count = 0
-    for full_ones in tl.static_range(2):
+    for full_ones in tl.static_range(RISING, 2):
         for first in range(0, columns, CHUNK):
             tiles = first + tl.arange(0, CHUNK)
             if not full_ones and not KEY_ROWS and BLOCKS[HEIGHT] % TILES[HEIGHT] != 0:
@@ -121,11 +124,13 @@ def list_tiles(states, strides, key_counts, placement, counts, entries, sizes, B
                         state, plain = tl.where(some, state, 0), plain & whole
                     lowest, highest = tl.minimum(lowest, state), tl.maximum(highest, state)
             plain &= lowest == FULL
-            chosen = plain if full_ones else (highest > 0) & (plain == 0)
+            chosen = highest > 0 if RISING else plain if full_ones else (highest > 0) & (plain == 0)
             places = count + tl.cumsum(chosen.to(tl.int32), 0) - 1
             tl.store(entries + places, (2 * tiles + (lowest != FULL)).to(entries.dtype.element_ty), mask=chosen)
             count += tl.sum(chosen.to(tl.int32), 0)
         tl.store(counts + 2 * item + full_ones, count)
+    if RISING:
+        tl.store(counts + 2 * item, count)
     if not KEY_ROWS:
         # An empty row visits one tile past the end, all of it out of bounds, so the forward has no special case.
         if (count == 0) & (height > 0):

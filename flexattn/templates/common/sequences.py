@@ -153,8 +153,21 @@ def running_sum(amounts, carried):
 
 
 @triton.jit
-def lay_out(placement, queries, keys, built, TILES, KEY_ROWS: tl.constexpr, CHUNK: tl.constexpr):
-    """One program fills in the sequences. `queries` and `keys` are each a side, as `span_of` takes it."""
+def is_taken(q_len, taken):
+    """Where kernels divide a batch among them, each takes the sequences with queries from one number to another."""
+    if is_given(taken):
+        fewest, most = taken
+        return (q_len >= fewest) & (q_len <= most)
+    else:
+        return q_len >= 0
+
+
+@triton.jit
+def lay_out(placement, queries, keys, built, TILES, KEY_ROWS: tl.constexpr, CHUNK: tl.constexpr, taken=None):
+    """One program fills in the sequences. `queries` and `keys` are each a side, as `span_of` takes it.
+
+    A sequence that is not `taken` has no tiles.
+    """
     sequences, built = Sequences(*placement), BuiltFor(*built)
     count = sequences.batch
     zero = tl.full([], 0, tl.int64)
@@ -172,10 +185,12 @@ def lay_out(placement, queries, keys, built, TILES, KEY_ROWS: tl.constexpr, CHUN
             fits = (height == q_len) & (width == kv_len) & (first_state <= built.blocks - blocks)
             tl.device_assert(fits, "flexattn: block_mask was built for other lengths; build a mask for these offsets")
             first_state = tl.where(fits, first_state, -1)
-        rows = tl.cdiv(kv_len if KEY_ROWS else q_len, TILES[HEIGHT])
+        rows = tl.where(is_taken(q_len, taken), tl.cdiv(kv_len if KEY_ROWS else q_len, TILES[HEIGHT]), 0)
         columns = tl.cdiv(q_len if KEY_ROWS else kv_len, TILES[WIDTH])
         first_tile, tiles = running_sum(rows, tiles)
         first_entry, entries = running_sum(rows * (columns + 1), entries)
+        if is_paged_side(keys):  # its states are made for these very tiles
+            first_state = first_entry
         first_padded = (q_start // ROW_PADDING + b) * ROW_PADDING
         fields = (q_start, q_len, kv_start, kv_len, first_state, first_padded, first_tile, first_entry)
         for number in tl.static_range(len(fields)):

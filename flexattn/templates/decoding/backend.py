@@ -5,13 +5,16 @@ from typing import Any, NamedTuple
 import torch
 
 from flexattn.compiler import codegen
-from flexattn.runtime.launcher import Literal, Template
+from flexattn.compiler.binding import CallMods
+from flexattn.runtime.launcher import Template
 from flexattn.runtime.options import MOST_SPLITS
 from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing, read_checks, row_passes, scheduling, tabulation
+from flexattn.templates.caches import cache_arguments, has_float8, page_checks
+from flexattn.templates.common.invariance import most_chunks
 from flexattn.templates.decoding.attend import attention_decode
-from flexattn.templates.decoding.splits import PAGES_AT_ONCE, RUN, SUBSETS, merge_parts, share_out
+from flexattn.templates.decoding.splits import merge_parts, share_out
 from flexattn.templates.packing import Placement
 from flexattn.templates.problem import Problem, Results
 from flexattn.templates.row_passes import padded_width, strided
@@ -42,22 +45,45 @@ class _Sharing(NamedTuple):
     placement: Placement
 
 
+class QueryCounts(NamedTuple):
+    """A launch takes the sequences of a packed batch that have from `fewest` to `most` queries."""
+
+    fewest: int
+    most: int
+
+
 def forward(problem: Problem, results: Results) -> None:
     mods = read_checks.before_forward(problem, tabulation.prepare(problem), results, decodes=True)
-    target, cache = problem.target, cache_arguments(problem)
-    steps, kv_heads, packed = problem.steps, problem.key.shape[1], problem.is_packed
-    rows = problem.query.shape[2] * (problem.query.shape[1] // kv_heads)
-    mean_rows = count_blocks(rows, larger(1, problem.extent.batch) if packed else 1)
-    demand = demand_of(problem, mods, _ROLE)
-    is_float8 = problem.key.element_size() == 1
+    placement = attend(problem, mods, results, cache_arguments(problem))
+    if problem.is_packed:
+        row_passes.clear_padding(problem.steps, placement, [results.out], stats=row_passes.stats_of(problem, results))
+
+
+def tiling_for(problem: Problem, mods: CallMods, rows: int) -> tiles.Tiling:
+    """For sequences that have so many for each key head."""
+    demand, is_float8 = demand_of(problem, mods, _ROLE), problem.key.element_size() == 1
     if problem.invariant:
-        tiling = tiles.choose_for_invariance(target, demand)
-    else:
-        tiling = tiles.choose_for_decoding(mean_rows, problem.is_paged, is_float8, target, demand, problem.tuning)
-    sharing, bound = _share(problem, rows, tiling, cache["pages"]), mods.for_kernel(_ROLE)
+        return tiles.choose_for_invariance(rows, problem.query.element_size(), problem.target, demand)
+    return tiles.choose_for_decoding(rows, problem.is_paged, is_float8, problem.target, demand, problem.tuning)
+
+
+def attend(
+    problem: Problem, mods: CallMods, results: Results, cache: dict[str, Any], taken: QueryCounts | None = None
+) -> Placement:
+    """The first of several launches checks the pages. A packed batch's padding is left as it is."""
+    steps, kv_heads, packed = problem.steps, problem.key.shape[1], problem.is_packed
+    group, sequences = problem.query.shape[1] // kv_heads, larger(1, problem.extent.batch) if packed else 1
+    rows = group * (
+        problem.query.shape[2] if taken is None else smaller(problem.query.shape[2], taken.most * sequences)
+    )
+    tiling = tiling_for(problem, mods, count_blocks(rows, sequences) if taken is None else group * taken.most)
+    pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
+    sharing, bound = _share(problem, rows, tiling, pages, taken), mods.for_kernel(_ROLE)
     part_rows = larger(1, sharing.parts) * kv_heads * tiling.rows
     lanes = count_blocks(smaller(rows, tiling.rows), sharing.splits)
     widths = (padded_width(problem.value), 2)
+    if _reads_pairs(problem, tiling):
+        cache = cache | {"value": strided(problem.value.view(torch.int16))}
     shared: dict[str, Any] = {
         "out": strided(results.out, packed),
         "stats": row_passes.stats_of(problem, results),
@@ -84,51 +110,45 @@ def forward(problem: Problem, results: Results) -> None:
     )
     if sharing.parts:
         _MERGE.launch(steps, sharing.parts * kv_heads * lanes, None, {"num_warps": 4}, **shared)
-    if packed:
-        row_passes.clear_padding(steps, sharing.placement, [results.out], stats=shared["stats"])
+    return sharing.placement
 
 
-def _share(problem: Problem, rows: int, tiling: tiles.Tiling, pages: tuple[Any, ...]) -> _Sharing:
+def _reads_pairs(problem: Problem, tiling: tiles.Tiling) -> bool:
+    """As `float8` describes it. A taller tile's products read shared memory, and so gain nothing."""
+    key, value = problem.key, problem.value
+    suits = key.element_size() == value.element_size() == 1 and problem.query.element_size() == 2
+    if not suits or not has_float8(problem.target) or problem.invariant or tiling.rows >= tiles.ONE_TILE:
+        return False
+    is_aligned = value.stride(3) == 1 and not value.misalignment and not any(n % 2 for n in value.stride()[:3])
+    return bool(is_aligned and value.shape[3] % 2 == 0 and value.shape[3] > 16)
+
+
+def _share(
+    problem: Problem, rows: int, tiling: tiles.Tiling, pages: tuple[Any, ...], taken: QueryCounts | None
+) -> _Sharing:
     """One wave of programs, unless the tiles of rows are more than that."""
     (batch, heads, _, _), kv_heads, sequences = problem.query.shape, problem.key.shape[1], problem.extent.batch
     row_tiles = rows // tiling.rows + sequences if problem.is_packed else batch * count_blocks(rows, tiling.rows)
+    if taken is not None:
+        most_sequences = smaller(sequences, problem.query.shape[2] // larger(1, taken.fewest))
+        row_tiles = smaller(row_tiles, most_sequences * count_blocks(taken.most * heads // kv_heads, tiling.rows))
     budget, fewest = RESIDENT * problem.target.processors // kv_heads, count_blocks(FEWEST_KEYS, tiling.columns)
     if "SPLIT_KV" in problem.tuning:
         budget, fewest = problem.tuning["SPLIT_KV"] * row_tiles, 1
     room = problem.extras.key_room(problem.key)
-    subsets = smaller(count_blocks(room, tiling.columns * RUN.value), SUBSETS.value)
+    chunks = most_chunks(room) if problem.invariant else 1
     if not (problem.is_packed or problem.is_paged):
         most = smaller(count_blocks(room, tiling.columns) // fewest, MOST_SPLITS)
         splits = larger(1, smaller(budget // row_tiles, most))
-        splits = subsets if problem.invariant and splits > 1 else splits
+        splits = chunks if problem.invariant and splits > 1 else splits
         return _Sharing(row_tiles * splits, row_tiles * splits * (splits > 1), splits, ())
     sides = packing.sides_of_problem(problem)
     given = packing.placement_arguments(problem.steps, sides, sequences, problem.blocks, _SHARING_WARPS)
     given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
-    given["INVARIANT"] = problem.invariant
-    _SHARE_OUT.launch(problem.steps, 1 + page_checks(problem), None, {"num_warps": _SHARING_WARPS}, **given)
+    given |= {"taken": tuple(taken or ()), "INVARIANT": problem.invariant}
+    _SHARE_OUT.launch(
+        problem.steps, 1 + (page_checks(problem) if pages else 0), None, {"num_warps": _SHARING_WARPS}, **given
+    )
     if problem.invariant:  # each tile of rows that is split has taken at least 2 of the budget
-        budget = smaller(budget // 2, row_tiles) * subsets * (subsets > 1)
+        budget = smaller(budget // 2, row_tiles) * chunks * (chunks > 1)
     return _Sharing(row_tiles + budget, budget * (budget > 1), 2, given["placement"])
-
-
-def page_checks(problem: Problem) -> int:
-    """The programs that `check_pages` takes."""
-    table = problem.extras.page_table
-    return 0 if table is None else table.shape[0] * count_blocks(table.shape[1], PAGES_AT_ONCE.value)
-
-
-def cache_arguments(problem: Problem) -> dict[str, Any]:
-    extras, target, (pages, _, page_size, _) = problem.extras, problem.target, problem.key.shape
-    page_table = extras.page_table
-    if page_table is not None and page_table.stride(1) != 1:
-        page_table = page_table.contiguous()
-    arguments = {
-        "pages": () if page_table is None else (page_table, page_table.stride(0), pages, Literal(page_size)),
-        "scales": tuple(() if x is None else (x, x.stride(0)) for x in (extras.k_scale, extras.v_scale)),
-    }
-    has_float8 = target.nvidia and target.capability >= (8, 9)
-    for name, cache in (("key", problem.key), ("value", problem.value)):
-        readable = cache.view(torch.uint8) if cache.element_size() == 1 and not has_float8 else cache
-        arguments[name] = strided(readable, problem.is_packed and page_table is None)
-    return arguments

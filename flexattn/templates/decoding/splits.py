@@ -3,10 +3,8 @@
 The rows of a key head are its sequence's queries, each with all the query heads of the group. A tile of rows goes to
 `splits` programs, which take the key tiles in turn, so that any run of visible tiles is shared evenly.
 
-That makes a row's last bits depend on `splits`. Under `INVARIANT` the keys' positions alone fix the order of every sum.
-A run is `RUN` adjacent tiles, and run r belongs to subset r % `SUBSETS`. Each subset's softmax starts anew, and the
-subsets are merged in their order: by one program that takes them all, or afterwards from a program each. A tile or a
-subset that a row does not see changes no bit of it.
+That makes a row's last bits depend on `splits`. So under `INVARIANT` a tile of rows goes to one program, or else to one
+for each chunk of its keys: see `common.invariance`.
 """
 
 from typing import Any, NamedTuple
@@ -15,6 +13,8 @@ import triton
 import triton.language as tl
 
 from flexattn.runtime.options import MOST_SPLITS
+from flexattn.templates.common.invariance import Part, chunk_count, merged
+from flexattn.templates.common.pages import check_pages
 from flexattn.templates.common.records import HEIGHT, WIDTH, is_given, record
 from flexattn.templates.common.rows import (
     COLUMN_STRIDE,
@@ -35,6 +35,7 @@ from flexattn.templates.common.sequences import (
     Sequences,
     field,
     field_pointer,
+    is_taken,
     lay_out,
     lengths_of,
     running_sum,
@@ -47,14 +48,6 @@ FIRST_PROGRAM = tl.constexpr(6)
 SPLITS = tl.constexpr(7)
 
 MOST = tl.constexpr(MOST_SPLITS)
-PAGES_AT_ONCE = tl.constexpr(1024)
-RUN, SUBSETS = tl.constexpr(8), tl.constexpr(32)
-
-# The fields of `pages`, which is absent if the keys are contiguous
-PAGE_TABLE = tl.constexpr(0)
-PAGE_TABLE_STRIDE = tl.constexpr(1)  # of its rows
-CACHED_PAGES = tl.constexpr(2)
-PAGE_SIZE = tl.constexpr(3)
 
 
 @record
@@ -73,15 +66,6 @@ class Parts(NamedTuple):
 
     results: Any  # not normalised
     statistics: Any  # each row's maximum and sum, side by side
-
-
-@record
-class Part(NamedTuple):
-    """Some rows' attention to some of their keys."""
-
-    result: Any  # not normalised
-    maximum: Any
-    row_sum: Any  # relative to that
 
 
 @record
@@ -107,31 +91,22 @@ class HeadRows(NamedTuple):
 
 
 @triton.jit
-def tiles_of(sequences, b, group, TILES):
+def tiles_of(sequences, b, group, taken, TILES):
     """Of rows and of keys. The empty sequence stands in for those beyond it."""
     b = tl.minimum(b, sequences.batch)
-    rows = tl.cdiv(field(sequences, Q_LEN, b) * group, TILES[HEIGHT])
+    q_len = field(sequences, Q_LEN, b)
+    rows = tl.where(is_taken(q_len, taken), tl.cdiv(q_len * group, TILES[HEIGHT]), 0)
     return rows, tl.cdiv(field(sequences, KV_LEN, b), TILES[WIDTH])
 
 
 @triton.jit
-def check_pages(number, pages, keys):
-    """One run of one sequence's entries. Those beyond its length may hold anything."""
-    kv_lens, room = keys
-    runs = tl.cdiv(room // pages[PAGE_SIZE], PAGES_AT_ONCE)
-    b, entry = number // runs, number % runs * PAGES_AT_ONCE + tl.arange(0, PAGES_AT_ONCE)
-    row = pages[PAGE_TABLE] + b.to(tl.int64) * pages[PAGE_TABLE_STRIDE]
-    page = tl.load(row + entry, mask=entry < room // pages[PAGE_SIZE], other=-1)
-    fine = (entry * pages[PAGE_SIZE] >= tl.load(kv_lens + b)) | ((page >= -1) & (page < pages[CACHED_PAGES]))
-    tl.device_assert(fine, "flexattn: page_table names a page that is not in the cache")
-
-
-@triton.jit
-def share_out(placement, queries, keys, built, pages, sizes, TILES, CHUNK: tl.constexpr, INVARIANT: tl.constexpr):
+def share_out(
+    placement, queries, keys, built, pages, sizes, taken, TILES, CHUNK: tl.constexpr, INVARIANT: tl.constexpr
+):
     """The first program fills in the sequences, and meanwhile any others check the `pages`.
 
     Sequences get the `budget` of parts in proportion to their work. Under `INVARIANT`, one that would get several
-    gets one for each of its subsets.
+    gets one for each of its chunks.
     """
     if is_given(pages):
         if tl.program_id(0) > 0:
@@ -144,15 +119,15 @@ def share_out(placement, queries, keys, built, pages, sizes, TILES, CHUNK: tl.co
     work = tl.full([], 0, tl.int64)
     parts, programs = work, work
     for first in range(0, sequences.batch + 1, CHUNK):
-        rows, columns = tiles_of(sequences, first + tl.arange(0, CHUNK), group, TILES)
+        rows, columns = tiles_of(sequences, first + tl.arange(0, CHUNK), group, taken, TILES)
         work += tl.sum(rows * columns, 0)
     for first in range(0, sequences.batch + 1, CHUNK):
         b = first + tl.arange(0, CHUNK)
-        rows, columns = tiles_of(sequences, b, group, TILES)
+        rows, columns = tiles_of(sequences, b, group, taken, TILES)
         splits = tl.minimum(columns * budget // tl.maximum(work, 1), tl.minimum(columns // fewest_tiles, MOST))
         splits = tl.maximum(splits, 1)
         if INVARIANT:
-            splits = tl.where(splits > 1, tl.minimum(tl.cdiv(columns, RUN), SUBSETS), 1)
+            splits = tl.where(splits > 1, chunk_count(columns, TILES[WIDTH]), 1).to(tl.int64)
         first_part, parts = running_sum(tl.where(splits > 1, rows * splits, 0), parts)
         first_program, programs = running_sum(rows * splits, programs)
         fields = (first_part, first_program, splits)
@@ -227,22 +202,6 @@ def finish_heads(out, stats, result, maximum, row_sum, rows, slab, site, sizes, 
     factor = finish_rows(stats, first, tl.where(real, q, site.q_len), maximum, row_sum, with_heads(site, h))
     result = (result * factor[:, None]).to(out[POINTER].dtype.element_ty)
     tl.store(head_pointers(out, slab, q, h), result, mask=whole_rows(out, real))
-
-
-@triton.jit
-def first_run(subset, low):
-    """Of the subset, among those that end after tile `low`."""
-    return subset + tl.cdiv(tl.maximum(low // RUN - subset, 0), SUBSETS) * SUBSETS
-
-
-@triton.jit
-def merged(earlier, later):
-    """Each product is an FMA of its own, which leaves the compiler no choice of what to fuse."""
-    maximum = tl.maximum(earlier.maximum, later.maximum)
-    base = tl.where(maximum == float("-inf"), 0.0, maximum)
-    first, second = tl.exp2((earlier.maximum - base) * LOG2E), tl.exp2((later.maximum - base) * LOG2E)
-    result = tl.fma(earlier.result, first[:, None], tl.fma(later.result, second[:, None], 0.0))
-    return Part(result, maximum, tl.fma(earlier.row_sum, first, tl.fma(later.row_sum, second, 0.0)))
 
 
 @triton.jit

@@ -8,12 +8,12 @@ import torch
 from flexattn.compiler.binding import CallMods
 from flexattn.compiler.simplify import BY_KEY_GROUP
 from flexattn.runtime.buffers import Descriptor
-from flexattn.runtime.launcher import Template
+from flexattn.runtime.launcher import Aligned, Literal, Template
 from flexattn.runtime.symbols import smaller
 from flexattn.templates import fixed_point, read_checks, row_passes, scheduling, tabulation
 from flexattn.templates.hopper import tiles as tiling
 from flexattn.templates.hopper.backward import hopper_backward
-from flexattn.templates.hopper.descriptors import describe, describe_row_terms, used_width
+from flexattn.templates.hopper.descriptors import describe, describe_cache, describe_row_terms, used_width
 from flexattn.templates.hopper.dkdv import hopper_dkdv
 from flexattn.templates.hopper.dq import hopper_dq
 from flexattn.templates.hopper.forward import hopper_forward
@@ -32,14 +32,33 @@ _DQ = Template(hopper_dq, aligned=("query", "key", "value", "grad_out", "dq"), g
 
 def forward(problem: Problem, results: Results) -> None:
     mods = read_checks.before_forward(problem, tabulation.prepare(problem), results)
-    if portable.is_ahead_of_hopper(problem, mods):
+    if not problem.invariant and portable.is_ahead_of_hopper(problem, mods):
         return portable.forward_with(problem, mods, results)
-    tiles, stats = tiling.for_forward(problem, mods.simplified), row_passes.stats_of(problem, results)
-    out = describe(results.out, NARROW, problem.is_packed)
-    work, is_light = schedule(problem, mods, tiles), tiling.is_light_in_forward(mods.simplified)
-    launch(_FORWARD, problem, work, tiles, out=out, stats=stats, GROUPS=tiles.groups, LIGHT=is_light)
-    row_passes.clear_padding(problem.steps, work.placement, [results.out], stats=stats)
+    tiles = tiling.for_forward(problem, mods.simplified)
+    work = scheduling.schedule(problem, mods, tiles.q, tiles.kv, tiles.kernel, rising=problem.invariant)
+    launch_forward(problem, mods, work, tiles, results)
+    row_passes.clear_padding(problem.steps, work.placement, [results.out], stats=row_passes.stats_of(problem, results))
     read_checks.after_forward(problem.steps, mods, results)
+
+
+def launch_forward(
+    problem: Problem,
+    mods: CallMods,
+    work: Work,
+    tiles: Tiles,
+    results: Results,
+    pages: tuple[Any, ...] = (),
+    of_cache: tuple[Any, ...] = ((), (), ()),
+) -> None:
+    """`of_cache` are the first of the kernel's `extras`."""
+    earlier: tuple[Any, ...] = ()
+    if problem.invariant:
+        shape = (_blocks(problem, work, tiles), tiles.q, used_width(problem.value))
+        earlier = (Aligned(problem.steps.new(shape, torch.float32)), Literal(True))
+    given: dict[str, Any] = {"pages": pages, "extras": (*of_cache, earlier)}
+    given |= {"out": describe(results.out, NARROW, problem.is_packed), "stats": row_passes.stats_of(problem, results)}
+    is_light = tiling.is_light_in_forward(mods.simplified)
+    launch(_FORWARD, problem, work, tiles, **given, GROUPS=tiles.groups, TILE_KV=tiles.kv, LIGHT=is_light)
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
@@ -111,14 +130,20 @@ def schedule(problem: Problem, mods: CallMods, tiles: Tiles) -> Work:
     return scheduling.schedule(problem, mods, tiles.q, tiles.kv, tiles.kernel)
 
 
-def describe_keys(problem: Problem, tiles: Tiles, tensor: torch.Tensor) -> Descriptor:
+def describe_keys(problem: Problem, tiles: Tiles, tensor: torch.Tensor) -> Descriptor | tuple[Any, ...]:
     """Or any input that has a row for each key."""
+    if problem.is_paged:
+        return describe_cache(tensor)
     return describe(tensor, tiles.kv, problem.is_packed, problem.has_short_blocks)
+
+
+def _blocks(problem: Problem, work: Work, tiles: Tiles) -> int:
+    return smaller(work.items, problem.target.processors * tiles.blocks_a_processor)
 
 
 def launch(template: Template, problem: Problem, work: Work, tiles: Tiles, **arguments: Any) -> None:
     """The blocks stay resident, and draw items until none is left."""
-    blocks = smaller(work.items, problem.target.processors * tiles.blocks_a_processor)
+    blocks = _blocks(problem, work, tiles)
     template.launch(
         problem.steps,
         blocks,

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 
 from flexattn.runtime.buffers import Descriptor
+from flexattn.runtime.launcher import Literal
+from flexattn.templates.hopper.gathering import UNIT
 from flexattn.templates.hopper.ring import FAR
 from flexattn.triton_private import gl
 
@@ -27,18 +29,31 @@ def used_width(tensor: torch.Tensor) -> int:
     return next(width for width in widths if tensor.shape[3] <= width)
 
 
+def outer_strides(tensor: Any) -> list[int]:
+    """With one that suits for each dimension of size 1."""
+    return [
+        stride if size > 1 else 16 // tensor.element_size()
+        for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False)
+    ]
+
+
+def is_aligned(tensor: Any) -> bool:
+    """Whether a `Buffer`'s rows are contiguous, and start at multiples of 16 bytes."""
+    unit = 16 // tensor.element_size()
+    return bool(tensor.stride(3) == 1 and not tensor.misalignment and not any(x % unit for x in outer_strides(tensor)))
+
+
 def describe(tensor: Any, height: int, packed: bool, bounded: bool = False, width: int | None = None) -> Descriptor:
     """Of a `Buffer`. A packed tensor is always bounded. An input whose strides do not suit is copied first.
 
     Results are allocated with aligned rows, and always suit unless they are both `bounded` and dense.
     """
     batch, heads, length, dim = tensor.shape
-    strides = [stride if size > 1 else 8 for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False)]
+    strides = outer_strides(tensor)
     batch_stride, head_stride, row_stride = strides
-    aligned = tensor.stride(3) == 1 and not tensor.misalignment and not any(stride % 8 for stride in strides)
     # No dimension is left for the batch, so `end` has to reach each entry in whole rows.
     folded = bounded and batch > 1
-    if not aligned or (folded and (row_stride == 0 or batch_stride % row_stride)):
+    if not is_aligned(tensor) or (folded and (row_stride == 0 or batch_stride % row_stride)):
         return describe(tensor.script.made(tensor.shape, tensor.dtype, _copied, tensor), height, packed, bounded, width)
     block, bits = [1, 1, height, width or tile_width(tensor)], 8 * tensor.element_size()
     if not (packed or bounded):
@@ -47,6 +62,12 @@ def describe(tensor: Any, height: int, packed: bool, bounded: bool = False, widt
     shape = [far + 1 + slab_rows, (batch - 1) * slab_rows + length + 1, heads, far, dim]
     strides = [2**64 // far - row_stride, row_stride, head_stride, row_stride, 1]
     return Descriptor(tensor, shape, strides, [1, *block], _layout(128, bits, 5))
+
+
+def describe_cache(cache: Any) -> tuple[Any, ...]:
+    """Of an aligned `Buffer`, as `gathering` takes it: with the fields of `common.rows`."""
+    strides = (stride // UNIT.value for stride in outer_strides(cache))
+    return cache, *strides, Literal(1), Literal(int(cache.shape[3])), Literal(tile_width(cache))
 
 
 def describe_row_terms(terms: torch.Tensor, count: int) -> Descriptor:

@@ -40,7 +40,6 @@ from flexattn.templates.common.scores import (
 from flexattn.templates.hopper.backward import loop_ends
 from flexattn.templates.hopper.drawing import announced
 from flexattn.templates.hopper.feeding import OwnInputs, new_shared, producer, release_queries, send_result
-from flexattn.templates.hopper.forward import OwnQueries, open_tile
 from flexattn.templates.hopper.products import (
     accumulator_layout,
     as_left,
@@ -61,6 +60,7 @@ from flexattn.templates.hopper.ring import (
     take,
     unforeseen_zero,
 )
+from flexattn.templates.hopper.visiting import OwnQueries, open_tile
 from flexattn.triton_private import gl, gluon, tma_store_wait, warpgroup_mma_wait
 
 TILE = GROUP_ROWS

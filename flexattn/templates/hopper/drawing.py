@@ -18,7 +18,9 @@ def new_notices(STAGES: gl.constexpr):
 @gluon.jit
 def announce(ring, notices, turn, number):
     """Once that turn's stage is empty."""
-    notices.index(slot_of(ring, turn)).store(gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    notices.index(slot_of(ring, turn)).store(
+        gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    )
 
 
 @gluon.jit

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from flexattn.templates.common.records import is_given
 from flexattn.templates.common.schedule import (
     entry_at,
     item_count,
@@ -12,6 +13,7 @@ from flexattn.templates.common.schedule import (
     visits_of,
 )
 from flexattn.templates.hopper.drawing import announce, announce_end, draw, new_notices, stop_drawing, unless_spare
+from flexattn.templates.hopper.gathering import gather, new_gathered_ring
 from flexattn.templates.hopper.products import store_result
 from flexattn.templates.hopper.ring import (
     GROUP_ROWS,
@@ -29,7 +31,17 @@ from flexattn.templates.hopper.ring import (
     slot_of,
     width_of,
 )
-from flexattn.triton_private import fence_async_shared, gl, gluon, mbarrier, tma_load, tma_store, tma_store_wait
+from flexattn.templates.hopper.runs import in_rising_order
+from flexattn.triton_private import (
+    fence_async_shared,
+    gl,
+    gluon,
+    mbarrier,
+    thread_barrier,
+    tma_load,
+    tma_store,
+    tma_store_wait,
+)
 
 STAGES = gl.constexpr(2)
 
@@ -57,17 +69,16 @@ def is_crowded(key_shape, value_shape):
 
 
 @gluon.jit
-def new_shared(own, key, value, result, GROUPS: gl.constexpr, OWN_STAGES: gl.constexpr = 1):
+def new_shared(own, key, value, result, GROUPS: gl.constexpr, OWN_STAGES: gl.constexpr = 1, GATHERED: gl.constexpr = 0):
+    """`GATHERED` is the keys of a tile, if they come from a paged cache and not through descriptors."""
     TILES: gl.constexpr = OWN_STAGES * GROUPS
     queries = Ring(new_tiles(own.query, TILES), new_barriers(OWN_STAGES, 1), new_barriers(OWN_STAGES, GROUPS))
-    return Shared(
-        queries,
-        new_tiles(own.grad_out, TILES) if own.grad_out is not None else queries.tiles,
-        new_notices(OWN_STAGES),
-        new_ring(key, STAGES, GROUPS),
-        new_ring(value, STAGES, GROUPS),
-        queries.tiles if is_crowded(key.block_shape, value.block_shape) else new_tiles(result, GROUPS),
-    )
+    grads = new_tiles(own.grad_out, TILES) if own.grad_out is not None else queries.tiles
+    notices = new_notices(OWN_STAGES)
+    k = new_gathered_ring(key, GATHERED, STAGES, GROUPS) if GATHERED else new_ring(key, STAGES, GROUPS)
+    v = new_gathered_ring(value, GATHERED, STAGES, GROUPS) if GATHERED else new_ring(value, STAGES, GROUPS)
+    results = queries.tiles if is_crowded(k.tiles.shape, v.tiles.shape) else new_tiles(result, GROUPS)
+    return Shared(queries, grads, notices, k, v, results)
 
 
 @gluon.jit
@@ -80,6 +91,8 @@ def own_place(shared, turn, GROUP: gl.constexpr):
 def fill_own(shared, own, rows, row_tile, turn, number):
     GROUPS: gl.constexpr = shared.results.shape[0]
     await_empty(shared.q, turn)
+    if gl.num_warps() > 1:  # or the queries could come and go before a late warp has seen their place empty
+        thread_barrier()
     announce(shared.q, shared.notices, turn, number)
     full = shared.q.full.index(slot_of(shared.q, turn))
     GRAD_BYTES: gl.constexpr = 0 if own.grad_out is None else own.grad_out.block_type.nbytes
@@ -92,12 +105,20 @@ def fill_own(shared, own, rows, row_tile, turn, number):
 
 
 @gluon.jit
-def producer(shared, own, key, value, drawn, sizes, schedule, context):
+def load(ring, step, source, pages, rows, first):
+    if is_given(pages):
+        gather(ring, step, source, pages, rows, first)
+    else:
+        fill(ring, step, source, rows, first)
+
+
+@gluon.jit
+def producer(shared, own, key, value, drawn, sizes, schedule, context, pages=None, RISING: gl.constexpr = False):
     TILE_Q: gl.constexpr = shared.results.shape[0] * GROUP_ROWS
-    TILE_KV: gl.constexpr = height_of(key.block_shape)
+    TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
     KEYS_LEAD: gl.constexpr = own.grad_out is None  # the forward uses each tile of values one turn after its keys
     # The queries are the likeliest to miss the L2 cache, so they go first wherever their place is free by then.
-    OWN_LEAD: gl.constexpr = KEYS_LEAD and width_of(value.block_shape) <= NARROW_VALUES
+    OWN_LEAD: gl.constexpr = KEYS_LEAD and width_of(shared.v.tiles.shape) <= NARROW_VALUES
     number = unless_spare(schedule, gl.program_id(0), False)
     turn = 0
     step = 0
@@ -105,27 +126,29 @@ def producer(shared, own, key, value, drawn, sizes, schedule, context):
         item = locate(schedule, sizes, number, False)
         b, h, row_tile = item.b, item.h, item.row_tile
         visits, _, count = visits_of(schedule, sizes, item, b, h, TILE_Q, TILE_KV, False)
+        if RISING:
+            visits = in_rising_order(visits, count)
         q_rows, kv_rows = query_rows(sizes, item, b, h), key_rows(sizes, item, h // sizes.group)
         if OWN_LEAD:
             fill_own(shared, own, q_rows, row_tile, turn, number)
         first = (entry_at(visits, 0) >> 1) * TILE_KV
         rows = real_rows(kv_rows, first, context)
-        fill(shared.k, step, key, rows, first)
+        load(shared.k, step, key, pages, rows, first)
         if not OWN_LEAD:
             fill_own(shared, own, q_rows, row_tile, turn, number)
         for position in range(1, count):
             following = (entry_at(visits, position) >> 1) * TILE_KV
             following_rows = real_rows(kv_rows, following, context)
             if KEYS_LEAD:
-                fill(shared.k, step + 1, key, following_rows, following)
-            fill(shared.v, step, value, rows, first)
+                load(shared.k, step + 1, key, pages, following_rows, following)
+            load(shared.v, step, value, pages, rows, first)
             if not KEYS_LEAD:
-                fill(shared.k, step + 1, key, following_rows, following)
+                load(shared.k, step + 1, key, pages, following_rows, following)
             first, rows = following, following_rows
             step += 1
         if KEYS_LEAD:  # the last values have time to spare, and the next item has none
             number = draw(drawn, schedule, False)
-        fill(shared.v, step, value, rows, first)
+        load(shared.v, step, value, pages, rows, first)
         if not KEYS_LEAD:
             number = draw(drawn, schedule, False)
         step += 1

@@ -1,15 +1,8 @@
-"""The Hopper forward. Each block stays resident: its producer warp draws work items and feeds the consumer groups.
-
-Two groups take no strict turns, and rescale in line: neither turns, nor named barriers for freed tiles, nor rescaling
-behind a branch or during the next product gains steadily. To skip the hidden half of a diagonal tile's softmax gains at
-most 1%. To wait for the values' product later among the exponentials loses 2 to 3% under a mask. A cluster's multicast,
-which would halve the loads from L2, could gain up to 4%.
-"""
-
-from typing import Any, NamedTuple
+"""The Hopper forward. Each block stays resident: its producer warp draws work items and feeds the consumer groups."""
 
 from flexattn.templates.common.context import has_dropout, has_states
-from flexattn.templates.common.dropout import drop_out, with_gain
+from flexattn.templates.common.dropout import with_gain
+from flexattn.templates.common.pages import head_scale
 from flexattn.templates.common.records import is_given
 from flexattn.templates.common.schedule import (
     Items,
@@ -21,7 +14,6 @@ from flexattn.templates.common.schedule import (
     item_count,
     locate,
     query_rows,
-    real_site,
     site_of,
     visits_of,
 )
@@ -30,16 +22,11 @@ from flexattn.templates.common.scores import (
     GAIN,
     SCORE,
     Statistics,
-    Tile,
-    across,
     down,
     finish_rows,
     pair_states,
-    place_of,
     row_maximum,
     steady_terms,
-    tile_scores,
-    tile_terms,
 )
 from flexattn.templates.common.windows import Window, is_outside
 from flexattn.templates.hopper.drawing import announced
@@ -51,12 +38,11 @@ from flexattn.templates.hopper.feeding import (
     release_queries,
     send_result,
 )
+from flexattn.templates.hopper.gathering import GATHERING_REGISTERS, GATHERING_WARPS, REMAINING_REGISTERS
+from flexattn.templates.hopper.invariant import attend_by_chunks
 from flexattn.templates.hopper.products import (
     accumulator_layout,
     await_sum,
-    columns_of,
-    in_registers,
-    new_result,
     start_adding,
     start_product,
     used_columns,
@@ -72,45 +58,42 @@ from flexattn.templates.hopper.ring import (
     matrix,
     release,
     take,
-    unforeseen_zero,
 )
-from flexattn.templates.hopper.softmax import first_weights, next_weights, packed, row_sums, scale_result, unpacked
-from flexattn.triton_private import gl, gluon, tma_store_wait, warpgroup_mma_wait
-
-
-class OwnQueries(NamedTuple):
-    """What a consumer group keeps across an item's key tiles."""
-
-    q: Any  # `Positions`
-    terms: Any
-    state_rows: Any  # as in a `Tile`
-
-
-class Pipeline(NamedTuple):
-    """What one key tile leaves for the next."""
-
-    step: Any
-    words: Any  # its weights, `packed`, which have yet to be multiplied by its values
-    result: Any
-    running: Any
-    sums: Any  # each thread's part of its rows' sums
+from flexattn.templates.hopper.softmax import row_sums, scale_result, unpacked
+from flexattn.templates.hopper.visiting import (
+    EARLIER,
+    V_SCALES,
+    OwnQueries,
+    first_visit,
+    hold,
+    is_packed,
+    named_barrier,
+    of_cache,
+    visit,
+)
+from flexattn.triton_private import gl, gluon, tma_store_wait
 
 
 @gluon.jit
 def hopper_forward(
-    query, key, value, out, stats, drawn, sizes, walk, work_list, items, window, context,
-    GROUPS: gl.constexpr, KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, LIGHT: gl.constexpr, MODS,
+    query, key, value, out, stats, drawn, sizes, walk, work_list, items, window, context, pages, extras,
+    GROUPS: gl.constexpr, TILE_KV: gl.constexpr, KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, LIGHT: gl.constexpr, MODS,
 ):  # fmt: skip
-    # A mod, a look-up of states or dropout wants the registers that a wide tile of scores leaves.
+    """With `pages`, the keys and values are as `gathering` takes them. `visiting` describes the `extras`."""
+    # A mod, a look-up of states or dropout wants the registers that a wide tile of scores leaves. So do chunks,
+    # once the producer has taken more.
     HAS_MOD: gl.constexpr = MODS[SCORE] is not None or MODS[FETCH] is not None
-    FEW_REGISTERS: gl.constexpr = HAS_MOD or has_states(context) or has_dropout(context)
+    PAGED: gl.constexpr = is_given(pages)
+    IN_CHUNKS: gl.constexpr = is_given(extras[EARLIER])
+    FEW_REGISTERS: gl.constexpr = HAS_MOD or has_states(context) or has_dropout(context) or (PAGED and IN_CHUNKS)
     own, stats = OwnInputs(query), Statistics(*stats)
     sizes, schedule = Sizes(*sizes), Schedule(Walk(*walk), work_list, Items(*items), window)
-    shared = new_shared(own, key, value, out, GROUPS, query_stages(GROUPS, key.block_shape, FEW_REGISTERS))
+    Q_STAGES: gl.constexpr = query_stages(GROUPS, TILE_KV, FEW_REGISTERS)
+    shared = new_shared(own, key, value, out, GROUPS, Q_STAGES, TILE_KV if PAGED else 0)
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, LIGHT, 0)),
+                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, LIGHT, 0)),
                 (producer, (shared, own, key, value, drawn, sizes, schedule, context)),
             ],
             [1],
@@ -119,19 +102,22 @@ def hopper_forward(
     elif GROUPS == 2:
         gl.warp_specialize(
             [
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, LIGHT, 0)),
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, LIGHT, 1)),
-                (producer, (shared, own, key, value, drawn, sizes, schedule, context)),
+                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, LIGHT, 0)),
+                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, LIGHT, 1)),
+                (
+                    producer,
+                    (shared, own, key, value, drawn, sizes, schedule, context, pages, IN_CHUNKS),
+                ),
             ],
-            [4, 1],
-            [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
+            [4, GATHERING_WARPS if PAGED else 1],
+            [REMAINING_REGISTERS, GATHERING_REGISTERS] if PAGED else [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
         )
     else:
         gl.warp_specialize(
             [
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, LIGHT, 0)),
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, LIGHT, 1)),
-                (consumer, (shared, out, stats, sizes, schedule, context, MODS, KEY_DIM, VALUE_DIM, LIGHT, 2)),
+                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, LIGHT, 0)),
+                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, LIGHT, 1)),
+                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, LIGHT, 2)),
                 (producer, (shared, own, key, value, drawn, sizes, schedule, context)),
             ],
             [4, 4, 1],
@@ -140,31 +126,12 @@ def hopper_forward(
 
 
 @gluon.constexpr_function
-def query_stages(groups, key_shape, few_registers):
+def query_stages(groups, tile_kv, few_registers):
     """The next item's queries should arrive early. Where no registers are left for this one's, they get a second stage.
 
     Groups that wait for them together go on in step, and then want the tensor cores at the same moments.
     """
-    return 2 if key_shape[-2] == 128 and (few_registers or groups == 3) else 1
-
-
-@gluon.constexpr_function
-def barrier_instruction(verb, group):
-    return f"bar.{verb} {8 + group % 3}, 256;"  # Triton's own barriers have lower numbers
-
-
-@gluon.jit
-def named_barrier(shared, VERB: gl.constexpr, GROUP: gl.constexpr):
-    """Three groups start their products in turn: each syncs on its own barrier, and then arrives at the next one's."""
-    if shared.results.shape[0] == 3:
-        gl.inline_asm_elementwise(barrier_instruction(VERB, GROUP), "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
-def open_tile(entry, own, site, context, MODS, TILE_KV: gl.constexpr, MASKED: gl.constexpr):
-    kv = across((entry >> 1) * TILE_KV, gl.arange(0, TILE_KV, gl.SliceLayout(0, accumulator_layout(TILE_KV))))
-    place = place_of(own.q, kv, site, False)
-    return Tile(tile_terms(own.terms, place, context, MODS, MASKED), place, own.state_rows)
+    return 2 if tile_kv == 128 and (few_registers or groups == 3) else 1
 
 
 @gluon.jit
@@ -196,67 +163,20 @@ def skip_hidden(shared, step, visits, count, first_row, site, window, context, G
 
 
 @gluon.jit
-def first_visit(product, step, entry, shared, own, site, context, MODS, VALUE_DIM: gl.constexpr):
-    TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
-    site = real_site(site, (entry >> 1) * TILE_KV, context)
-    tile = open_tile(entry, own, site, context, MODS, TILE_KV, True)
-    product = warpgroup_mma_wait(0, deps=[product])
-    release(shared.k, step)
-    scores = tile_scores(product, tile, entry, site, context, MODS, True, False)
-    exact, running, sums = first_weights(scores, own.terms[GAIN], MODS)
-    words = packed(drop_out(exact, tile.place, site, context, MODS), shared.v.tiles.dtype)
-    return Pipeline(step, words, new_result(VALUE_DIM), running, sums)
-
-
-@gluon.jit
-def visit(
-    state, begin, end, visits, queries, shared, own, site, context, MODS, GROUP: gl.constexpr, MASKED: gl.constexpr
-):
-    """Each turn computes one tile's softmax while the tensor cores multiply the tile before by its values."""
-    TILE_KV: gl.constexpr = height_of(shared.k.tiles.shape)
-    step, words, result, running, sums = state
-    for position in range(begin, end):
-        weights = unpacked(words, shared.v.tiles.dtype, result[0].shape[1])
-        entry = entry_at(visits, position)
-        if MASKED:  # a mask needs its loads the moment that the product is there
-            tile = open_tile(entry, own, site, context, MODS, TILE_KV, True)
-        keys = take(shared.k, step + 1)
-        named_barrier(shared, "sync", GROUP)
-        if columns_of(result) > NARROW_VALUES:
-            # A wide head has one stage of queries, and no registers for their descriptors.
-            own_tile = matrix(shared.q.tiles, GROUP + unforeseen_zero(position))
-            product = start_product(used_columns(own_tile, columns_of(queries)), keys)
-        else:
-            product = start_product(queries, keys)
-        pending = start_adding(result, weights, take(shared.v, step))
-        named_barrier(shared, "arrive", GROUP + 1)
-        tile_site = real_site(site, (entry >> 1) * TILE_KV, context)
-        if not MASKED:
-            tile = open_tile(entry, own, site, context, MODS, TILE_KV, False)
-        product = warpgroup_mma_wait(len(result), deps=[product])
-        release(shared.k, step + 1)
-        scores = tile_scores(product, tile, entry, tile_site, context, MODS, MASKED, False)
-        exact, rescale, running, sums = next_weights(scores, running, sums, step, own.terms[GAIN], MODS)
-        exact = drop_out(exact, tile.place, site, context, MODS)
-        result = await_sum(pending, weights, 0)
-        release(shared.v, step)
-        words = packed(exact, weights.dtype)
-        result = scale_result(result, rescale)
-        step += 1
-    return Pipeline(step, words, result, running, sums)
-
-
-@gluon.jit
-def hold(queries, shared, turn):
-    """In registers, the queries save shared memory's bandwidth, and the next item's can be loaded meanwhile."""
-    held = in_registers(queries, height_of(shared.k.tiles.shape))
-    release(shared.q, turn)
-    return held
-
-
-@gluon.jit
 def consumer(
-    shared, out, stats, sizes, schedule, context, MODS,
+    shared, out, stats, sizes, schedule, context, extras, MODS,
+    KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, LIGHT: gl.constexpr, GROUP: gl.constexpr,
+):  # fmt: skip
+    if is_given(extras[EARLIER]):
+        attend_by_chunks(shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, GROUP)
+    else:
+        attend(shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, LIGHT, GROUP)
+    tma_store_wait(0)
+
+
+@gluon.jit
+def attend(
+    shared, out, stats, sizes, schedule, context, extras, MODS,
     KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, LIGHT: gl.constexpr, GROUP: gl.constexpr,
 ):  # fmt: skip
     """`LIGHT` says that the score_mod leaves registers for the queries."""
@@ -288,7 +208,7 @@ def consumer(
         rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, accumulator_layout(TILE_KV)))
         q = down(first_row, rows)
         state_rows = first_row if GROUPS == 3 else q.whole  # see `is_hidden`
-        own = OwnQueries(q, steady_terms(q, site, context, MODS, False), state_rows)
+        own = OwnQueries(q, steady_terms(q, site, context, MODS, False), state_rows, *of_cache(extras, site, sizes))
 
         state = first_visit(product, step + start, entry_at(visits, start), shared, own, site, context, MODS, VALUE_DIM)
         start += 1
@@ -304,13 +224,13 @@ def consumer(
             release_queries(shared, turn)
 
         pending = start_adding(result, weights, take(shared.v, step))
-        first, row_sum = first_statistic(sizes, q_rows, is_given(item.record)), row_sums(sums, TILE_KV)
+        first, row_sum = first_statistic(sizes, q_rows, is_packed(out)), row_sums(sums, TILE_KV)
         maximum, factor = row_maximum(running, row_sum, own.terms[GAIN], MODS)
         factor *= with_gain(finish_rows(stats, first, first_row + rows, maximum, row_sum * factor, site), context)
+        factor *= head_scale(extras[V_SCALES], h // sizes.group)
         result = await_sum(pending, weights, 0)
         release(shared.v, step)
         send_result(shared, out, scale_result(result, factor), q_rows, first_row, turn, GROUP)
         step += 1
         turn += 1
         number = announced(shared.q, shared.notices, turn)
-    tma_store_wait(0)

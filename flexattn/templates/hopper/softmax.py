@@ -1,5 +1,6 @@
 """The forward's running softmax, in the layout of a wgmma's result, where four threads share each row."""
 
+from flexattn.templates.common.invariance import invariant_weights, partial_sums
 from flexattn.templates.common.scores import (
     BASE_2,
     BOUNDED,
@@ -29,8 +30,13 @@ def by_thread(tile):
 
 
 @gluon.jit
+def for_rows(factor, tile):
+    return gl.convert_layout(factor, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
 def scale_rows(tile, factor):
-    return tile * gl.convert_layout(factor, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)[:, None]
+    return tile * for_rows(factor, tile)
 
 
 @gluon.jit
@@ -115,16 +121,21 @@ def weights_in_base_2(scores, own, earlier, running, rescale, gain):
 
 
 @gluon.jit
-def first_weights(scores, gain, MODS):
+def first_weights(scores, gain, MODS, INVARIANT: gl.constexpr):
     """Returns them, the softmax's `running` and the threads' sums."""
     largest = row_maxima(thread_maxima(scores), scores)
     running, _ = raise_maximum(largest, no_scores_yet(gl.full_like(largest, 0), gain, MODS), gain, MODS)
-    weights = running_weights(scores, running, gain, MODS)
-    return weights, running, thread_sums(weights)
+    if INVARIANT:
+        weights = invariant_weights(scores, running, gain, MODS)
+        sums = partial_sums(weights)
+    else:
+        weights = running_weights(scores, running, gain, MODS)
+        sums = thread_sums(weights)
+    return weights, running, sums
 
 
 @gluon.jit
-def next_weights(scores, running, sums, step, gain, MODS):
+def next_weights(scores, running, sums, step, gain, MODS, INVARIANT: gl.constexpr):
     """Returns them, the factor for the earlier ones, `running` and the threads' sums."""
     own, earlier = thread_maxima(scores), running.maximum
     running, rescale = raise_maximum(row_maxima(own, scores), running, gain, MODS)
@@ -133,7 +144,11 @@ def next_weights(scores, running, sums, step, gain, MODS):
     else:
         rescale = found_by_now(rescale, step)
         weights = running_weights(scores, running, gain, MODS)
-    return weights, rescale, running, thread_sums(weights) + scale_rows(sums, rescale)
+    if INVARIANT:
+        sums = gl.fma(sums, for_rows(rescale, sums), partial_sums(weights))
+    else:
+        sums = thread_sums(weights) + scale_rows(sums, rescale)
+    return weights, rescale, running, sums
 
 
 @gluon.jit

@@ -37,7 +37,6 @@ from flexattn.templates.common.scores import (
 from flexattn.templates.common.tangents import add_to_mean, finish_dual_rows, score_tangents, with_term
 from flexattn.templates.hopper.drawing import announce_end, announced, draw, stop_drawing, unless_spare
 from flexattn.templates.hopper.feeding import STAGES, OwnInputs, fill_own, new_shared, send_result
-from flexattn.templates.hopper.forward import OwnQueries, open_tile
 from flexattn.templates.hopper.products import (
     accumulator_layout,
     as_left,
@@ -67,6 +66,7 @@ from flexattn.templates.hopper.ring import (
     unforeseen_zero,
 )
 from flexattn.templates.hopper.softmax import scale_result, scale_rows
+from flexattn.templates.hopper.visiting import OwnQueries, open_tile
 from flexattn.triton_private import gl, gluon, tma_load, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
 
 

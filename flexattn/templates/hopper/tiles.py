@@ -62,6 +62,9 @@ class Tiles(NamedTuple):
 
 
 def for_forward(problem: Problem, mods: Simplified) -> Tiles:
+    if problem.invariant or problem.is_paged:  # whose lengths play no part, or are not known
+        width = _head_width(problem)
+        return Tiles(WIDE, WIDE if width <= 128 else NARROW, False, width)
     width, tile = _head_width(problem), min(_widest(problem, "BLOCK_M", "BLOCK_N"))
     if width > 128:
         return Tiles(tile, NARROW, False, width)

@@ -45,10 +45,14 @@ def forward(problem: Problem, results: Results) -> None:
 
 def forward_with(problem: Problem, mods: CallMods, results: Results) -> None:
     tiling, work = _tiled_work(tiles.FORWARD, problem, mods)
-    stats = row_passes.stats_of(problem, results)
-    launch(tiles.FORWARD, problem, tiling, work, out=results.out, stats=stats)
-    row_passes.clear_padding(problem.steps, work.placement, [results.out], stats=stats)
+    launch_forward(problem, tiling, work, results, pages=(), scales=((), ()))
+    row_passes.clear_padding(problem.steps, work.placement, [results.out], stats=row_passes.stats_of(problem, results))
     read_checks.after_forward(problem.steps, mods, results)
+
+
+def launch_forward(problem: Problem, tiling: tiles.Tiling, work: Work, results: Results, **cache: Any) -> None:
+    stats, packed = row_passes.stats_of(problem, results), problem.is_packed
+    launch(tiles.FORWARD, problem, tiling, work, **cache, out=results.out, stats=stats, PACKED=packed)
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
@@ -82,7 +86,7 @@ def walk_for_dq(problem: Problem, mods: CallMods, gradients: Gradients) -> str |
         return None
     fits_one_tile = larger(q.shape[2], k.shape[2]) <= tiles.ONE_TILE and q.shape[:2] == k.shape[:2]
     if fits_one_tile and all(gradient.kind == simplify.OVER_BATCH for gradient in learned):
-        tiling = _tiling(tiles.WHOLE, problem, mods, gradients.grad_out)
+        tiling = tiling_of(tiles.WHOLE, problem, mods, gradients.grad_out)
         if tiling.q == tiling.kv == tiles.ONE_TILE and _lies_in_blocks(tiling, problem):
             return tiles.WHOLE
     # Its runs are short, so the bias must have an element for each pair: atomics on few elements would queue.
@@ -90,7 +94,7 @@ def walk_for_dq(problem: Problem, mods: CallMods, gradients: Gradients) -> str |
     own = [gradient for gradient in learned if gradient.kind in (simplify.OVER_BATCH, simplify.BY_KEY_GROUP)]
     suits = len(own) == 1 and simplify.names_each_pair(own[0].indices)
     if suits and mods.simplified.linear and _has_narrow_heads(problem):
-        tiling = _tiling(tiles.DQ_OVER_BATCH, problem, mods, gradients.grad_out)
+        tiling = tiling_of(tiles.DQ_OVER_BATCH, problem, mods, gradients.grad_out)
         return tiles.DQ_OVER_BATCH if _lies_in_blocks(tiling, problem) else None
     return None
 
@@ -136,14 +140,14 @@ def role_of(kernel: str) -> codegen.Kernel:
     return codegen.Kernel(key_rows=kernel == tiles.DKDV, over_batch=kernel in tiles.WALKING)
 
 
-def _tiling(kernel: str, problem: Problem, mods: CallMods, *others: torch.Tensor) -> tiles.Tiling:
+def tiling_of(kernel: str, problem: Problem, mods: CallMods, *others: torch.Tensor) -> tiles.Tiling:
     demand, least = demand_of(problem, mods, role_of(kernel), *others), tiles.least_width(kernel)
     demand = demand._replace(key_width=max(demand.key_width, least), value_width=max(demand.value_width, least))
     return tiles.choose(kernel, problem.target, demand, problem.tuning)
 
 
 def _tiled_work(kernel: str, problem: Problem, mods: CallMods, *others: torch.Tensor) -> tuple[tiles.Tiling, Work]:
-    tiling, run = _tiling(kernel, problem, mods, *others), tiles.RUN if kernel == tiles.DQ_OVER_BATCH else 0
+    tiling, run = tiling_of(kernel, problem, mods, *others), tiles.RUN if kernel == tiles.DQ_OVER_BATCH else 0
     return tiling, scheduling.schedule(problem, mods, tiling.q, tiling.kv, role_of(kernel), run)
 
 
@@ -188,7 +192,10 @@ def launch(
         work.items,
         work.source,
         {"num_warps": tiling.warps, "num_stages": tiling.stages},
-        **{name: x if isinstance(x, tuple) else strided(x, problem.is_packed, least) for name, x in given.items()},
+        **{
+            name: x if isinstance(x, (tuple, bool)) else strided(x, problem.is_packed, least)
+            for name, x in given.items()
+        },
         **({"RUN": tiles.RUN} if kernel == tiles.DQ_OVER_BATCH else {}),
         **work.arguments,
         TILE_Q=tiling.q,

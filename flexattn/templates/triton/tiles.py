@@ -172,11 +172,22 @@ def choose_for_decoding(
     return choose(FORWARD, target, demand, preferred | dict(tuning))
 
 
-def choose_for_invariance(target: Target, demand: Demand) -> Tiling:
-    """For the decoding kernel. A tile's size picks the instructions and the order of a row's sums, so it follows from
-    the head dims, the dtype and the mods alone, with room for any strides and any mask's blocks."""
-    demand = demand._replace(block_size=(1, 1), may_transpose=True, length=None)
-    return choose_for_decoding(ONE_TILE, False, False, target, demand, {})
+def choose_for_invariance(rows: int, itemsize: int, target: Target, demand: Demand) -> Tiling:
+    """For the decoding kernel, whose queries have that `itemsize`. A tile's size must follow from the head dims, the dtype
+    and the mods alone, with room for any strides and any mask's blocks.
+
+    Where the Hopper forward may take the same rows, the width is that kernel's. The height is then free.
+    """
+    demand, width = demand._replace(length=None), max(demand.key_width, demand.value_width)
+    if not target.hopper or itemsize != 2 or width > 256:
+        demand = demand._replace(block_size=(1, 1), may_transpose=True)
+        return choose_for_decoding(ONE_TILE, False, False, target, demand, {})
+    height = int(smaller(ONE_TILE, larger(_SMALLEST, 1 << (rows - 1).bit_length())))
+    tiling = Tiling(False, height, 128 if width <= 128 else 64, 4, 1 if demand.reads_by_score or demand.gathers else 2)
+    if _may_mix_swizzles(tiling, demand):
+        tiling = dataclasses.replace(tiling, rows=min(height, _WITHOUT_WGMMA))
+    smallest = dataclasses.replace(tiling, rows=_SMALLEST, stages=1)
+    return tiling if shared_memory(FORWARD, tiling, demand) <= target.shared_memory else smallest
 
 
 def choose_for_lists(

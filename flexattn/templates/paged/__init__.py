@@ -1,0 +1,1 @@
+"""A paged cache: which kernel takes which sequences, and the work list of those with many queries."""
