@@ -27,9 +27,9 @@ from flexattn.templates.common.invariance import (
     whole_sums,
 )
 from flexattn.templates.common.key_ranges import tiles_in_range
-from flexattn.templates.common.pages import Cache, head_scale, load_tile, page_entries, scaled_product
+from flexattn.templates.common.pages import Cache, check_pages, head_scale, load_tile, page_entries, scaled_product
 from flexattn.templates.common.products import add_product, pair_products, parts_of
-from flexattn.templates.common.records import record
+from flexattn.templates.common.records import is_given, record
 from flexattn.templates.common.rows import (
     PADDED_DIM,
     whole_rows,
@@ -60,7 +60,10 @@ from flexattn.templates.common.sequences import Sequences
 from flexattn.templates.decoding.float8 import add_pair_products, in_float16, is_in_pairs
 from flexattn.templates.decoding.splits import (
     FIRST_PROGRAM,
+    KV_LENS,
     MOST,
+    ROOM,
+    SHARES,
     Parts,
     SplitWalk,
     finish_heads,
@@ -105,13 +108,17 @@ class Turns(NamedTuple):
 
 @triton.jit
 def attention_decode(
-    query, key, value, out, stats, parts, pages, scales, sizes, walk, placement, context,
+    query, key, value, out, stats, parts, pages, scales, sizes, walk, placement, few, context,
     ROWS: tl.constexpr, TILE: tl.constexpr, PACKED: tl.constexpr, PRECISION: tl.constexpr, DIVIDES: tl.constexpr,
     INVARIANT: tl.constexpr, MODS,
 ):  # fmt: skip
     stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
     sequences = Sequences(*placement)
-    share, site = locate_share(tl.program_id(0), sizes, walk, sequences, FIRST_PROGRAM, ROWS)
+    if is_given(few):
+        if tl.program_id(0) >= few[SHARES]:
+            check_pages(tl.program_id(0) - few[SHARES], pages, (few[KV_LENS], few[ROOM]))
+            return
+    share, site = locate_share(tl.program_id(0), sizes, walk, sequences, few, FIRST_PROGRAM, ROWS)
     if site.q_len == 0:
         return
     k_scales, v_scales = scales

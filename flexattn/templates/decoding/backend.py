@@ -6,7 +6,7 @@ import torch
 
 from flexattn.compiler import codegen
 from flexattn.compiler.binding import CallMods
-from flexattn.runtime.launcher import Template
+from flexattn.runtime.launcher import Literal, Template
 from flexattn.runtime.options import MOST_SPLITS
 from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
@@ -14,7 +14,7 @@ from flexattn.templates import packing, read_checks, row_passes, scheduling, tab
 from flexattn.templates.caches import cache_arguments, has_float8, page_checks
 from flexattn.templates.common.invariance import most_chunks
 from flexattn.templates.decoding.attend import attention_decode
-from flexattn.templates.decoding.splits import merge_parts, share_out
+from flexattn.templates.decoding.splits import FEW, merge_parts, share_out
 from flexattn.templates.packing import Placement
 from flexattn.templates.problem import Problem, Results
 from flexattn.templates.row_passes import padded_width, strided
@@ -43,6 +43,7 @@ class _Sharing(NamedTuple):
     parts: int
     splits: int  # of a dense batch; the fewest that a tile with parts has
     placement: Placement
+    few: tuple[Any, ...] = ()  # as `splits` describes it
 
 
 class QueryCounts(NamedTuple):
@@ -91,13 +92,14 @@ def attend(
         "sizes": scheduling.sizes_of(problem),
         "walk": (kv_heads, int(problem.bottom_right), sharing.splits, lanes),
         "placement": sharing.placement,
+        "few": sharing.few,
         "ROWS": tiling.rows,
         "PACKED": packed,
         "INVARIANT": problem.invariant,
     }
     _DECODE.launch(
         steps,
-        sharing.programs * kv_heads,
+        sharing.programs * kv_heads + (page_checks(problem) if sharing.few else 0),
         bound.source,
         {"num_warps": tiling.warps, "num_stages": tiling.stages},
         query=strided(problem.query, packed),
@@ -142,13 +144,16 @@ def _share(
         splits = larger(1, smaller(budget // row_tiles, most))
         splits = chunks if problem.invariant and splits > 1 else splits
         return _Sharing(row_tiles * splits, row_tiles * splits * (splits > 1), splits, ())
-    sides = packing.sides_of_problem(problem)
+    # Under `batch_invariant` each tile of rows that is split has taken at least 2 of the budget.
+    parts = smaller(budget // 2, row_tiles) * chunks * (chunks > 1) if problem.invariant else budget
+    counts, sides = (row_tiles + parts, parts * (parts > 1), 2), packing.sides_of_problem(problem)
+    if not problem.is_packed and sequences <= FEW.value:
+        constants = map(Literal, (fewest, tiling.columns, problem.invariant))
+        return _Sharing(*counts, (), (*sides[1], budget, *constants, counts[0] * kv_heads))
     given = packing.placement_arguments(problem.steps, sides, sequences, problem.blocks, _SHARING_WARPS)
     given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
     given |= {"taken": tuple(taken or ()), "INVARIANT": problem.invariant}
     _SHARE_OUT.launch(
         problem.steps, 1 + (page_checks(problem) if pages else 0), None, {"num_warps": _SHARING_WARPS}, **given
     )
-    if problem.invariant:  # each tile of rows that is split has taken at least 2 of the budget
-        budget = smaller(budget // 2, row_tiles) * chunks * (chunks > 1)
-    return _Sharing(row_tiles + budget, budget * (budget > 1), 2, given["placement"])
+    return _Sharing(*counts, given["placement"])

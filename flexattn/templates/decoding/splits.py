@@ -40,6 +40,7 @@ from flexattn.templates.common.sequences import (
     lengths_of,
     running_sum,
     sequence_at,
+    span_of,
 )
 
 # These take the place of the last three fields of `common.sequences`.
@@ -48,6 +49,13 @@ FIRST_PROGRAM = tl.constexpr(6)
 SPLITS = tl.constexpr(7)
 
 MOST = tl.constexpr(MOST_SPLITS)
+
+#: Of up to so many paged sequences with equally many queries, each program works out its own share, which spares a launch.
+FEW = tl.constexpr(32)
+
+# The fields of `few`, which is absent for any other call
+KV_LENS, ROOM, BUDGET, FEWEST_TILES, KEY_TILE, IN_CHUNKS = (tl.constexpr(number) for number in range(6))
+SHARES = tl.constexpr(6)  # the programs that have one; those after them check the pages
 
 
 @record
@@ -100,14 +108,21 @@ def tiles_of(sequences, b, group, taken, TILES):
 
 
 @triton.jit
+def splits_for(columns, work, budget, fewest_tiles, TILE: tl.constexpr, INVARIANT: tl.constexpr):
+    """Sequences get the `budget` of parts in proportion to their work. Under `INVARIANT`, one that would get several
+    gets one for each of its chunks."""
+    splits = tl.minimum(columns * budget // tl.maximum(work, 1), tl.minimum(columns // fewest_tiles, MOST))
+    splits = tl.maximum(splits, 1)
+    if INVARIANT:
+        splits = tl.where(splits > 1, chunk_count(columns, TILE), 1).to(tl.int64)
+    return splits
+
+
+@triton.jit
 def share_out(
     placement, queries, keys, built, pages, sizes, taken, TILES, CHUNK: tl.constexpr, INVARIANT: tl.constexpr
 ):
-    """The first program fills in the sequences, and meanwhile any others check the `pages`.
-
-    Sequences get the `budget` of parts in proportion to their work. Under `INVARIANT`, one that would get several
-    gets one for each of its chunks.
-    """
+    """The first program fills in the sequences, and meanwhile any others check the `pages`."""
     if is_given(pages):
         if tl.program_id(0) > 0:
             check_pages(tl.program_id(0) - 1, pages, keys)
@@ -124,10 +139,7 @@ def share_out(
     for first in range(0, sequences.batch + 1, CHUNK):
         b = first + tl.arange(0, CHUNK)
         rows, columns = tiles_of(sequences, b, group, taken, TILES)
-        splits = tl.minimum(columns * budget // tl.maximum(work, 1), tl.minimum(columns // fewest_tiles, MOST))
-        splits = tl.maximum(splits, 1)
-        if INVARIANT:
-            splits = tl.where(splits > 1, chunk_count(columns, TILES[WIDTH]), 1).to(tl.int64)
+        splits = splits_for(columns, work, budget, fewest_tiles, TILES[WIDTH], INVARIANT)
         first_part, parts = running_sum(tl.where(splits > 1, rows * splits, 0), parts)
         first_program, programs = running_sum(rows * splits, programs)
         fields = (first_part, first_program, splits)
@@ -136,7 +148,28 @@ def share_out(
 
 
 @triton.jit
-def locate_share(number, sizes, walk, sequences, FIRST: tl.constexpr, ROWS: tl.constexpr):
+def among_few(number, few, sizes, FIRST: tl.constexpr, ROWS: tl.constexpr):
+    """What `share_out` would have written for a program's or a part's sequence: which it is, its keys, its splits, and
+    its first part and first such number. A spare one's is the number of sequences."""
+    each = tl.arange(0, FEW)
+    _, lengths = span_of((few[KV_LENS], few[ROOM]), each, sizes.batch, 0)
+    rows = tl.where(each < sizes.batch, tl.cdiv(sizes.q_len * sizes.group, ROWS), 0)
+    columns = tl.cdiv(lengths, few[KEY_TILE])
+    work = tl.sum(rows * columns, 0)
+    splits = splits_for(columns, work, few[BUDGET], few[FEWEST_TILES], few[KEY_TILE], few[IN_CHUNKS]).to(tl.int32)
+    parts = tl.where(splits > 1, rows * splits, 0)
+    amounts = parts if FIRST == FIRST_PART else rows * splits
+    before = (tl.cumsum(amounts, 0) <= number) & (each < sizes.batch)
+    b = tl.sum(before.to(tl.int32), 0)
+    kv_len, own_splits = (
+        tl.sum(tl.where(each == b, lengths.to(tl.int32), 0), 0),
+        tl.max(tl.where(each == b, splits, 1), 0),
+    )
+    return b, kv_len, own_splits, tl.sum(tl.where(before, parts, 0), 0), tl.sum(tl.where(before, amounts, 0), 0)
+
+
+@triton.jit
+def locate_share(number, sizes, walk, sequences, few, FIRST: tl.constexpr, ROWS: tl.constexpr):
     """Of a program, or with `FIRST_PART` of a part. Key heads go side by side, as they do in a page.
 
     Also returns the site, in which `b` stands in for the head. A spare share has no queries.
@@ -150,6 +183,12 @@ def locate_share(number, sizes, walk, sequences, FIRST: tl.constexpr, ROWS: tl.c
         tile, first_part = number // splits, field(sequences, FIRST_PART, b).to(tl.int32)
         site = Site(b, b, q_len, kv_len, walk.bottom_right * (kv_len - q_len))
         q_slab, kv_slab = field(sequences, Q_START, b), field(sequences, KV_START, b)
+    elif is_given(few):
+        b, kv_len, splits, first_part, first = among_few(number, few, sizes, FIRST, ROWS)
+        number -= first
+        tile, q_len = number // splits, tl.where(b < sizes.batch, sizes.q_len, 0)
+        site = Site(b, b, q_len, kv_len, walk.bottom_right * (kv_len - q_len))
+        q_slab, kv_slab = b, b
     else:
         splits, tiles, first_part = walk.dense_splits, tl.cdiv(sizes.q_len * sizes.group, ROWS), 0
         b, tile = number // splits // tiles, number // splits % tiles
@@ -242,10 +281,12 @@ def merged_at_once(part, parts, share, walk, offset, ROWS: tl.constexpr):
 
 @triton.jit
 def merge_parts(
-    out, stats, parts, sizes, walk, placement, ROWS: tl.constexpr, PACKED: tl.constexpr, INVARIANT: tl.constexpr
+    out, stats, parts, sizes, walk, placement, few, ROWS: tl.constexpr, PACKED: tl.constexpr, INVARIANT: tl.constexpr
 ):
     stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
-    share, site = locate_share(tl.program_id(0) // walk.lanes, sizes, walk, Sequences(*placement), FIRST_PART, ROWS)
+    share, site = locate_share(
+        tl.program_id(0) // walk.lanes, sizes, walk, Sequences(*placement), few, FIRST_PART, ROWS
+    )
     offset = tl.program_id(0) % walk.lanes * share.splits + share.split
     if (offset < ROWS) & (share.row_tile.to(tl.int64) * ROWS + offset < site.q_len.to(tl.int64) * sizes.group):
         maximum, row_sum = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
