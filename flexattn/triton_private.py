@@ -36,6 +36,7 @@ __all__ = [
     "interpreted_libdevice",
     "interpreting_as_a_gpu",
     "mbarrier",
+    "reinterpreted",
     "spell_direct_launch",
     "thread_barrier",
     "tma_load",
@@ -50,6 +51,7 @@ __all__ = [
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
+reinterpreted = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 arrive_after_copies = async_copy.mbarrier_arrive

@@ -155,7 +155,7 @@ def test_the_hopper_forward_and_the_decoding_kernel_agree(kind, dim, dtype):
     tokens, table = draw(gpu, 4500, 4500, dim=dim), gpu.learnable(4, 4500).detach()
     keywords = INVARIANT | {"mask_mod": causal, "scale": 1e8 if kind == "huge" else None}
     if kind == "products":  # a compiler could fuse either one with their sum
-        keywords["score_mod"] = lambda s, b, h, q, kv: s * table[h, q] - (s * table[h, kv]).sin() * table[0, q - kv]
+        keywords["score_mod"] = lambda s, b, h, q, kv: s * table[h, q] - (s * table[h, kv]).abs() * table[0, q - kv]
     if kind == "blocks":
         keywords["mask_mod"] = lambda b, h, q, kv: (kv <= q) & (kv // 200 % 3 != h)
     whole = dense([tokens], **keywords)[0]

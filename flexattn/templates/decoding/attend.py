@@ -63,11 +63,12 @@ from flexattn.templates.decoding.splits import (
     KV_LENS,
     MOST,
     ROOM,
-    SHARES,
     Parts,
     SplitWalk,
     finish_heads,
+    following,
     head_pointers,
+    is_spare,
     locate_share,
     part_rows,
     rows_at,
@@ -113,14 +114,37 @@ def attention_decode(
     INVARIANT: tl.constexpr, MODS,
 ):  # fmt: skip
     stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
-    sequences = Sequences(*placement)
+    sequences, number = Sequences(*placement), tl.program_id(0)
     if is_given(few):
-        if tl.program_id(0) >= few[SHARES]:
-            check_pages(tl.program_id(0) - few[SHARES], pages, (few[KV_LENS], few[ROOM]))
+        if number >= walk.programs:
+            check_pages(number - walk.programs, pages, (few[KV_LENS], few[ROOM]))
             return
-    share, site = locate_share(tl.program_id(0), sizes, walk, sequences, few, FIRST_PROGRAM, ROWS)
-    if site.q_len == 0:
+    if is_spare(number, walk, sequences, FIRST_PROGRAM):
         return
+    if INVARIANT:  # its shares are bounded by a page table's room, and far too many for a program each
+        while number < walk.shares:
+            share, site = locate_share(number, sizes, walk, sequences, few, FIRST_PROGRAM, ROWS)
+            if site.q_len > 0:
+                attend(
+                    share, site, query, key, value, out, stats, parts, pages, scales, sizes, walk, sequences, context,
+                    ROWS, TILE, PACKED, PRECISION, DIVIDES, INVARIANT, MODS,
+                )  # fmt: skip
+            number = following(number, site, walk)
+    else:
+        share, site = locate_share(number, sizes, walk, sequences, few, FIRST_PROGRAM, ROWS)
+        if site.q_len > 0:
+            attend(
+                share, site, query, key, value, out, stats, parts, pages, scales, sizes, walk, sequences, context,
+                ROWS, TILE, PACKED, PRECISION, DIVIDES, INVARIANT, MODS,
+            )  # fmt: skip
+
+
+@triton.jit
+def attend(
+    share, site, query, key, value, out, stats, parts, pages, scales, sizes, walk, sequences, context,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PACKED: tl.constexpr, PRECISION: tl.constexpr, DIVIDES: tl.constexpr,
+    INVARIANT: tl.constexpr, MODS,
+):  # fmt: skip
     k_scales, v_scales = scales
     split, splits = share.split, share.splits
     rows = rows_at(tl.arange(0, ROWS), share, site, sizes, ROWS)
@@ -151,7 +175,8 @@ def attention_decode(
             part = merged(part, part_of(state, whole_sums(state.sums), own, v_scales, share.kv_h, MODS, DIVIDES))
     else:
         state = take_range(
-            empty, low + split, high, splits, Cache(key, value, pages, kv_rows), own, site, context, MODS, TILE, PRECISION, False
+            empty, low + split, high, splits, Cache(key, value, pages, kv_rows), own, site, context, MODS,
+            TILE, PRECISION, False,
         )  # fmt: skip
         part = part_of(state, tl.sum(state.sums, 1), own, v_scales, share.kv_h, MODS, DIVIDES)
     if splits == 1:
@@ -168,7 +193,7 @@ def take_range(
     """Of key tiles."""
     if has_states(context) or MODS[MASK] is not None:
         for start in range(first, end, distance * ROUND):
-            turns = Turns(start, distance, *visible_tiles(start, distance, end, own, site, context, MODS, TILE, ROUND))
+            turns = Turns(start, distance, *visible_tiles(start, distance, end, own, site, context, MODS, TILE))
             state = take_tiles(state, turns, cache, own, site, context, MODS, TILE, PRECISION, INVARIANT)
     else:
         turns = Turns(first, distance, tl.cdiv(tl.maximum(end - first, 0), distance))
@@ -194,10 +219,10 @@ def without_states(context):
 
 
 @triton.jit
-def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.constexpr, COUNT: tl.constexpr):
-    """Of this program's next `COUNT` tiles, how many have a key that some row may see, and a bit for each of those."""
-    turns = tl.arange(0, COUNT)
-    seen = tl.zeros([COUNT], tl.int32)
+def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.constexpr):
+    """Of this program's next `ROUND` tiles, how many have a key that some row may see, and a bit for each of those."""
+    turns = tl.arange(0, ROUND)
+    seen = tl.zeros([ROUND], tl.int32)
     if has_states(context):
         BLOCK: tl.constexpr = block_width(context)
         first = ((start + turns * splits) * TILE)[None, :]
@@ -206,12 +231,12 @@ def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.conste
             states = pair_states(own.q.whole, tl.where(kv < first + TILE, kv, site.kv_len), site, context)
             seen |= tl.max(states.to(tl.int32), 0)
     else:
-        for turn in range(tl.minimum(tl.cdiv(high - start, splits), COUNT)):
+        for turn in range(tl.minimum(tl.cdiv(high - start, splits), ROUND)):
             kv = across((start + turn * splits) * TILE, tl.arange(0, TILE))
             tile = Tile(own.terms, place_of(own.q, kv, site, False), own.q.whole)
             visible = visible_pairs(tile, start * 0 + PARTIAL, site, context, MODS, False)
             seen = tl.where(turns == turn, tl.max(visible.to(tl.int32)), seen)
-    seen = tl.minimum(seen, 1)
+    seen = tl.where(start + turns * splits < high, tl.minimum(seen, 1), 0)
     return tl.sum(seen, 0), tl.sum(seen.to(tl.int64) << turns.to(tl.int64), 0)
 
 

@@ -35,10 +35,14 @@ FEWEST_KEYS = 128
 
 _SHARING_WARPS = 4
 
+#: The merge's programs for each processor, at most
+_MERGING = 16
+
 
 class _Sharing(NamedTuple):
     """The counts are for each key head. In a ragged batch they are bounds."""
 
+    row_tiles: int
     programs: int
     parts: int
     splits: int  # of a dense batch; the fewest that a tile with parts has
@@ -64,8 +68,15 @@ def tiling_for(problem: Problem, mods: CallMods, rows: int) -> tiles.Tiling:
     """For sequences that have so many for each key head."""
     demand, is_float8 = demand_of(problem, mods, _ROLE), problem.key.element_size() == 1
     if problem.invariant:
-        return tiles.choose_for_invariance(rows, problem.query.element_size(), problem.target, demand)
+        is_alone = is_float8 or _has_few_tiles(problem, rows)
+        return tiles.choose_for_invariance(rows, is_alone, problem.query.element_size(), problem.target, demand)
     return tiles.choose_for_decoding(rows, problem.is_paged, is_float8, problem.target, demand, problem.tuning)
+
+
+def _has_few_tiles(problem: Problem, rows: int) -> bool:
+    return bool(
+        problem.extent.batch * problem.key.shape[1] * count_blocks(rows, tiles.ONE_TILE) <= problem.target.processors
+    )
 
 
 def attend(
@@ -90,16 +101,20 @@ def attend(
         "stats": row_passes.stats_of(problem, results),
         "parts": tuple(steps.new((part_rows, width), torch.float32) for width in widths),
         "sizes": scheduling.sizes_of(problem),
-        "walk": (kv_heads, int(problem.bottom_right), sharing.splits, lanes),
         "placement": sharing.placement,
         "few": sharing.few,
         "ROWS": tiling.rows,
         "PACKED": packed,
         "INVARIANT": problem.invariant,
     }
+    walk, shares = (kv_heads, int(problem.bottom_right), sharing.splits, lanes), sharing.programs * kv_heads
+    programs, processors = shares, problem.target.processors
+    if problem.invariant:  # whole waves, with a program for each tile of rows
+        wave = processors * (1 if tiling.stages > 2 and problem.key.element_size() > 1 else RESIDENT)
+        programs = smaller(shares, count_blocks(sharing.row_tiles * kv_heads, wave) * wave)
     _DECODE.launch(
         steps,
-        sharing.programs * kv_heads + (page_checks(problem) if sharing.few else 0),
+        programs + (page_checks(problem) if sharing.few else 0),
         bound.source,
         {"num_warps": tiling.warps, "num_stages": tiling.stages},
         query=strided(problem.query, packed),
@@ -108,10 +123,12 @@ def attend(
         TILE=tiling.columns,
         PRECISION=precision_of(problem),
         DIVIDES=mods.faults is not None and mods.faults.divides,
+        walk=(*walk, shares, programs),
         **shared,
     )
     if sharing.parts:
-        _MERGE.launch(steps, sharing.parts * kv_heads * lanes, None, {"num_warps": 4}, **shared)
+        programs = smaller(shares := sharing.parts * kv_heads * lanes, _MERGING * processors)
+        _MERGE.launch(steps, programs, None, {"num_warps": 4}, walk=(*walk, shares, programs), **shared)
     return sharing.placement
 
 
@@ -143,13 +160,13 @@ def _share(
         most = smaller(count_blocks(room, tiling.columns) // fewest, MOST_SPLITS)
         splits = larger(1, smaller(budget // row_tiles, most))
         splits = chunks if problem.invariant and splits > 1 else splits
-        return _Sharing(row_tiles * splits, row_tiles * splits * (splits > 1), splits, ())
+        return _Sharing(row_tiles, row_tiles * splits, row_tiles * splits * (splits > 1), splits, ())
     # Under `batch_invariant` each tile of rows that is split has taken at least 2 of the budget.
     parts = smaller(budget // 2, row_tiles) * chunks * (chunks > 1) if problem.invariant else budget
-    counts, sides = (row_tiles + parts, parts * (parts > 1), 2), packing.sides_of_problem(problem)
+    counts, sides = (row_tiles, row_tiles + parts, parts * (parts > 1), 2), packing.sides_of_problem(problem)
     if not problem.is_packed and sequences <= FEW.value:
         constants = map(Literal, (fewest, tiling.columns, problem.invariant))
-        return _Sharing(*counts, (), (*sides[1], budget, *constants, counts[0] * kv_heads))
+        return _Sharing(*counts, (), (*sides[1], budget, *constants))
     given = packing.placement_arguments(problem.steps, sides, sequences, problem.blocks, _SHARING_WARPS)
     given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
     given |= {"taken": tuple(taken or ()), "INVARIANT": problem.invariant}

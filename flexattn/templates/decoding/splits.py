@@ -55,7 +55,6 @@ FEW = tl.constexpr(32)
 
 # The fields of `few`, which is absent for any other call
 KV_LENS, ROOM, BUDGET, FEWEST_TILES, KEY_TILE, IN_CHUNKS = (tl.constexpr(number) for number in range(6))
-SHARES = tl.constexpr(6)  # the programs that have one; those after them check the pages
 
 
 @record
@@ -66,6 +65,8 @@ class SplitWalk(NamedTuple):
     bottom_right: Any  # 1 if that is the alignment
     dense_splits: Any
     lanes: Any  # the merge's programs for each part, each of which takes one row of all the tile's parts
+    shares: Any  # of this kernel's work. A ragged batch has spare ones at the end.
+    programs: Any  # that take those in turn. Any others check the pages.
 
 
 @record
@@ -198,6 +199,15 @@ def locate_share(number, sizes, walk, sequences, few, FIRST: tl.constexpr, ROWS:
 
 
 @triton.jit
+def is_spare(number, walk, sequences, FIRST: tl.constexpr):
+    """Sooner than `locate_share` can tell. In a mixed batch that may be all of a launch's programs."""
+    if is_given(sequences.fields):
+        return number // walk.kv_heads >= field(sequences, FIRST, sequences.batch)
+    else:
+        return False
+
+
+@triton.jit
 def with_heads(site, h):
     """`h` has a head for each row."""
     return Site(site.b, h, site.q_len, site.kv_len, site.shift)
@@ -284,16 +294,25 @@ def merge_parts(
     out, stats, parts, sizes, walk, placement, few, ROWS: tl.constexpr, PACKED: tl.constexpr, INVARIANT: tl.constexpr
 ):
     stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
-    share, site = locate_share(
-        tl.program_id(0) // walk.lanes, sizes, walk, Sequences(*placement), few, FIRST_PART, ROWS
-    )
-    offset = tl.program_id(0) % walk.lanes * share.splits + share.split
-    if (offset < ROWS) & (share.row_tile.to(tl.int64) * ROWS + offset < site.q_len.to(tl.int64) * sizes.group):
-        maximum, row_sum = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
-        part = Part(tl.zeros([1, out[PADDED_DIM]], tl.float32), maximum, row_sum)
-        if INVARIANT:
-            part = merged_in_order(part, parts, part_rows(share, walk, offset, ROWS), share.splits)
-        else:
-            part = merged_at_once(part, parts, share, walk, offset, ROWS)
-        own = rows_at(offset + tl.arange(0, 1), share, site, sizes, ROWS)
-        finish_heads(out, stats, *part, own, share.q_slab, site, sizes, PACKED)
+    sequences, number = Sequences(*placement), tl.program_id(0)
+    if is_spare(number // walk.lanes, walk, sequences, FIRST_PART):
+        return
+    while number < walk.shares:
+        share, site = locate_share(number // walk.lanes, sizes, walk, sequences, few, FIRST_PART, ROWS)
+        offset = number % walk.lanes * share.splits + share.split
+        if (offset < ROWS) & (share.row_tile.to(tl.int64) * ROWS + offset < site.q_len.to(tl.int64) * sizes.group):
+            maximum, row_sum = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
+            part = Part(tl.zeros([1, out[PADDED_DIM]], tl.float32), maximum, row_sum)
+            if INVARIANT:
+                part = merged_in_order(part, parts, part_rows(share, walk, offset, ROWS), share.splits)
+            else:
+                part = merged_at_once(part, parts, share, walk, offset, ROWS)
+            own = rows_at(offset + tl.arange(0, 1), share, site, sizes, ROWS)
+            finish_heads(out, stats, *part, own, share.q_slab, site, sizes, PACKED)
+        number = following(number, site, walk)
+
+
+@triton.jit
+def following(number, site, walk):
+    """A program's next share."""
+    return tl.where(site.q_len == 0, walk.shares, number + walk.programs)

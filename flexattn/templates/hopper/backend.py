@@ -13,7 +13,7 @@ from flexattn.runtime.symbols import smaller
 from flexattn.templates import fixed_point, read_checks, row_passes, scheduling, tabulation
 from flexattn.templates.hopper import tiles as tiling
 from flexattn.templates.hopper.backward import hopper_backward
-from flexattn.templates.hopper.descriptors import describe, describe_cache, describe_row_terms, used_width
+from flexattn.templates.hopper.descriptors import describe, describe_row_terms, used_width
 from flexattn.templates.hopper.dkdv import hopper_dkdv
 from flexattn.templates.hopper.dq import hopper_dq
 from flexattn.templates.hopper.forward import hopper_forward
@@ -47,7 +47,7 @@ def launch_forward(
     work: Work,
     tiles: Tiles,
     results: Results,
-    pages: tuple[Any, ...] = (),
+    caches: dict[str, Any] | None = None,
     of_cache: tuple[Any, ...] = ((), (), ()),
 ) -> None:
     """`of_cache` are the first of the kernel's `extras`."""
@@ -55,10 +55,11 @@ def launch_forward(
     if problem.invariant:
         shape = (_blocks(problem, work, tiles), tiles.q, used_width(problem.value))
         earlier = (Aligned(problem.steps.new(shape, torch.float32)), Literal(True))
-    given: dict[str, Any] = {"pages": pages, "extras": (*of_cache, earlier)}
+    given: dict[str, Any] = {"extras": (*of_cache, earlier)}
+    given |= {} if caches else {"pages": ()}
     given |= {"out": describe(results.out, NARROW, problem.is_packed), "stats": row_passes.stats_of(problem, results)}
     is_light = tiling.is_light_in_forward(mods.simplified)
-    launch(_FORWARD, problem, work, tiles, **given, GROUPS=tiles.groups, TILE_KV=tiles.kv, LIGHT=is_light)
+    launch(_FORWARD, problem, work, tiles, caches, **given, GROUPS=tiles.groups, TILE_KV=tiles.kv, LIGHT=is_light)
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
@@ -130,10 +131,8 @@ def schedule(problem: Problem, mods: CallMods, tiles: Tiles) -> Work:
     return scheduling.schedule(problem, mods, tiles.q, tiles.kv, tiles.kernel)
 
 
-def describe_keys(problem: Problem, tiles: Tiles, tensor: torch.Tensor) -> Descriptor | tuple[Any, ...]:
+def describe_keys(problem: Problem, tiles: Tiles, tensor: torch.Tensor) -> Descriptor:
     """Or any input that has a row for each key."""
-    if problem.is_paged:
-        return describe_cache(tensor)
     return describe(tensor, tiles.kv, problem.is_packed, problem.has_short_blocks)
 
 
@@ -141,8 +140,15 @@ def _blocks(problem: Problem, work: Work, tiles: Tiles) -> int:
     return smaller(work.items, problem.target.processors * tiles.blocks_a_processor)
 
 
-def launch(template: Template, problem: Problem, work: Work, tiles: Tiles, **arguments: Any) -> None:
-    """The blocks stay resident, and draw items until none is left."""
+def launch(
+    template: Template,
+    problem: Problem,
+    work: Work,
+    tiles: Tiles,
+    caches: dict[str, Any] | None = None,
+    **arguments: Any,
+) -> None:
+    """The blocks stay resident, and draw items until none is left. A paged call describes its own `caches`."""
     blocks = _blocks(problem, work, tiles)
     template.launch(
         problem.steps,
@@ -150,8 +156,7 @@ def launch(template: Template, problem: Problem, work: Work, tiles: Tiles, **arg
         work.source,
         tiles.options,
         query=describe(problem.query, tiles.q if tiles.key_rows else NARROW, problem.is_packed),
-        key=describe_keys(problem, tiles, work.key),
-        value=describe_keys(problem, tiles, work.value),
+        **(caches or {name: describe_keys(problem, tiles, getattr(work, name)) for name in ("key", "value")}),
         drawn=problem.steps.counters(are_read=bool(blocks < work.items)),
         **arguments,
         **work.arguments,

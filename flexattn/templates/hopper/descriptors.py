@@ -13,8 +13,6 @@ from typing import Any
 import torch
 
 from flexattn.runtime.buffers import Descriptor
-from flexattn.runtime.launcher import Literal
-from flexattn.templates.hopper.gathering import UNIT
 from flexattn.templates.hopper.ring import FAR
 from flexattn.triton_private import gl
 
@@ -62,12 +60,6 @@ def describe(tensor: Any, height: int, packed: bool, bounded: bool = False, widt
     shape = [far + 1 + slab_rows, (batch - 1) * slab_rows + length + 1, heads, far, dim]
     strides = [2**64 // far - row_stride, row_stride, head_stride, row_stride, 1]
     return Descriptor(tensor, shape, strides, [1, *block], _layout(128, bits, 5))
-
-
-def describe_cache(cache: Any) -> tuple[Any, ...]:
-    """Of an aligned `Buffer`, as `gathering` takes it: with the fields of `common.rows`."""
-    strides = (stride // UNIT.value for stride in outer_strides(cache))
-    return cache, *strides, Literal(1), Literal(int(cache.shape[3])), Literal(tile_width(cache))
 
 
 def describe_row_terms(terms: torch.Tensor, count: int) -> Descriptor:

@@ -13,7 +13,7 @@ from flexattn.templates.common.schedule import (
     visits_of,
 )
 from flexattn.templates.hopper.drawing import announce, announce_end, draw, new_notices, stop_drawing, unless_spare
-from flexattn.templates.hopper.gathering import gather, new_gathered_ring
+from flexattn.templates.hopper.gathering import fill_from_pages, new_paged_ring
 from flexattn.templates.hopper.products import store_result
 from flexattn.templates.hopper.ring import (
     GROUP_ROWS,
@@ -69,14 +69,17 @@ def is_crowded(key_shape, value_shape):
 
 
 @gluon.jit
-def new_shared(own, key, value, result, GROUPS: gl.constexpr, OWN_STAGES: gl.constexpr = 1, GATHERED: gl.constexpr = 0):
-    """`GATHERED` is the keys of a tile, if they come from a paged cache and not through descriptors."""
+def new_shared(own, key, value, result, GROUPS: gl.constexpr, OWN_STAGES: gl.constexpr = 1, PAGED=None):
+    """`PAGED` is given for such a cache: the keys of a tile, and the two head dims."""
     TILES: gl.constexpr = OWN_STAGES * GROUPS
     queries = Ring(new_tiles(own.query, TILES), new_barriers(OWN_STAGES, 1), new_barriers(OWN_STAGES, GROUPS))
     grads = new_tiles(own.grad_out, TILES) if own.grad_out is not None else queries.tiles
     notices = new_notices(OWN_STAGES)
-    k = new_gathered_ring(key, GATHERED, STAGES, GROUPS) if GATHERED else new_ring(key, STAGES, GROUPS)
-    v = new_gathered_ring(value, GATHERED, STAGES, GROUPS) if GATHERED else new_ring(value, STAGES, GROUPS)
+    if is_given(PAGED):
+        k = new_paged_ring(key, result.dtype, PAGED[0], PAGED[1], STAGES, GROUPS)
+        v = new_paged_ring(value, result.dtype, PAGED[0], PAGED[2], STAGES, GROUPS)
+    else:
+        k, v = new_ring(key, STAGES, GROUPS), new_ring(value, STAGES, GROUPS)
     results = queries.tiles if is_crowded(k.tiles.shape, v.tiles.shape) else new_tiles(result, GROUPS)
     return Shared(queries, grads, notices, k, v, results)
 
@@ -107,7 +110,7 @@ def fill_own(shared, own, rows, row_tile, turn, number):
 @gluon.jit
 def load(ring, step, source, pages, rows, first):
     if is_given(pages):
-        gather(ring, step, source, pages, rows, first)
+        fill_from_pages(ring, step, source, pages, rows, first)
     else:
         fill(ring, step, source, rows, first)
 

@@ -38,7 +38,7 @@ from flexattn.templates.hopper.feeding import (
     release_queries,
     send_result,
 )
-from flexattn.templates.hopper.gathering import GATHERING_REGISTERS, GATHERING_WARPS, REMAINING_REGISTERS
+from flexattn.templates.hopper.gathering import GATHERING_WARPS, converts, is_gathered, worker_registers
 from flexattn.templates.hopper.invariant import attend_by_chunks
 from flexattn.templates.hopper.products import (
     accumulator_layout,
@@ -48,7 +48,6 @@ from flexattn.templates.hopper.products import (
     used_columns,
 )
 from flexattn.templates.hopper.ring import (
-    CONSUMER_REGISTERS,
     GROUP_ROWS,
     NARROW_VALUES,
     PRODUCER_REGISTERS,
@@ -77,23 +76,27 @@ from flexattn.triton_private import gl, gluon, tma_store_wait
 @gluon.jit
 def hopper_forward(
     query, key, value, out, stats, drawn, sizes, walk, work_list, items, window, context, pages, extras,
-    GROUPS: gl.constexpr, TILE_KV: gl.constexpr, KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr, LIGHT: gl.constexpr, MODS,
+    GROUPS: gl.constexpr, TILE_KV: gl.constexpr, KEY_DIM: gl.constexpr, VALUE_DIM: gl.constexpr,
+    LIGHT: gl.constexpr, MODS,
 ):  # fmt: skip
     """With `pages`, the keys and values are as `gathering` takes them. `visiting` describes the `extras`."""
-    # A mod, a look-up of states or dropout wants the registers that a wide tile of scores leaves. So do chunks,
-    # once the producer has taken more.
+    # A mod, a look-up of states or dropout wants the registers that a wide tile of scores leaves, and so may the producer.
     HAS_MOD: gl.constexpr = MODS[SCORE] is not None or MODS[FETCH] is not None
-    PAGED: gl.constexpr = is_given(pages)
+    GATHERS: gl.constexpr = is_gathered(key)
     IN_CHUNKS: gl.constexpr = is_given(extras[EARLIER])
-    FEW_REGISTERS: gl.constexpr = HAS_MOD or has_states(context) or has_dropout(context) or (PAGED and IN_CHUNKS)
+    IS_SQUEEZED: gl.constexpr = converts(key, value) or (GATHERS and IN_CHUNKS)
+    FEW_REGISTERS: gl.constexpr = HAS_MOD or has_states(context) or has_dropout(context) or IS_SQUEEZED
+    ROOMY: gl.constexpr = LIGHT and not IS_SQUEEZED
     own, stats = OwnInputs(query), Statistics(*stats)
     sizes, schedule = Sizes(*sizes), Schedule(Walk(*walk), work_list, Items(*items), window)
     Q_STAGES: gl.constexpr = query_stages(GROUPS, TILE_KV, FEW_REGISTERS)
-    shared = new_shared(own, key, value, out, GROUPS, Q_STAGES, TILE_KV if PAGED else 0)
+    shared = new_shared(
+        own, key, value, out, GROUPS, Q_STAGES, (TILE_KV, KEY_DIM, VALUE_DIM) if is_given(pages) else None
+    )
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, LIGHT, 0)),
+                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, ROOMY, 0)),
                 (producer, (shared, own, key, value, drawn, sizes, schedule, context)),
             ],
             [1],
@@ -102,22 +105,22 @@ def hopper_forward(
     elif GROUPS == 2:
         gl.warp_specialize(
             [
-                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, LIGHT, 0)),
-                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, LIGHT, 1)),
+                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, ROOMY, 0)),
+                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, ROOMY, 1)),
                 (
                     producer,
                     (shared, own, key, value, drawn, sizes, schedule, context, pages, IN_CHUNKS),
                 ),
             ],
-            [4, GATHERING_WARPS if PAGED else 1],
-            [REMAINING_REGISTERS, GATHERING_REGISTERS] if PAGED else [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
+            [4, GATHERING_WARPS if GATHERS else 1],
+            worker_registers(key, value),
         )
     else:
         gl.warp_specialize(
             [
-                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, LIGHT, 0)),
-                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, LIGHT, 1)),
-                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, LIGHT, 2)),
+                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, ROOMY, 0)),
+                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, ROOMY, 1)),
+                (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, ROOMY, 2)),
                 (producer, (shared, own, key, value, drawn, sizes, schedule, context)),
             ],
             [4, 4, 1],
@@ -210,7 +213,9 @@ def attend(
         state_rows = first_row if GROUPS == 3 else q.whole  # see `is_hidden`
         own = OwnQueries(q, steady_terms(q, site, context, MODS, False), state_rows, *of_cache(extras, site, sizes))
 
-        state = first_visit(product, step + start, entry_at(visits, start), shared, own, site, context, MODS, VALUE_DIM)
+        state = first_visit(
+            product, step + start, entry_at(visits, start), shared, own, site, context, MODS, VALUE_DIM, False
+        )
         start += 1
         if is_given(schedule.work_list) or is_given(schedule.window):
             state = visit(state, start, masked_count, visits, queries, shared, own, site, context, MODS, GROUP, True)

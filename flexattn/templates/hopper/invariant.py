@@ -89,7 +89,10 @@ def attend_by_chunks(
             factor = (factor + gl.zeros_like(row_sum)) * head_scale(extras[V_SCALES], h // sizes.group)
             result = await_sum(pending, weights, 0)
             release(shared.v, step)
-            result = merged_result(before, first, scale_result(result, factor), second)
+            if is_first:  # the same bits in a third of the steps
+                result = first_result(result, factor)
+            else:
+                result = merged_result(before, first, scale_result(result, factor), second)
             step += 1
             if position < order.count:
                 for part in gl.static_range(len(result)):
@@ -149,4 +152,12 @@ def merged_result(earlier, first, later, second):
         slices += (
             weighted_sum(earlier[part], for_rows(first, later[part]), later[part], for_rows(second, later[part])),
         )
+    return slices
+
+
+@gluon.jit
+def first_result(result, factor):
+    slices = ()
+    for part in gl.static_range(len(result)):
+        slices += (gl.fma(result[part], for_rows(factor, result[part]), 0.0),)
     return slices

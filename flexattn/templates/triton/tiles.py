@@ -68,8 +68,8 @@ _FOR_TANGENTS = {
 }
 
 #: Columns and stages of the decoding kernel, for half precision and heads up to 128 wide. A step over a paged cache
-#: takes wider tiles, which share out the wait for each tile's page numbers.
-_DECODING, _PAGED_STEP = (64, 3), (128, 2)
+#: takes wider tiles, which share out the wait for each tile's page numbers. In float8 there is room for a second one.
+_DECODING, _PAGED_STEP, _FLOAT8_STEP = (64, 3), (128, 2), (128, 3)
 
 
 class Demand(NamedTuple):
@@ -164,6 +164,7 @@ def choose_for_decoding(
         height, width = min(height, 64), min(width, 32)  # the forward's larger tiles are unmeasured here
     elif target.nvidia and demand.itemsize == 2:
         width, stages = _PAGED_STEP if is_paged and height == _SMALLEST else _DECODING
+        width, stages = _FLOAT8_STEP if is_float8 and target.hopper and height < ONE_TILE else (width, stages)
     elif demand.splits:  # unlike the forward, it waits on memory
         stages = 2
     preferred = {"BLOCK_M": height, "BLOCK_N": width, "num_stages": stages}
@@ -172,22 +173,27 @@ def choose_for_decoding(
     return choose(FORWARD, target, demand, preferred | dict(tuning))
 
 
-def choose_for_invariance(rows: int, itemsize: int, target: Target, demand: Demand) -> Tiling:
+def choose_for_invariance(rows: int, is_alone: bool, itemsize: int, target: Target, demand: Demand) -> Tiling:
     """For the decoding kernel, whose queries have that `itemsize`. A tile's size must follow from the head dims, the dtype
     and the mods alone, with room for any strides and any mask's blocks.
 
     Where the Hopper forward may take the same rows, the width is that kernel's. The height is then free.
+    A program that `is_alone` on its processor has room to load further ahead.
     """
     demand, width = demand._replace(length=None), max(demand.key_width, demand.value_width)
     if not target.hopper or itemsize != 2 or width > 256:
         demand = demand._replace(block_size=(1, 1), may_transpose=True)
         return choose_for_decoding(ONE_TILE, False, False, target, demand, {})
     height = int(smaller(ONE_TILE, larger(_SMALLEST, 1 << (rows - 1).bit_length())))
-    tiling = Tiling(False, height, 128 if width <= 128 else 64, 4, 1 if demand.reads_by_score or demand.gathers else 2)
+    tiling = Tiling(
+        False, height, 128 if width <= 128 else 64, 4, 1 if demand.reads_by_score or demand.gathers else 2 + is_alone
+    )
     if _may_mix_swizzles(tiling, demand):
         tiling = dataclasses.replace(tiling, rows=min(height, _WITHOUT_WGMMA))
-    smallest = dataclasses.replace(tiling, rows=_SMALLEST, stages=1)
-    return tiling if shared_memory(FORWARD, tiling, demand) <= target.shared_memory else smallest
+    for stages in range(tiling.stages, 0, -1):
+        if shared_memory(FORWARD, tiling := dataclasses.replace(tiling, stages=stages), demand) <= target.shared_memory:
+            return tiling
+    return dataclasses.replace(tiling, rows=_SMALLEST)
 
 
 def choose_for_lists(
