@@ -159,8 +159,9 @@ def test_the_hopper_forward_and_the_decoding_kernel_agree(kind, dim, dtype):
     if kind == "blocks":
         keywords["mask_mod"] = lambda b, h, q, kv: (kv <= q) & (kv // 200 % 3 != h)
     whole = dense([tokens], **keywords)[0]
-    for rows, layout in itertools.product((1, 12, 40), (dense, paged)):
-        assert same_bits(layout([tokens.chunk(4400, 4400 + rows)], **keywords)[0], whole, 4400, 4400 + rows)
+    for rows, layout in ((8, dense), (8, paged), (12, dense), (30, paged)):
+        for start in range(104, 4400, 416):  # another order of sums may change only one element in thousands
+            assert same_bits(layout([tokens.chunk(start, start + rows)], **keywords)[0], whole, start, start + rows)
     assert same_bits(paged([tokens.chunk(1900, 2333)], **keywords)[0], whole, 1900, 2333)
     assert same_bits(packed([tokens.chunk(0, 7), tokens.chunk(1900, 4333)], **keywords)[1], whole, 1900, 4333)
 
@@ -184,10 +185,10 @@ def test_queries_that_have_no_position(backend):
 
 
 def test_a_float8_cache_equals_its_keys_in_a_dense_call(device):
-    tokens = draw(on(device, torch.bfloat16), 3, 700, dim=64)
+    tokens = draw(on(device, torch.bfloat16), 8, 700, heads=(64, 32), dim=64)  # enough for a rare difference to show
     tokens.k, tokens.v = tokens.k.to(torch.float8_e4m3fn), tokens.v.to(torch.float8_e4m3fn)
     whole = dense([tokens], **INVARIANT, kernel_options=FORWARD)[0]
-    assert all(same_bits(paged([tokens], **INVARIANT, kernel_options=x)[0], whole, 0, 3) for x in (None, FORWARD))
+    assert all(same_bits(paged([tokens], **INVARIANT, kernel_options=x)[0], whole, 0, 8) for x in (None, FORWARD))
 
 
 @pytest.mark.parametrize("of", ["distance", "head and key"])

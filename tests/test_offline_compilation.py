@@ -274,11 +274,14 @@ def test_batch_invariant_calls_are_compiled_to_one_arithmetic():
     """The interpreter cannot show this: it fuses nothing, and has no layouts."""
     backend, found = Backend("HOPPER", "cpu", torch.bfloat16), []
     tokens, keywords = invariance.draw(backend, 600, 600, dim=64), invariance.models(backend, 600)["listed"]
-    for layout, own in ((invariance.dense, tokens), (partial(invariance.paged, page_size=24), tokens.chunk(99, 100))):
+    narrow = invariance.Tokens(tokens.q, *(x.to(torch.float8_e4m3fn) for x in (tokens.k, tokens.v)))
+    for layout, own in ((invariance.dense, tokens), (partial(invariance.paged, page_size=24), narrow)):
         with offline.compiling("sm90", "HOPPER") as kernels:
-            layout([own], **keywords, **invariance.INVARIANT)
+            layout([own.chunk(598, 600)], **keywords, **invariance.INVARIANT)
         (kernel,) = (kernel for kernel in kernels if kernel.name.endswith("attention_decode"))
         assert kernel.metadata.shared <= offline.CARDS["sm90"][2] and not offline.serialises_wgmma(kernel)
+        # The mask's states and the cache are bytes, either of which would regroup a product's inner dimension.
+        assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) == {"2"}
         found.append(arithmetic_of(kernel))
     assert found[0] == found[1] and all(found[0])
 

@@ -46,7 +46,8 @@ def forward(problem: Problem, results: Results) -> None:
         "stats": row_passes.stats_of(problem, results),
         "parts": tuple(steps.new((part_rows, width), torch.float32) for width in (padded_width(problem.value), 2)),
     }
-    _launch(_FORWARD, head_tiles * splits, problem, mods, _ROLE, tiling, **cache, **shared)
+    pins = problem.invariant and problem.target.nvidia
+    _launch(_FORWARD, head_tiles * splits, problem, mods, _ROLE, tiling, **cache, **shared, PINS=pins)
     if splits > 1:
         _MERGE.launch(steps, head_tiles * tiling.rows, None, {"num_warps": 4}, **shared)
     if problem.is_packed:

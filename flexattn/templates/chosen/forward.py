@@ -20,7 +20,7 @@ from flexattn.templates.chosen.lists import (
     tile_of,
 )
 from flexattn.templates.common.dropout import drop_out, with_gain
-from flexattn.templates.common.invariance import Part
+from flexattn.templates.common.invariance import Part, pinned_if_converted
 from flexattn.templates.common.pages import converted, head_scale
 from flexattn.templates.common.products import add_product, pair_products, parts_of
 from flexattn.templates.common.records import is_given
@@ -44,7 +44,7 @@ from flexattn.templates.decoding.splits import Parts, finish_heads, merged_in_or
 @triton.jit
 def attention_chosen(
     query, key, value, out, stats, parts, lists, pages, scales, sizes, walk, placement, context,
-    ROWS: tl.constexpr, TILE: tl.constexpr, PACKED: tl.constexpr, PRECISION: tl.constexpr, MODS,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PACKED: tl.constexpr, PRECISION: tl.constexpr, PINS: tl.constexpr, MODS,
 ):  # fmt: skip
     stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), ListWalk(*walk)
     number, split = tl.program_id(0) // walk.splits, tl.program_id(0) % walk.splits
@@ -69,6 +69,7 @@ def attention_chosen(
         entries = entries_at(first + step, lists, at, TILE)
         page = pages_of(entries, first + step, lists, pages, at)
         keys, values = converted(gather(key, chosen, at), DTYPE), converted(gather(value, chosen, at), DTYPE)
+        keys, values = pinned_if_converted(keys, key, PINS), pinned_if_converted(values, value, PINS)
         product = pair_products(queries, parts_of(keys, PRECISION), PRECISION, False) * k_scale
         tile = tile_of(chosen, heads)
         scores = listed_scores(product, tile, chosen, heads.site, context, MODS)

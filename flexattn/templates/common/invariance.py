@@ -16,6 +16,7 @@ import triton.language as tl
 
 from flexattn.runtime.symbols import larger, smaller
 from flexattn.templates.common.records import record
+from flexattn.templates.common.rows import POINTER
 from flexattn.templates.common.scores import BASE_2, BOUNDED, LOG2E, huge_score, running_weights
 
 #: The keys of each of the first `2 * DOUBLING` chunks. Smaller ones cost a prefill more, and larger ones a short step.
@@ -110,3 +111,21 @@ def merged(earlier, later):
     maximum, first, second = merge_factors(earlier.maximum, later.maximum)
     result = weighted_sum(earlier.result, first[:, None], later.result, second[:, None])
     return Part(result, maximum, weighted_sum(earlier.row_sum, first, later.row_sum, second))
+
+
+@triton.jit
+def pinned(operand, PINS: tl.constexpr):
+    """The same operand of a product, with its origin hidden from Triton.
+
+    If it stems from a load of narrower elements, be that a mask's, Triton deals its inner dimension out otherwise among
+    the matrix instructions. `PINS` is for NVIDIA's cards.
+    """
+    if PINS:
+        PACK: tl.constexpr = 32 // operand.dtype.primitive_bitwidth
+        operand = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [operand], operand.dtype, False, PACK)
+    return operand
+
+
+@triton.jit
+def pinned_if_converted(tile, cache, PINS: tl.constexpr):
+    return pinned(tile, PINS and cache[POINTER].dtype.element_ty != tile.dtype)

@@ -24,6 +24,8 @@ from flexattn.templates.common.invariance import (
     invariant_weights,
     merged,
     partial_sums,
+    pinned,
+    pinned_if_converted,
     whole_sums,
 )
 from flexattn.templates.common.key_ranges import tiles_in_range
@@ -111,7 +113,7 @@ class Turns(NamedTuple):
 def attention_decode(
     query, key, value, out, stats, parts, pages, scales, sizes, walk, placement, few, context,
     ROWS: tl.constexpr, TILE: tl.constexpr, PACKED: tl.constexpr, PRECISION: tl.constexpr, DIVIDES: tl.constexpr,
-    INVARIANT: tl.constexpr, MODS,
+    INVARIANT: tl.constexpr, PINS: tl.constexpr, MODS,
 ):  # fmt: skip
     stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
     sequences, number = Sequences(*placement), tl.program_id(0)
@@ -127,7 +129,7 @@ def attention_decode(
             if site.q_len > 0:
                 attend(
                     share, site, query, key, value, out, stats, parts, pages, scales, sizes, walk, sequences, context,
-                    ROWS, TILE, PACKED, PRECISION, DIVIDES, INVARIANT, MODS,
+                    ROWS, TILE, PACKED, PRECISION, DIVIDES, INVARIANT, PINS, MODS,
                 )  # fmt: skip
             number = following(number, site, walk)
     else:
@@ -135,7 +137,7 @@ def attention_decode(
         if site.q_len > 0:
             attend(
                 share, site, query, key, value, out, stats, parts, pages, scales, sizes, walk, sequences, context,
-                ROWS, TILE, PACKED, PRECISION, DIVIDES, INVARIANT, MODS,
+                ROWS, TILE, PACKED, PRECISION, DIVIDES, INVARIANT, PINS, MODS,
             )  # fmt: skip
 
 
@@ -143,7 +145,7 @@ def attention_decode(
 def attend(
     share, site, query, key, value, out, stats, parts, pages, scales, sizes, walk, sequences, context,
     ROWS: tl.constexpr, TILE: tl.constexpr, PACKED: tl.constexpr, PRECISION: tl.constexpr, DIVIDES: tl.constexpr,
-    INVARIANT: tl.constexpr, MODS,
+    INVARIANT: tl.constexpr, PINS: tl.constexpr, MODS,
 ):  # fmt: skip
     k_scales, v_scales = scales
     split, splits = share.split, share.splits
@@ -170,13 +172,14 @@ def attend(
         for chunk in range(first, tl.minimum(chunk_count(high, TILE), tl.where(splits > 1, split + 1, MOST))):
             start, end = tl.maximum(first_tile_of(chunk, TILE), low), tl.minimum(first_tile_of(chunk + 1, TILE), high)
             state = take_range(
-                empty, start, end, 1, Cache(key, value, pages, kv_rows), own, site, context, MODS, TILE, PRECISION, True
-            )
+                empty, start, end, 1, Cache(key, value, pages, kv_rows), own, site, context, MODS,
+                TILE, PRECISION, True, PINS,
+            )  # fmt: skip
             part = merged(part, part_of(state, whole_sums(state.sums), own, v_scales, share.kv_h, MODS, DIVIDES))
     else:
         state = take_range(
             empty, low + split, high, splits, Cache(key, value, pages, kv_rows), own, site, context, MODS,
-            TILE, PRECISION, False,
+            TILE, PRECISION, False, False,
         )  # fmt: skip
         part = part_of(state, tl.sum(state.sums, 1), own, v_scales, share.kv_h, MODS, DIVIDES)
     if splits == 1:
@@ -188,16 +191,16 @@ def attend(
 @triton.jit
 def take_range(
     state, first, end, distance, cache, own, site, context, MODS,
-    TILE: tl.constexpr, PRECISION: tl.constexpr, INVARIANT: tl.constexpr,
+    TILE: tl.constexpr, PRECISION: tl.constexpr, INVARIANT: tl.constexpr, PINS: tl.constexpr,
 ):  # fmt: skip
     """Of key tiles."""
     if has_states(context) or MODS[MASK] is not None:
         for start in range(first, end, distance * ROUND):
             turns = Turns(start, distance, *visible_tiles(start, distance, end, own, site, context, MODS, TILE))
-            state = take_tiles(state, turns, cache, own, site, context, MODS, TILE, PRECISION, INVARIANT)
+            state = take_tiles(state, turns, cache, own, site, context, MODS, TILE, PRECISION, INVARIANT, PINS)
     else:
         turns = Turns(first, distance, tl.cdiv(tl.maximum(end - first, 0), distance))
-        state = take_tiles(state, turns, cache, own, site, context, MODS, TILE, PRECISION, INVARIANT)
+        state = take_tiles(state, turns, cache, own, site, context, MODS, TILE, PRECISION, INVARIANT, PINS)
     return state
 
 
@@ -242,8 +245,9 @@ def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.conste
 
 @triton.jit
 def take_tiles(
-    state, turns, cache, own, site, context, MODS, TILE: tl.constexpr, PRECISION: tl.constexpr, INVARIANT: tl.constexpr
-):
+    state, turns, cache, own, site, context, MODS,
+    TILE: tl.constexpr, PRECISION: tl.constexpr, INVARIANT: tl.constexpr, PINS: tl.constexpr,
+):  # fmt: skip
     result, running, sums = state
     queries = parts_of(own.queries, PRECISION)
     # Each turn's place and pages are found a turn ahead, which lets the compiler prefetch the tiles that they name.
@@ -253,6 +257,7 @@ def take_tiles(
         next_first, bits = next_tile(turns, number + 1, bits, TILE)
         next_entries = page_entries(cache.pages, site, next_first, TILE)  # first, or it would queue behind the tiles
         keys, values, present = load_tile(*cache, entries, first, site, context, own.queries.dtype, TILE, not INVARIANT)
+        keys, values = pinned_if_converted(keys, cache.key, PINS), pinned_if_converted(values, cache.value, PINS)
         product = pair_products(queries, parts_of(keys, PRECISION), PRECISION, False)
         product = scaled_product(product, own.k_scale) if INVARIANT else product * own.k_scale
         kv = across(first, tl.arange(0, TILE))
@@ -274,7 +279,7 @@ def take_tiles(
         if len(result) == 2:
             result = add_pair_products(result, rescale, weights, values)
         else:
-            rounded = parts_of(weights.to(values.dtype), PRECISION)
+            rounded = parts_of(pinned(weights, PINS).to(values.dtype), PRECISION)
             result = (add_product(result[0] * rescale[:, None], rounded, parts_of(values, PRECISION), PRECISION),)
         first, entries = next_first, next_entries
     return Accumulator(result, running, sums)

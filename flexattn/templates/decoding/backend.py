@@ -122,6 +122,7 @@ def attend(
         context=scheduling.context_of(problem, bound.operands, looks_up_states=True),
         TILE=tiling.columns,
         PRECISION=precision_of(problem),
+        PINS=problem.invariant and problem.target.nvidia,
         DIVIDES=mods.faults is not None and mods.faults.divides,
         walk=(*walk, shares, programs),
         **shared,
