@@ -1,4 +1,4 @@
-"""Paged prefill, mixed batches, batch invariance and generation: `python -m benchmarks.serving`. It needs a GPU."""
+"""Paged caches, mixed batches, batch invariance and generation: `python -m benchmarks.serving`. It needs a GPU."""
 
 import argparse
 import functools
@@ -28,6 +28,10 @@ HEADS, KV_HEADS, DIM = 32, 8, 128
 SHARED: dict[str, Any] = {"mask_mod": causal, "enable_gqa": True, "align": "bottom_right"}
 
 
+def _contiguous(cache: Sequence[Tensor], length: int) -> list[Tensor]:
+    return [pages[cache[2]].flatten(1, 2)[:, :length].transpose(1, 2).contiguous() for pages in cache[:2]]
+
+
 def _cache(device: str, sequences: int, length: int, page: int) -> list[Tensor]:
     """As the paged call takes it, in shuffled pages."""
     table, lengths = shuffled_pages(device, sequences, length, page)
@@ -36,9 +40,24 @@ def _cache(device: str, sequences: int, length: int, page: int) -> list[Tensor]:
 
 def prefill(device: str, page: int, queries: int = 4096, length: int = 8192) -> Pair:
     query, cache = random_bfloat16(device, 2, HEADS, queries, DIM), _cache(device, 2, length, page)
-    key, value = (pages[cache[2]].flatten(1, 2)[:, :length].transpose(1, 2).contiguous() for pages in cache[:2])
+    key, value = _contiguous(cache, length)
     ours = lambda: [flexattn.flex_attention_paged(query, *cache, **SHARED)]
     return Pair(ours, lambda: [flexattn.flex_attention(query, key, value, **SHARED)], "Contiguous")
+
+
+def step(device: str, sequences: int = 8, length: int = 2048) -> Pair:
+    query, cache = random_bfloat16(device, sequences, HEADS, 1, DIM), _cache(device, sequences, length, 16)
+    key, value = _contiguous(cache, length)
+    sdpa = lambda: [torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)]
+    return Pair(lambda: [flexattn.flex_attention_paged(query, *cache, **SHARED)], sdpa, "SDPA, contiguous")
+
+
+def float8(device: str, sequences: int, queries: int, length: int = 8192) -> Pair:
+    query, cache = random_bfloat16(device, sequences, HEADS, queries, DIM), _cache(device, sequences, length, 16)
+    narrow = [pages.to(torch.float8_e4m3fn) for pages in cache[:2]]
+    call = lambda caches: [flexattn.flex_attention_paged(query, *caches, *cache[2:], **SHARED)]
+    wide = [pages.bfloat16() for pages in narrow]
+    return Pair(lambda: call(narrow), lambda: call(wide), "A bfloat16 cache")
 
 
 def mixed(device: str, steps: int = 128, length: int = 2048) -> Pair:
@@ -71,11 +90,17 @@ def invariant_paged(device: str, sequences: int, queries: int, length: int = 819
 
 
 PAIRS: dict[str, Callable[[str], Pair]] = {
-    **{f"prefill-pages-of-{page}": functools.partial(prefill, page=page) for page in (16, 1, 528)},
+    **{f"prefill-pages-of-{page}": functools.partial(prefill, page=page) for page in (16, 256, 528, 1)},
+    "step": step,
+    "float8-step": functools.partial(float8, sequences=32, queries=1),
+    "float8-prefill": functools.partial(float8, sequences=2, queries=4096),
     "mixed": mixed,
     "invariant-training": invariant_training,
     "invariant-prefill": functools.partial(invariant_paged, sequences=2, queries=4096),
     "invariant-decoding": functools.partial(invariant_paged, sequences=32, queries=1),
+    "invariant-decoding-8x2k": functools.partial(invariant_paged, sequences=8, queries=1, length=2048),
+    "invariant-decoding-1x128k": functools.partial(invariant_paged, sequences=1, queries=1, length=1 << 17),
+    "invariant-decoding-1x4k": functools.partial(invariant_paged, sequences=1, queries=1, length=4096),
 }
 
 

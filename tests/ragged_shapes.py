@@ -146,6 +146,24 @@ def other_pages(backend):
     print(backend, "other pages")
 
 
+def paged_prefill(backend):
+    """The same in the forwards, with each way to load pages."""
+    table = torch.tensor(PAGES * 9, dtype=torch.int32).view(3, 21).cuda()
+    q, keywords = (
+        torch.randn(140, 2, 80).cuda().bfloat16(),
+        {"enable_gqa": True, "kernel_options": {"BACKEND": backend}},
+    )
+    for size, dtype, invariant in ((16, q.dtype, True), (7, q.dtype, False), (7, torch.float8_e4m3fn, False)):
+        k, v = (torch.randn(5, size, 1, dim).cuda().to(dtype) for dim in (80, 40))
+        for lengths, offsets in itertools.product(
+            ([21 * size, 0, 17], [21 * size + 1, -5, 2**31 - 1]), ([0, 131, 132, 140], [5, 999, -3, 6])
+        ):
+            lengths, offsets = (torch.tensor(row, dtype=torch.int32).cuda() for row in (lengths, offsets))
+            given = {"cu_seqlens_q": offsets, "batch_invariant": invariant}
+            assert flex_attention_paged(q, k, v, table, lengths, **given, **keywords).isfinite().all()
+    print(backend, "paged prefill")
+
+
 def chosen(backend):
     """Lists, pages, lengths and offsets that are wrong in every way."""
     entries = torch.tensor([0, 66, 67, -1, -2, 2**31 - 1, -(2**31), 2**40, 5, 5, 13]).cuda()
@@ -195,7 +213,7 @@ if __name__ == "__main__":
     script.Script._with_one_scratch = lambda self, lines, last: lines  # so that each buffer has bounds of its own
     bounds.refuse_if_certain = torch_private.assert_on_device = lambda *_: None
     groups = (dense, windows, other_tiles, pair_biases, summed_biases, gathered_biases)
-    groups += (packed, mapped, few_queries, paged, other_pages, chosen, regularised, tangents)
+    groups += (packed, mapped, few_queries, paged, other_pages, paged_prefill, chosen, regularised, tangents)
     for backend, cases in itertools.product(("HOPPER", "TRITON"), groups):
         if cases.__name__ in sys.argv or len(sys.argv) == 1:
             cases(backend)

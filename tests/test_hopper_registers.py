@@ -5,7 +5,7 @@ import torch
 import triton
 
 from benchmarks.cases import make_cases, make_further_cases
-from flexattn import create_block_mask, flex_attention
+from flexattn import create_block_mask, flex_attention, flex_attention_paged, masks
 from tests import offline, sass
 
 pytestmark = pytest.mark.offline
@@ -50,6 +50,21 @@ def test_inner_loops_gain_no_spills(case_name):
         assert len(spills) % 2 == 0 and not any(spills[1::2]), kernel.name
         assert sum(spills) <= known.get((case_name, kernel.name.rpartition("_")[2]), 0), kernel.name
         assert not offline.serialises_wgmma(kernel), kernel.name
+
+
+@pytest.mark.parametrize(
+    ("page_size", "dtype", "invariant"),
+    [(16, torch.bfloat16, True), (1, torch.bfloat16, False), (24, torch.float8_e4m3fn, False)],
+    ids=["pieces", "rows", "converted"],
+)
+def test_a_paged_forward_keeps_its_plain_loops_in_registers(page_size, dtype, invariant):
+    query, cache = torch.zeros(1, 4, 512, 128).bfloat16(), torch.zeros(9, page_size, 2, 128).to(dtype)
+    table, keywords = torch.zeros(1, 64, dtype=torch.int32), {"enable_gqa": True, "batch_invariant": invariant}
+    with offline.compiling("sm90", "HOPPER") as kernels:
+        flex_attention_paged(query, cache, cache, table, table[:, 0], mask_mod=masks.causal, **keywords)
+    spills = sass.spills_in_inner_loops(sass.disassemble(kernel := kernels[-1]))
+    assert len(spills) == 4 and not any(spills[1::2]) and not offline.serialises_wgmma(kernel)
+    assert kernel.metadata.shared <= offline.CARDS["sm90"][2]
 
 
 def test_only_spills_in_an_inner_loop_count():

@@ -293,7 +293,7 @@ def test_the_kernels_that_check_values_compile():
             wrong_values.CASES[name][0](Backend("TRITON", "cpu", torch.float16))[0]()
         checksums.compare(torch.zeros(9), torch.zeros(1, dtype=torch.int32), environment_of(torch.device("cpu")))
     asserting = {kernel.name.removeprefix("flexattn_") for kernel in kernels if "assertfail" in kernel.asm["ptx"]}
-    assert asserting == {"check_reads", "lay_out", "share_out", "read_lists", "sum_chunks"}
+    assert asserting == {"check_reads", "lay_out", "attention_decode", "read_lists", "sum_chunks"}
 
 
 def test_the_portable_and_decoding_kernels_keep_their_products_asynchronous():

@@ -15,7 +15,7 @@ from flexattn.runtime import launches
 from flexattn.runtime.launcher import Template
 from tests.derivatives import by_double_backward, calls, check_derivatives
 from tests.judge import Backend, causal, check, listed_causal
-from tests.packed import check_packed, make_batch
+from tests.packed import check_packed, cumulative, make_batch
 from tests.paged import check_paged, make_cache, queries
 
 
@@ -55,6 +55,11 @@ def paged(backend):
     check_paged(queries(backend, 2, 4, 1, 16), make_cache(backend, [200, 37]), mask_mod=causal)
 
 
+def mixed_batch(backend):
+    cache, offsets = make_cache(backend, [200, 37], heads=1), cumulative(backend, [130, 1])
+    check_paged(queries(backend, 131, 1, 16), cache, cu_seqlens_q=offsets, mask_mod=causal)
+
+
 def invariant(backend):
     check(backend.qkv(1, 2, 70), mask_mod=causal, batch_invariant=True)
 
@@ -70,7 +75,7 @@ def tangents(backend):
 
 
 CALLS = [documents_with_a_learned_bias, wide_heads_under_lists, small_blocks_and_a_checked_read]
-CALLS += [shared_biases, packed, paged, invariant, chosen_keys, tangents]
+CALLS += [shared_biases, packed, paged, mixed_batch, invariant, chosen_keys, tangents]
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -164,6 +164,25 @@ def length_beyond_the_table(backend):
     return lambda: flex_attention_paged(query, k, v, table[:, :3], lengths), lengths, [49]
 
 
+@case("page_table.*cache")
+def page_beyond_the_cache_in_a_prefill(backend):
+    query, cache = dense(backend, 130)[0], make_cache(backend, [40])
+    return lambda: flex_attention_paged(query, *cache), cache[2], [[9, 0, 1, 2, 3]]
+
+
+@case("kv_lens.*room")
+def length_beyond_the_table_in_a_prefill(backend):
+    query, (k, v, table, lengths) = dense(backend, 130)[0], make_cache(backend, [48])
+    return lambda: flex_attention_paged(query, k, v, table[:, :3], lengths), lengths, [49]
+
+
+@case(READ)
+def index_in_a_paged_prefill(backend):
+    query, cache, bias = dense(backend, 130)[0], make_cache(backend, [40]), backend.tensor([1.0] * 39)
+    cache[3].fill_(39)
+    return lambda: flex_attention_paged(query, *cache, score_mod=lambda s, b, h, q, kv: s + bias[kv]), cache[3], [40]
+
+
 def with_lists(backend):
     qkv, counts, indices = dense(backend, 100), backend.tensor([2]), backend.tensor([[0, -1]])
     mask = BlockMask.from_kv_blocks(counts, indices, seq_lengths=(100, 100))

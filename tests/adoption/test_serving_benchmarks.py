@@ -15,6 +15,8 @@ from flexattn import flex_attention, masks
     "make",
     [
         partial(serving.prefill, page=6, queries=5, length=20),
+        partial(serving.step, sequences=1, length=20),
+        partial(serving.float8, sequences=1, queries=2, length=20),
         partial(serving.mixed, steps=2, length=20),
         partial(serving.invariant_training, length=9),
         partial(derivatives.over_samples, case=Case((2, 1, 9, 16)), learns=True),

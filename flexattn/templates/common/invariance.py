@@ -1,12 +1,12 @@
 """The arithmetic of `batch_invariant`, in which the keys' positions alone fix the order of every sum.
 
-A row's keys fall into chunks. Each chunk's softmax starts anew and takes its tiles in rising order. The chunks are merged
-in rising order too: by one program that takes them all, or afterwards from a program each. A tile or a chunk that a row
-does not see changes no bit of it.
+A row's keys fall into chunks. Each chunk's softmax starts anew and takes its tiles in rising order. The chunks are
+merged in rising order too: by one program that takes them all, or afterwards from a program each. A tile or a chunk
+that a row does not see changes no bit of it.
 
-The decoding kernel and the Hopper forward must agree, though their layouts differ. So every sum here is of two numbers,
-and every product that is added to is an FMA, which leaves a compiler no choice. Hopper's two kinds of matrix instruction
-round alike.
+The decoding kernel and the Hopper forward must agree, though their layouts differ. So every sum here is of two
+numbers, and every product that is added to is an FMA, which leaves a compiler no choice. Hopper's two kinds of matrix
+instruction round alike.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +19,8 @@ from flexattn.templates.common.records import record
 from flexattn.templates.common.rows import POINTER
 from flexattn.templates.common.scores import BASE_2, BOUNDED, LOG2E, huge_score, running_weights
 
-#: The keys of each of the first `2 * DOUBLING` chunks. Smaller ones cost a prefill more, and larger ones a short step.
+#: The keys of each of the first `2 * DOUBLING` chunks. Each chunk's end costs a prefill as much as a tile, and a
+#: step takes as long as its longest chunk.
 CHUNK_KEYS = tl.constexpr(2048)
 
 #: After those, the chunks' size doubles at every so many, which bounds a long sequence's parts.

@@ -74,9 +74,8 @@ def tiling_for(problem: Problem, mods: CallMods, rows: int) -> tiles.Tiling:
 
 
 def _has_few_tiles(problem: Problem, rows: int) -> bool:
-    return bool(
-        problem.extent.batch * problem.key.shape[1] * count_blocks(rows, tiles.ONE_TILE) <= problem.target.processors
-    )
+    count = problem.extent.batch * problem.key.shape[1] * count_blocks(rows, tiles.ONE_TILE)
+    return bool(count <= problem.target.processors)
 
 
 def attend(
@@ -85,9 +84,8 @@ def attend(
     """The first of several launches checks the pages. A packed batch's padding is left as it is."""
     steps, kv_heads, packed = problem.steps, problem.key.shape[1], problem.is_packed
     group, sequences = problem.query.shape[1] // kv_heads, larger(1, problem.extent.batch) if packed else 1
-    rows = group * (
-        problem.query.shape[2] if taken is None else smaller(problem.query.shape[2], taken.most * sequences)
-    )
+    queries = problem.query.shape[2]
+    rows = group * (queries if taken is None else smaller(queries, taken.most * sequences))
     tiling = tiling_for(problem, mods, count_blocks(rows, sequences) if taken is None else group * taken.most)
     pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
     sharing, bound = _share(problem, rows, tiling, pages, taken), mods.for_kernel(_ROLE)
@@ -171,7 +169,6 @@ def _share(
     given = packing.placement_arguments(problem.steps, sides, sequences, problem.blocks, _SHARING_WARPS)
     given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
     given |= {"taken": tuple(taken or ()), "INVARIANT": problem.invariant}
-    _SHARE_OUT.launch(
-        problem.steps, 1 + (page_checks(problem) if pages else 0), None, {"num_warps": _SHARING_WARPS}, **given
-    )
+    checks = page_checks(problem) if pages else 0
+    _SHARE_OUT.launch(problem.steps, 1 + checks, None, {"num_warps": _SHARING_WARPS}, **given)
     return _Sharing(*counts, given["placement"])

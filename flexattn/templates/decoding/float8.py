@@ -1,7 +1,8 @@
 """A step over a float8 cache, where converting the tiles takes longer than reading them.
 
-Both products are in float16, which holds any float8 and takes a third of bfloat16's instructions to reach. The values are
-read in pairs of adjacent columns, since shared memory turns a tile of 16-bit elements for free, and one of bytes not at all.
+Both products are in float16, which holds any float8 and takes a third of bfloat16's instructions to reach. The values
+are read in pairs of adjacent columns, since a load from shared memory can turn a tile of 16-bit elements, and not one
+of bytes.
 """
 
 import triton

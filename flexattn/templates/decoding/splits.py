@@ -50,7 +50,7 @@ SPLITS = tl.constexpr(7)
 
 MOST = tl.constexpr(MOST_SPLITS)
 
-#: Of up to so many paged sequences with equally many queries, each program works out its own share, which spares a launch.
+#: Among so few paged sequences with equally many queries, each program works out its share, which spares a launch.
 FEW = tl.constexpr(32)
 
 # The fields of `few`, which is absent for any other call

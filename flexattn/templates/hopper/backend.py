@@ -48,15 +48,15 @@ def launch_forward(
     tiles: Tiles,
     results: Results,
     caches: dict[str, Any] | None = None,
+    pages: tuple[Any, ...] = (),
     of_cache: tuple[Any, ...] = ((), (), ()),
 ) -> None:
-    """`of_cache` are the first of the kernel's `extras`."""
+    """The last three are a paged call's. `of_cache` are the first of the kernel's `extras`."""
     earlier: tuple[Any, ...] = ()
     if problem.invariant:
         shape = (_blocks(problem, work, tiles), tiles.q, used_width(problem.value))
         earlier = (Aligned(problem.steps.new(shape, torch.float32)), Literal(True))
-    given: dict[str, Any] = {"extras": (*of_cache, earlier)}
-    given |= {} if caches else {"pages": ()}
+    given: dict[str, Any] = {"pages": pages, "extras": (*of_cache, earlier)}
     given |= {"out": describe(results.out, NARROW, problem.is_packed), "stats": row_passes.stats_of(problem, results)}
     is_light = tiling.is_light_in_forward(mods.simplified)
     launch(_FORWARD, problem, work, tiles, caches, **given, GROUPS=tiles.groups, TILE_KV=tiles.kv, LIGHT=is_light)
@@ -146,6 +146,7 @@ def launch(
     work: Work,
     tiles: Tiles,
     caches: dict[str, Any] | None = None,
+    /,
     **arguments: Any,
 ) -> None:
     """The blocks stay resident, and draw items until none is left. A paged call describes its own `caches`."""

@@ -80,13 +80,13 @@ def hopper_forward(
     LIGHT: gl.constexpr, MODS,
 ):  # fmt: skip
     """With `pages`, the keys and values are as `gathering` takes them. `visiting` describes the `extras`."""
-    # A mod, a look-up of states or dropout wants the registers that a wide tile of scores leaves, and so may the producer.
+    # A mod, a look-up of states or dropout wants the registers that a wide tile of scores leaves. So may a producer.
     HAS_MOD: gl.constexpr = MODS[SCORE] is not None or MODS[FETCH] is not None
     GATHERS: gl.constexpr = is_gathered(key)
     IN_CHUNKS: gl.constexpr = is_given(extras[EARLIER])
-    IS_SQUEEZED: gl.constexpr = converts(key, value) or (GATHERS and IN_CHUNKS)
-    FEW_REGISTERS: gl.constexpr = HAS_MOD or has_states(context) or has_dropout(context) or IS_SQUEEZED
-    ROOMY: gl.constexpr = LIGHT and not IS_SQUEEZED
+    TIGHT: gl.constexpr = converts(key, value) or (GATHERS and IN_CHUNKS)
+    FEW_REGISTERS: gl.constexpr = HAS_MOD or has_states(context) or has_dropout(context) or TIGHT
+    ROOMY: gl.constexpr = LIGHT and not TIGHT
     own, stats = OwnInputs(query), Statistics(*stats)
     sizes, schedule = Sizes(*sizes), Schedule(Walk(*walk), work_list, Items(*items), window)
     Q_STAGES: gl.constexpr = query_stages(GROUPS, TILE_KV, FEW_REGISTERS)
@@ -107,10 +107,7 @@ def hopper_forward(
             [
                 (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, ROOMY, 0)),
                 (consumer, (shared, out, stats, sizes, schedule, context, extras, MODS, KEY_DIM, VALUE_DIM, ROOMY, 1)),
-                (
-                    producer,
-                    (shared, own, key, value, drawn, sizes, schedule, context, pages, IN_CHUNKS),
-                ),
+                (producer, (shared, own, key, value, drawn, sizes, schedule, context, pages, IN_CHUNKS)),
             ],
             [4, GATHERING_WARPS if GATHERS else 1],
             worker_registers(key, value),

@@ -102,8 +102,8 @@ def fill_from_pages(ring, step, cache, pages, rows, first):
 
 @gluon.jit
 def load_pieces(ring, step, descriptors, pages, rows, first):
-    """TMA itself gives zeros for a page that is not in the cache. A key beyond the length may be anything, since its score
-    is selected away. But a value is multiplied by 0, so a sequence's last ones go through a bounded descriptor."""
+    """TMA itself gives zeros for a page that is not in the cache. A key beyond the length may be anything, since its
+    score is selected away. But a value is multiplied by 0, so a sequence's last ones take a bounded descriptor."""
     TILE: gl.constexpr = height_of(ring.tiles.shape)
     HEIGHT: gl.constexpr = height_of(descriptors[0].block_shape)
     found = ()

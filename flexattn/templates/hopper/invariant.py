@@ -1,7 +1,8 @@
-"""The forward's consumer under `batch_invariant`, which gives a row the decoding kernel's bits: see `common.invariance`.
+"""The forward's consumer under `batch_invariant`, with the decoding kernel's bits: see `common.invariance`.
 
-No registers are left for the result of a row's earlier chunks. It waits in `EARLIER`, a tile of float32 for each group of
-each block, which stays in the L2 cache. A thread reads there only what it wrote itself.
+No registers are left for the result of a row's earlier chunks. It waits in `EARLIER`, a tile of float32 for each group
+of each block, which stays in the L2 cache. A thread reads there only what it wrote itself. To begin a chunk's softmax
+during the last product of the one before gains nothing.
 """
 
 from flexattn.templates.common.invariance import chunk_of, first_tile_of, merge_factors, weighted_sum, whole_sums

@@ -32,9 +32,7 @@ def forward(problem: Problem, mods: CallMods, results: Results, cache: dict[str,
     tiles, pages = tiling.for_forward(problem, mods.simplified), cache["pages"]
     presence = paged_work.new_presence(problem, tiles.kv)
     work = paged_work.schedule(problem, mods, (tiles.q, tiles.kv), tiles.kernel, pages, fewest, presence)
-    launch_forward(
-        problem, mods, work, tiles, results, _described(problem, tiles) | {"pages": pages}, (presence, *cache["scales"])
-    )
+    launch_forward(problem, mods, work, tiles, results, _described(problem, tiles), pages, (presence, *cache["scales"]))
     return work.placement
 
 

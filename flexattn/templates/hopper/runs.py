@@ -1,4 +1,4 @@
-"""Under `batch_invariant` tiles are visited in rising order. A run is some masked ones, and the plain ones after them."""
+"""Under `batch_invariant` tiles are visited in rising order. A run is some masked ones, and then plain ones."""
 
 from typing import Any, NamedTuple
 

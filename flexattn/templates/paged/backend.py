@@ -22,8 +22,8 @@ from flexattn.templates.problem import Problem, Results
 from flexattn.templates.triton import backend as portable
 from flexattn.templates.triton import tiles
 
-#: The most queries that take the decoding kernel: half a forward's tile, or a whole one if the heads are too few to give
-#: every processor an item
+#: The most queries that take the decoding kernel: half a forward's tile, or a whole one if the heads are too few to
+#: give every processor an item
 _MOST_DECODED, _FEW_HEADS = 64, 64
 
 

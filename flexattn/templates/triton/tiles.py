@@ -174,8 +174,8 @@ def choose_for_decoding(
 
 
 def choose_for_invariance(rows: int, is_alone: bool, itemsize: int, target: Target, demand: Demand) -> Tiling:
-    """For the decoding kernel, whose queries have that `itemsize`. A tile's size must follow from the head dims, the dtype
-    and the mods alone, with room for any strides and any mask's blocks.
+    """For the decoding kernel, whose queries have that `itemsize`. A tile's size must follow from the head dims, the
+    dtype and the mods alone, with room for any strides and any mask's blocks.
 
     Where the Hopper forward may take the same rows, the width is that kernel's. The height is then free.
     A program that `is_alone` on its processor has room to load further ahead.
