@@ -229,9 +229,18 @@ def test_the_decoding_kernels(card, dtype, cache_dtype, dims, q_len):
     with offline.compiling(card, "TRITON") as kernels:
         query = torch.zeros(1, 4, q_len, dims[0], dtype=dtype)
         flex_attention_paged(query, *caches, table, table[:, 0], mask_mod=mask_mod, enable_gqa=True)
-    _, decode, merge = kernels
+    decode, merge = kernels
     assert max(decode.metadata.shared, merge.metadata.shared) <= offline.CARDS[card][2]
     assert card != "sm90" or len(offline.swizzles(decode)) == (dims[0] == dims[1])  # or else it takes no wgmma
+
+
+@pytest.mark.parametrize(("card", "cache_dtype"), [("sm86", torch.float8_e4m3fn), ("gfx942", torch.float16)], ids=str)
+def test_the_portable_forward_over_pages(card, cache_dtype):
+    query, cache = torch.zeros(1, 2, 200, 128).half(), torch.zeros(9, 24, 2, 128, dtype=cache_dtype)
+    table, mask_mod = torch.zeros(1, 64).int(), lambda b, h, q, kv: (kv < 4) | (q - kv < 100 + h)
+    with offline.compiling(card, "TRITON") as kernels:
+        flex_attention_paged(query, cache, cache, table, table[:, 0], mask_mod=mask_mod, k_scale=2.0)
+    assert kernels[-1].name.endswith("attention_forward") and kernels[-1].metadata.shared <= offline.CARDS[card][2]
 
 
 @pytest.mark.parametrize(

@@ -312,7 +312,7 @@ def test_a_tensor_on_another_device_never_reaches_a_kernel():
 @pytest.mark.offline
 @pytest.mark.parametrize(
     ("backend_name", "forms", "kernels"),
-    [("HOPPER", ["causal"], {"hopper_forward", "hopper_backward"}), ("TRITON", ["paged"], {"attention_decode"})],
+    [("HOPPER", ["causal"], {"hopper_forward", "hopper_backward"}), ("TRITON", ["paged"], {"attention_forward"})],
 )
 def test_a_direct_launch_gives_the_driver_what_triton_would(backend_name, forms, kernels):
     command = [sys.executable, "-m", "tests.direct_launches", backend_name, "8", *forms]

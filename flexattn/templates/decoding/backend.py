@@ -133,8 +133,8 @@ def attend(
 
 def _reads_pairs(problem: Problem, tiling: tiles.Tiling) -> bool:
     """As `float8` describes it. A taller tile's products read shared memory, and so gain nothing."""
-    key, value = problem.key, problem.value
-    suits = key.element_size() == value.element_size() == 1 and problem.query.element_size() == 2
+    value: Any = problem.value  # a `Buffer`
+    suits = problem.key.element_size() == value.element_size() == 1 and problem.query.element_size() == 2
     if not suits or not has_float8(problem.target) or problem.invariant or tiling.rows >= tiles.ONE_TILE:
         return False
     is_aligned = value.stride(3) == 1 and not value.misalignment and not any(n % 2 for n in value.stride()[:3])
