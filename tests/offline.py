@@ -47,6 +47,7 @@ def pretending(card, backend):
         mock.patch("torch.version.hip", "7" if gpu.backend == "hip" else None),
         mock.patch.object(selection, "choose", lambda job, _: selection.Choice(backend, "told", shared=job.shared)),
         mock.patch.object(selection, "means_triton", lambda *_: backend == "TRITON"),
+        mock.patch.object(selection, "_hopper_obstacle", lambda job: None if backend == "HOPPER" else "is not named"),
         mock.patch.object(selection, "prefers_hopper", lambda _: backend == "HOPPER"),
         mock.patch.object(selection, "builds_masks_with_triton", lambda device: True),
     ):

@@ -32,7 +32,7 @@ def test_wide_heads(backend, dims):
     check(backend.qkv(1, 1, 70, dim=dims[0], value_dim=dims[1]), mask_mod=causal)
 
 
-@pytest.mark.parametrize("dims", [(1, 1), (5, 33), (512, 512), (640, 1024)], ids=str)
+@pytest.mark.parametrize("dims", [(1, 1), (5, 33), (512, 64), (640, 1024)], ids=str)
 def test_head_dims_that_hopper_leaves_to_triton(backend, dims):
     qkv = backend.qkv(1, 1, 70, dim=dims[0], value_dim=dims[1])
     if backend.name == "HOPPER":

@@ -70,12 +70,18 @@ def chosen_keys(backend):
     flexattn.attention_weights(*batch.qkv[:2], **batch.offsets, key_indices=lists)
 
 
+def latent_heads(backend):
+    cache, query = make_cache(backend, [70], heads=1, dims=(320, 256)), queries(backend, 1, 2, 1, 320)
+    check_paged(query, cache)
+    check_paged(query, cache, key_indices=backend.tensor([[[[3, 69, -1]]]]))
+
+
 def tangents(backend):
     check_derivatives(*calls(lambda: {"mask_mod": causal}), backend.qkv(1, 1, 70))
 
 
 CALLS = [documents_with_a_learned_bias, wide_heads_under_lists, small_blocks_and_a_checked_read]
-CALLS += [shared_biases, packed, paged, mixed_batch, invariant, chosen_keys, tangents]
+CALLS += [shared_biases, packed, paged, mixed_batch, invariant, chosen_keys, latent_heads, tangents]
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -23,6 +23,7 @@ class Buffer:
     strides: tuple[Any, ...]
     misalignment: Any = 0  # the address, modulo 16
     has_no_gaps: Any = True  # and its dimensions lie in their own order
+    start: Any = None  # an operand's address, as a number
 
     @property
     def ndim(self) -> int:

@@ -88,7 +88,7 @@ class Script(Steps):
         address: Any = self.number(tensor.data_ptr(), f"{name}.data_ptr()")
         layout = (numbers[: tensor.ndim], numbers[tensor.ndim :], address & 15)
         has_no_gaps = self.number(tensor.is_contiguous(), f"{name}.is_contiguous()")
-        return Buffer(self, name, address.name, tensor.dtype, tensor.device, *layout, has_no_gaps)
+        return Buffer(self, name, address.name, tensor.dtype, tensor.device, *layout, has_no_gaps, address)
 
     def _unpack(self, source: str, count: int, is_condition: bool) -> tuple[str, ...]:
         """Another count raises, which the plan takes for a failed condition."""

@@ -14,11 +14,13 @@ from flexattn.templates.problem import Backend, TangentBackend
 
 _MODULES = {"HOPPER": "hopper", "TRITON": "triton", "TORCH": "torch"}
 
-#: The folders of the kernels that HOPPER and TRITON share
+#: The folders of the kernels that HOPPER and TRITON share, and of those that only HOPPER takes beside its usual ones
 _SHARED = {
     "decoding": "the decoding kernel",
     "paged": "the kernels for a paged cache",
     "chosen": "the kernels for chosen keys",
+    "wide": "its forward for wide heads",
+    "triton": "TRITON's kernels, having none of its own for these head dims",
 }
 
 #: Head dims of the portable kernels: the widest whose tiles fit every card, and the widest of all
@@ -82,13 +84,36 @@ def _job(environment: Environment, operands: Operands) -> Job:
 
 
 def _shared_kernels(spec: Spec, environment: Environment, operands: Operands, backward: bool) -> str | None:
+    is_wide = _takes_wide_heads(spec, environment, operands, backward)
+    is_plain = INVARIANT not in spec.options and operands.extras.seeds is None and operands.key_counts is None
+    if is_wide and is_plain and not backward:
+        return "wide"
     if spec.sparsity == CHOSEN:
         return "chosen"
+    if is_wide and spec.layout != PAGED and (backward or INVARIANT not in spec.options):
+        return "decoding" if not backward and _decodes(spec, environment, operands) else "triton"
     if backward or spec.layout == PAGED:
         return None if backward else "paged"
     if INVARIANT in spec.options and not _may_take_hopper(spec, environment, operands):
         return "decoding"  # the portable forward has another order of sums
     return "decoding" if _decodes(spec, environment, operands) else None
+
+
+def wide_cut(key_dim: int, value_dim: int) -> tuple[int, int] | None:
+    """How the forward for wide heads cuts these, if it takes them: the columns of each half of the values, and the
+    keys' further ones."""
+    half = 256 if value_dim > 256 else 128
+    if key_dim <= 256 or value_dim <= 128 or value_dim > 512 or key_dim > 2 * half + 64 or key_dim % 8 or value_dim % 8:
+        return None
+    return half, 64 * (key_dim > 2 * half)
+
+
+def _takes_wide_heads(spec: Spec, environment: Environment, operands: Operands, backward: bool) -> bool:
+    job = _job(environment, operands)
+    if job.head_dims[0] <= 256 or wide_cut(*map(int, job.head_dims)) is None:
+        return False
+    named = _named(environment, decode(spec.options, backward))
+    return named in ("AUTO", "HOPPER") and _hopper_obstacle(job._replace(head_dims=(64, 64))) is None
 
 
 def _may_take_hopper(spec: Spec, environment: Environment, operands: Operands) -> bool:

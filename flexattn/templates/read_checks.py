@@ -68,12 +68,12 @@ def for_chosen_keys(problem: Problem, mods: CallMods) -> CallMods:
 def after_forward(steps: Steps, mods: CallMods, results: Results) -> None:
     """An assertion is a call, which a kernel that shares out its registers cannot hold."""
     if mods.faults is not None:
-        steps.do(_require_no_fault, results.max_scores, mods.faults.divides)
+        steps.do(_require_no_fault, results.max_scores, mods.faults.divides, mods.extent.chosen)
 
 
-def _require_no_fault(max_scores: torch.Tensor, divides: bool) -> None:
+def _require_no_fault(max_scores: torch.Tensor, divides: bool, chosen: bool) -> None:
     cause = "divides an integer by 0, or " * divides + "reads a tensor out of range"
-    require((max_scores != FAULTY_SCORE.value).all(), f"score_mod {cause} at a visible pair")
+    require((max_scores != FAULTY_SCORE.value).all(), f"score_mod {'or mask_mod ' * chosen}{cause} at a visible pair")
 
 
 def after_building(steps: Steps, mask: Node, mods: Mods, extent: Extent, blocks: Blocks) -> None:

@@ -38,20 +38,32 @@ _PLACING_WARPS = 4
 def forward(problem: Problem, results: Results) -> None:
     mods, steps = read_checks.for_chosen_keys(problem, tabulation.prepare(problem)), problem.steps
     cache, tiling = cache_arguments(problem), _tiling(tiles.FORWARD, problem, mods)
-    head_tiles = _head_tiles(problem, tiling)
-    splits = _splits(problem, head_tiles, tiling)
-    part_rows = larger(1, head_tiles * tiling.rows * splits * (splits > 1))
-    shared = _places(problem, tiling, cache["pages"], splits) | {
-        "out": strided(results.out, problem.is_packed),
-        "stats": row_passes.stats_of(problem, results),
-        "parts": tuple(steps.new((part_rows, width), torch.float32) for width in (padded_width(problem.value), 2)),
-    }
+    programs, shared = share(problem, results, tiling, cache["pages"])
     pins = problem.invariant and problem.target.nvidia
-    _launch(_FORWARD, head_tiles * splits, problem, mods, _ROLE, tiling, **cache, **shared, PINS=pins)
-    if splits > 1:
-        _MERGE.launch(steps, head_tiles * tiling.rows, None, {"num_warps": 4}, **shared)
+    _launch(_FORWARD, programs, problem, mods, _ROLE, tiling, **cache, **shared, PINS=pins)
+    merge(problem, tiling, shared)
     if problem.is_packed:
         row_passes.clear_padding(steps, shared["placement"], [results.out], stats=shared["stats"])
+
+
+def share(
+    problem: Problem, results: Results, tiling: tiles.Tiling, pages: tuple[Any, ...], resident: int = RESIDENT
+) -> tuple[int, dict[str, Any]]:
+    """A forward's programs, and the arguments that it has in common with the merge."""
+    head_tiles = _head_tiles(problem, tiling)
+    splits = _splits(problem, head_tiles, tiling, resident)
+    part_rows, widths = larger(1, head_tiles * tiling.rows * splits * (splits > 1)), (padded_width(problem.value), 2)
+    return head_tiles * splits, _places(problem, tiling, pages, splits) | {
+        "out": strided(results.out, problem.is_packed),
+        "stats": row_passes.stats_of(problem, results),
+        "parts": tuple(problem.steps.new((part_rows, width), torch.float32) for width in widths),
+    }
+
+
+def merge(problem: Problem, tiling: tiles.Tiling, arguments: dict[str, Any]) -> None:
+    *_, splits = arguments["walk"]
+    if splits > 1:
+        _MERGE.launch(problem.steps, _head_tiles(problem, tiling) * tiling.rows, None, {"num_warps": 4}, **arguments)
 
 
 def backward(problem: Problem, gradients: Gradients) -> None:
@@ -109,7 +121,7 @@ def _head_tiles(problem: Problem, tiling: tiles.Tiling) -> int:
     return batch * q_len * kv_heads * count_blocks(heads // kv_heads, tiling.rows)
 
 
-def _splits(problem: Problem, head_tiles: int, tiling: tiles.Tiling) -> int:
+def _splits(problem: Problem, head_tiles: int, tiling: tiles.Tiling, resident: int) -> int:
     """Enough for one wave of programs."""
     assert problem.chosen is not None
     if problem.invariant:
@@ -117,7 +129,7 @@ def _splits(problem: Problem, head_tiles: int, tiling: tiles.Tiling) -> int:
     if "SPLIT_KV" in problem.tuning:
         return smaller(problem.tuning["SPLIT_KV"], count_blocks(problem.chosen.slots, tiling.columns))
     most = smaller(problem.chosen.slots // max(FEWEST_KEYS, tiling.columns), MOST_SPLITS)
-    return larger(1, smaller(RESIDENT * problem.target.processors // head_tiles, most))
+    return larger(1, smaller(resident * problem.target.processors // head_tiles, most))
 
 
 def _places(problem: Problem, tiling: tiles.Tiling, pages: tuple[Any, ...] = (), splits: int = 1) -> dict[str, Any]:
@@ -140,6 +152,19 @@ def _places(problem: Problem, tiling: tiles.Tiling, pages: tuple[Any, ...] = (),
     }
 
 
+def lists_of(problem: Problem) -> tuple[Any, ...]:
+    assert problem.chosen is not None
+    indices, block_size = problem.chosen
+    head_stride = indices.stride(1) * smaller(indices.shape[1] - 1, 1)
+    return (
+        indices,
+        indices.stride(2 if problem.is_packed else 0),
+        head_stride,
+        *indices.stride()[2:],
+        Literal(block_size),
+    )
+
+
 def _launch(
     template: Template,
     programs: int,
@@ -149,17 +174,14 @@ def _launch(
     tiling: tiles.Tiling,
     **given: Any,
 ) -> None:
-    assert problem.chosen is not None
-    (indices, block_size), bound = problem.chosen, mods.for_kernel(role)
-    head_stride = indices.stride(1) * smaller(indices.shape[1] - 1, 1)
-    strides = (indices.stride(2 if problem.is_packed else 0), head_stride, *indices.stride()[2:])
+    bound = mods.for_kernel(role)
     template.launch(
         problem.steps,
         programs,
         bound.source,
         {"num_warps": tiling.warps, "num_stages": tiling.stages},
         query=strided(problem.query, problem.is_packed),
-        lists=(indices, *strides, Literal(block_size)),
+        lists=lists_of(problem),
         context=scheduling.context_of(problem, bound.operands, looks_up_states=False),
         TILE=tiling.columns,
         PRECISION=precision_of(problem),

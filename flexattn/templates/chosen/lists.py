@@ -1,7 +1,7 @@
 """What the kernels for chosen keys share: a program's place, and the way from a list's slots to keys and scores.
 
 Each query has keys of its own, so a tile's rows are the heads of one query that share a key head, and its columns are
-slots of that query's list. `pages` is as `decoding.splits` describes it.
+slots of that query's list. `pages` is as `common.pages` describes it.
 """
 
 from typing import Any, NamedTuple

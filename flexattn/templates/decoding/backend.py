@@ -39,15 +39,20 @@ _SHARING_WARPS = 4
 _MERGING = 16
 
 
-class _Sharing(NamedTuple):
+class Sharing(NamedTuple):
     """The counts are for each key head. In a ragged batch they are bounds."""
 
+    height: int  # the most rows that a tile really has
     row_tiles: int
     programs: int
     parts: int
     splits: int  # of a dense batch; the fewest that a tile with parts has
     placement: Placement
     few: tuple[Any, ...] = ()  # as `splits` describes it
+
+    @property
+    def lanes(self) -> int:
+        return count_blocks(self.height, self.splits)
 
 
 class QueryCounts(NamedTuple):
@@ -88,25 +93,11 @@ def attend(
     rows = group * (queries if taken is None else smaller(queries, taken.most * sequences))
     tiling = tiling_for(problem, mods, count_blocks(rows, sequences) if taken is None else group * taken.most)
     pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
-    sharing, bound = _share(problem, rows, tiling, pages, taken), mods.for_kernel(_ROLE)
-    part_rows = larger(1, sharing.parts) * kv_heads * tiling.rows
-    lanes = count_blocks(smaller(rows, tiling.rows), sharing.splits)
-    widths = (padded_width(problem.value), 2)
+    sharing, bound = share(problem, rows, tiling, pages, taken), mods.for_kernel(_ROLE)
     if _reads_pairs(problem, tiling):
         cache = cache | {"value": strided(problem.value.view(torch.int16))}
-    shared: dict[str, Any] = {
-        "out": strided(results.out, packed),
-        "stats": row_passes.stats_of(problem, results),
-        "parts": tuple(steps.new((part_rows, width), torch.float32) for width in widths),
-        "sizes": scheduling.sizes_of(problem),
-        "placement": sharing.placement,
-        "few": sharing.few,
-        "ROWS": tiling.rows,
-        "PACKED": packed,
-        "INVARIANT": problem.invariant,
-    }
-    walk, shares = (kv_heads, int(problem.bottom_right), sharing.splits, lanes), sharing.programs * kv_heads
-    programs, processors = shares, problem.target.processors
+    shared, processors = merge_arguments(problem, results, sharing, tiling), problem.target.processors
+    programs = shares = sharing.programs * kv_heads
     if problem.invariant:  # whole waves, with a program for each tile of rows
         wave = processors * (1 if tiling.stages > 2 and problem.key.element_size() > 1 else RESIDENT)
         programs = smaller(shares, count_blocks(sharing.row_tiles * kv_heads, wave) * wave)
@@ -122,13 +113,39 @@ def attend(
         PRECISION=precision_of(problem),
         PINS=problem.invariant and problem.target.nvidia,
         DIVIDES=mods.faults is not None and mods.faults.divides,
-        walk=(*walk, shares, programs),
+        walk=walk_of(problem, sharing, shares, programs),
         **shared,
     )
-    if sharing.parts:
-        programs = smaller(shares := sharing.parts * kv_heads * lanes, _MERGING * processors)
-        _MERGE.launch(steps, programs, None, {"num_warps": 4}, walk=(*walk, shares, programs), **shared)
+    merge(problem, sharing, shared)
     return sharing.placement
+
+
+def merge_arguments(problem: Problem, results: Results, sharing: Sharing, tiling: tiles.Tiling) -> dict[str, Any]:
+    """With new parts. The kernel that fills those takes these too."""
+    part_rows, widths = larger(1, sharing.parts) * problem.key.shape[1] * tiling.rows, (padded_width(problem.value), 2)
+    return {
+        "out": strided(results.out, problem.is_packed),
+        "stats": row_passes.stats_of(problem, results),
+        "parts": tuple(problem.steps.new((part_rows, width), torch.float32) for width in widths),
+        "sizes": scheduling.sizes_of(problem),
+        "placement": sharing.placement,
+        "few": sharing.few,
+        "ROWS": tiling.rows,
+        "PACKED": problem.is_packed,
+        "INVARIANT": problem.invariant,
+    }
+
+
+def walk_of(problem: Problem, sharing: Sharing, shares: int, programs: int) -> tuple[int, ...]:
+    return problem.key.shape[1], int(problem.bottom_right), sharing.splits, sharing.lanes, shares, programs
+
+
+def merge(problem: Problem, sharing: Sharing, arguments: dict[str, Any]) -> None:
+    if sharing.parts:
+        shares = sharing.parts * problem.key.shape[1] * sharing.lanes
+        programs = smaller(shares, _MERGING * problem.target.processors)
+        walk = walk_of(problem, sharing, shares, programs)
+        _MERGE.launch(problem.steps, programs, None, {"num_warps": 4}, walk=walk, **arguments)
 
 
 def _reads_pairs(problem: Problem, tiling: tiles.Tiling) -> bool:
@@ -141,34 +158,39 @@ def _reads_pairs(problem: Problem, tiling: tiles.Tiling) -> bool:
     return bool(is_aligned and value.shape[3] % 2 == 0 and value.shape[3] > 16)
 
 
-def _share(
-    problem: Problem, rows: int, tiling: tiles.Tiling, pages: tuple[Any, ...], taken: QueryCounts | None
-) -> _Sharing:
+def share(
+    problem: Problem,
+    rows: int,
+    tiling: tiles.Tiling,
+    pages: tuple[Any, ...],
+    taken: QueryCounts | None,
+    resident: int = RESIDENT,
+) -> Sharing:
     """One wave of programs, unless the tiles of rows are more than that."""
     (batch, heads, _, _), kv_heads, sequences = problem.query.shape, problem.key.shape[1], problem.extent.batch
     row_tiles = rows // tiling.rows + sequences if problem.is_packed else batch * count_blocks(rows, tiling.rows)
     if taken is not None:
         most_sequences = smaller(sequences, problem.query.shape[2] // larger(1, taken.fewest))
         row_tiles = smaller(row_tiles, most_sequences * count_blocks(taken.most * heads // kv_heads, tiling.rows))
-    budget, fewest = RESIDENT * problem.target.processors // kv_heads, count_blocks(FEWEST_KEYS, tiling.columns)
+    budget, fewest = resident * problem.target.processors // kv_heads, count_blocks(FEWEST_KEYS, tiling.columns)
     if "SPLIT_KV" in problem.tuning:
         budget, fewest = problem.tuning["SPLIT_KV"] * row_tiles, 1
-    room = problem.extras.key_room(problem.key)
+    room, height = problem.extras.key_room(problem.key), smaller(rows, tiling.rows)
     chunks = most_chunks(room) if problem.invariant else 1
     if not (problem.is_packed or problem.is_paged):
         most = smaller(count_blocks(room, tiling.columns) // fewest, MOST_SPLITS)
         splits = larger(1, smaller(budget // row_tiles, most))
         splits = chunks if problem.invariant and splits > 1 else splits
-        return _Sharing(row_tiles, row_tiles * splits, row_tiles * splits * (splits > 1), splits, ())
+        return Sharing(height, row_tiles, row_tiles * splits, row_tiles * splits * (splits > 1), splits, ())
     # Under `batch_invariant` each tile of rows that is split has taken at least 2 of the budget.
     parts = smaller(budget // 2, row_tiles) * chunks * (chunks > 1) if problem.invariant else budget
-    counts, sides = (row_tiles, row_tiles + parts, parts * (parts > 1), 2), packing.sides_of_problem(problem)
+    counts, sides = (height, row_tiles, row_tiles + parts, parts * (parts > 1), 2), packing.sides_of_problem(problem)
     if not problem.is_packed and sequences <= FEW.value:
         constants = map(Literal, (fewest, tiling.columns, problem.invariant))
-        return _Sharing(*counts, (), (*sides[1], budget, *constants))
+        return Sharing(*counts, (), (*sides[1], budget, *constants))
     given = packing.placement_arguments(problem.steps, sides, sequences, problem.blocks, _SHARING_WARPS)
     given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
     given |= {"taken": tuple(taken or ()), "INVARIANT": problem.invariant}
     checks = page_checks(problem) if pages else 0
     _SHARE_OUT.launch(problem.steps, 1 + checks, None, {"num_warps": _SHARING_WARPS}, **given)
-    return _Sharing(*counts, given["placement"])
+    return Sharing(*counts, given["placement"])

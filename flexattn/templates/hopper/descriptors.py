@@ -52,7 +52,7 @@ def describe(tensor: Any, height: int, packed: bool, bounded: bool = False, widt
     # No dimension is left for the batch, so `end` has to reach each entry in whole rows.
     folded = bounded and batch > 1
     if not is_aligned(tensor) or (folded and (row_stride == 0 or batch_stride % row_stride)):
-        return describe(tensor.script.made(tensor.shape, tensor.dtype, _copied, tensor), height, packed, bounded, width)
+        return describe(tensor.script.made(tensor.shape, tensor.dtype, copied, tensor), height, packed, bounded, width)
     block, bits = [1, 1, height, width or tile_width(tensor)], 8 * tensor.element_size()
     if not (packed or bounded):
         return Descriptor(tensor, list(tensor.shape), [*strides, 1], block, _layout(128, bits, 4))
@@ -66,7 +66,7 @@ def describe_row_terms(terms: torch.Tensor, count: int) -> Descriptor:
     return Descriptor(terms, [terms.shape[0]], [1], [count], _layout(0, 32, 1))
 
 
-def _copied(tensor: torch.Tensor) -> torch.Tensor:
+def copied(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 

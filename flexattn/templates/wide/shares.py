@@ -1,0 +1,107 @@
+"""Writes down each program's share of the work, so that the Gluon kernel need know nothing of how it is dealt out.
+
+A share is a tile of rows, each a query with one head of its group, and some tiles of keys: each `DISTANCE`th from
+`FIRST_TILE`, for so many `TURNS`. With chosen keys they are tiles of a list's slots. `shares` is (the records,
+`visible`, its words for each share). Where a mask is no range, `visible` has a bit for each turn.
+"""
+
+import triton
+import triton.language as tl
+
+from flexattn.templates.chosen.lists import ListWalk, entries_at, keys_of, locate_heads
+from flexattn.templates.common.context import has_states
+from flexattn.templates.common.key_ranges import tiles_in_range
+from flexattn.templates.common.pages import check_pages
+from flexattn.templates.common.records import is_given
+from flexattn.templates.common.schedule import Sizes, with_first_state
+from flexattn.templates.common.scores import MASK, Positions, steady_terms
+from flexattn.templates.common.sequences import Sequences
+from flexattn.templates.decoding.attend import ROUND, OwnRows, visible_tiles
+from flexattn.templates.decoding.splits import (
+    FIRST_PROGRAM,
+    KV_LENS,
+    ROOM,
+    SplitWalk,
+    locate_share,
+    part_rows,
+    rows_at,
+    with_heads,
+)
+
+#: The rows of a tile, and its keys
+TILE = tl.constexpr(64)
+
+# The fields of a record
+SEQUENCE, KV_HEAD, Q_LEN, KV_LEN, SHIFT, Q_SLAB, KV_SLAB = (tl.constexpr(number) for number in range(7))
+FIRST_QUERY, FIRST_HEAD = tl.constexpr(7), tl.constexpr(8)  # the head counts within the group
+REAL_ROWS = tl.constexpr(9)  # a spare share has none
+FIRST_TILE, DISTANCE, TURNS = (tl.constexpr(number) for number in range(10, 13))
+VISITS = tl.constexpr(13)  # the turns that are not hidden
+FIRST_PART_ROW = tl.constexpr(14)  # if the distance is over 1. Each further row lies that distance on.
+FIRST_STATE = tl.constexpr(15)  # of a packed mask
+FIELDS = tl.constexpr(16)
+
+
+@triton.jit
+def write_record(records, site, kv_h, slabs, rows, turns, part_row, first_state):
+    """The tuples have the fields of those names."""
+    fields = (site.b, kv_h, site.q_len, site.kv_len, site.shift) + slabs + rows + turns + (part_row, first_state)
+    for number in tl.static_range(FIELDS):
+        tl.store(records + tl.program_id(0).to(tl.int64) * FIELDS + number, tl.cast(fields[number], tl.int64))
+
+
+@triton.jit
+def describe_shares(shares, pages, sizes, walk, placement, few, context, MODS):
+    """As the decoding kernel's programs find them."""
+    sizes, walk, sequences, number = Sizes(*sizes), SplitWalk(*walk), Sequences(*placement), tl.program_id(0)
+    if is_given(few):
+        if number >= walk.programs:
+            check_pages(number - walk.programs, pages, (few[KV_LENS], few[ROOM]))
+            return
+    records, visible, words = shares
+    share, site = locate_share(number, sizes, walk, sequences, few, FIRST_PROGRAM, TILE)
+    if site.q_len == 0:
+        tl.store(records + number.to(tl.int64) * FIELDS + REAL_ROWS, 0)
+        return
+    rows = rows_at(tl.arange(0, TILE), share, site, sizes, TILE)
+    own_site = with_first_state(with_heads(site, rows.h[:, None]), sequences)
+    q = Positions(rows.q[:, None], rows.q[:, None], tl.zeros([TILE, 1], tl.int32))
+    terms = steady_terms(q, own_site, context, MODS, False)
+    low, high = tiles_in_range(terms, q, own_site, context, MODS, TILE)
+    first = low + share.split
+    turns = tl.cdiv(tl.maximum(high - first, 0), share.splits)
+    visits = turns
+    if has_states(context) or MODS[MASK] is not None:
+        visits = turns * 0
+        for word in range(tl.cdiv(turns, ROUND)):
+            start = first + word * ROUND * share.splits
+            count, bits = visible_tiles(
+                start, share.splits, high, OwnRows(terms, q, 0, 0), own_site, context, MODS, TILE
+            )
+            tl.store(visible + number.to(tl.int64) * words + word, bits)
+            visits += count
+    top = share.row_tile.to(tl.int64) * TILE
+    own_rows = (top // sizes.group, top % sizes.group, tl.sum(rows.real.to(tl.int32), 0))
+    first_state = tl.load(own_site.first_state) if is_given(own_site.first_state) else 0
+    part_row, slabs = part_rows(share, walk, 0, TILE) + share.split, (share.q_slab, share.kv_slab)
+    write_record(
+        records, site, share.kv_h, slabs, own_rows, (first, share.splits, turns, visits), part_row, first_state
+    )
+
+
+@triton.jit
+def describe_lists(shares, lists, sizes, walk, placement, PACKED: tl.constexpr):
+    """As the programs for chosen keys find them. The first of a list's also checks it."""
+    CHUNK: tl.constexpr = 512
+    sizes, walk = Sizes(*sizes), ListWalk(*walk)
+    number, split = tl.program_id(0) // walk.splits, tl.program_id(0) % walk.splits
+    at, first_head = locate_heads(number, sizes, walk, Sequences(*placement), TILE, PACKED)
+    for first in range(0, tl.where(first_head + split == 0, at.slots, 0), CHUNK):
+        wrong = keys_of(entries_at(first, lists, at, CHUNK), first, lists, at).wrong
+        tl.device_assert(~wrong, "flexattn: key_indices holds an entry outside its sequence, and only -1 means none")
+    rows = (at.q, first_head, tl.where(at.slots > 0, tl.minimum(sizes.group - first_head, TILE), 0))
+    turns = tl.cdiv(tl.maximum(tl.cdiv(at.slots, TILE) - split, 0), walk.splits)
+    part_row = number.to(tl.int64) * TILE * walk.splits + split
+    write_record(
+        shares[0], at.site, at.site.h, (at.q_slab, at.kv_slab), rows, (split, walk.splits, turns, turns), part_row, 0
+    )
