@@ -8,8 +8,19 @@ from typing import NamedTuple
 import torch
 
 import flexattn
-from benchmarks.cases import causal
-from benchmarks.harness import check_all, configure, describe_machine, median_times, random_bfloat16, shuffled_pages
+from benchmarks.cases import Case, causal
+from benchmarks.harness import (
+    check_all,
+    checked_actions,
+    configure,
+    count_visible_pairs,
+    describe_machine,
+    inputs_of,
+    median_times,
+    random_bfloat16,
+    shuffled_pages,
+    truth_of_last_head,
+)
 
 Tensor = torch.Tensor
 
@@ -45,6 +56,14 @@ def training(device: str, heads: int, length: int, dim: int, keys: int | None, s
     return Timed(forward, 4 * dim * pairs), Timed(backward, 10 * dim * pairs)
 
 
+def wide_training(device: str, length: int = 4096) -> Sequence[Timed]:
+    case = Case((1, 8, length, 512), causal)
+    inputs, attention = inputs_of(case, device), functools.partial(flexattn.flex_attention, mask_mod=causal)
+    forward, backward = checked_actions("flexattn", attention, inputs, truth_of_last_head(case, inputs))
+    pairs = count_visible_pairs(case, device)
+    return Timed(forward, 4 * 512 * pairs), Timed(backward, 10 * 512 * pairs)
+
+
 def latent_step(device: str, heads: int, sequences: int = 132, length: int = 4096) -> Sequence[Timed]:
     table, lengths = shuffled_pages(device, sequences, length, 64)
     query, cache = random_bfloat16(device, sequences, heads, 1, 576), random_bfloat16(device, table.numel(), 64, 1, 576)
@@ -57,6 +76,7 @@ def latent_step(device: str, heads: int, sequences: int = 132, length: int = 409
 
 CASES: dict[str, Callable[[str], Sequence[Timed]]] = {
     **{f"latent-step-{heads}-heads": functools.partial(latent_step, heads=heads) for heads in (128, 16)},
+    "causal-4k-d512": wide_training,
     "512-of-8k-d512": functools.partial(training, heads=64, length=8192, dim=512, keys=512),
     **{
         f"{name}-of-{length >> 10}k": functools.partial(

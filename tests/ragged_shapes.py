@@ -183,6 +183,20 @@ def chosen(backend):
         assert flex_attention_paged(q, k, v, table, lengths, cu_seqlens_q=offsets, **keywords).isfinite().all()
 
 
+def wide_heads(backend):
+    """The same, where HOPPER has a forward of its own."""
+    right, wrong = (torch.tensor(row).cuda() for row in (RIGHT_OFFSETS, WRONG_OFFSETS))
+    run("wide", flex_attention_varlen, (19, 2), (67, 1), backend, (264, 136), cu_seqlens_q=right, cu_seqlens_k=wrong)
+    cache, q = (torch.randn(shape).cuda().bfloat16() for shape in ((5, 7, 1, 576), (19, 2, 576)))
+    table, lengths = (torch.tensor(x, dtype=torch.int32).cuda() for x in ([PAGES * 9] * 3, [441, -5, 2**31 - 1]))
+    entries = torch.tensor([0, 440, 441, -1, -2, 2**31 - 1, -(2**31), 2**40, 5]).cuda()
+    for offsets, lists in itertools.product((right, wrong), (None, entries[torch.randint(9, (19, 1, 137))])):
+        given = {"cu_seqlens_q": offsets, "key_indices": lists, "kernel_options": {"BACKEND": backend}}
+        assert (
+            flex_attention_paged(q, cache, cache[..., :512], table, lengths, enable_gqa=True, **given).isfinite().all()
+        )
+
+
 def regularised(backend):
     offsets, sink = torch.tensor([0, 70, 70, 129]).cuda(), torch.randn(2).cuda().requires_grad_()
     keywords = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "sink": sink, "dropout_p": 0.5, "deterministic": True}
@@ -213,7 +227,18 @@ if __name__ == "__main__":
     script.Script._with_one_scratch = lambda self, lines, last: lines  # so that each buffer has bounds of its own
     bounds.refuse_if_certain = torch_private.assert_on_device = lambda *_: None
     groups = (dense, windows, other_tiles, pair_biases, summed_biases, gathered_biases)
-    groups += (packed, mapped, few_queries, paged, other_pages, paged_prefill, chosen, regularised, tangents)
+    groups += (
+        packed,
+        mapped,
+        few_queries,
+        paged,
+        other_pages,
+        paged_prefill,
+        chosen,
+        wide_heads,
+        regularised,
+        tangents,
+    )
     for backend, cases in itertools.product(("HOPPER", "TRITON"), groups):
         if cases.__name__ in sys.argv or len(sys.argv) == 1:
             cases(backend)

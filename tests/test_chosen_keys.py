@@ -130,6 +130,24 @@ def test_the_values_may_be_the_leading_columns_of_the_keys(backend):
     check((query, cache, cache[..., :512].detach().requires_grad_()), **keywords)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [128, 512])
+def test_the_error_is_that_of_the_dense_kernels_on_the_same_pairs(dim):
+    gpu = on("cuda", torch.bfloat16)
+    qkv, lists = gpu.qkv(1, 16, 512, 1024, dim, kv_heads=1), gpu.tensor(torch.rand(512, 1024).topk(256).indices)
+    shown = gpu.tensor(torch.zeros(512, 1024, dtype=torch.bool)).scatter_(1, lists, True)
+    grad, dense = torch.randn_like(qkv[0]), {"mask_mod": lambda b, h, q, kv: shown[q, kv]}
+
+    def found(attention, inputs, **keywords):
+        out = attention(*inputs, enable_gqa=True, **keywords)
+        return out.detach(), *torch.autograd.grad(out, inputs, grad.to(out.dtype))
+
+    truth = found(reference.flex_attention, [x.detach().double().requires_grad_() for x in qkv], **dense)
+    listed, masked = found(flex_attention, qkv, key_indices=lists[None, None]), found(flex_attention, qkv, **dense)
+    for name, ours, others, want in zip(("out", "dq", "dk", "dv"), listed, masked, truth, strict=True):
+        assert (ours - want).norm() <= 1.03 * (others - want).norm(), name
+
+
 def test_what_no_list_names_is_never_read(backend):
     qkv, lists = backend.qkv(1, 2, 3, 40), backend.tensor([[[[5, -1, 9], [-1, -1, -1], [9, 7, 7]]]])
     want = flex_attention(*qkv, key_indices=lists)

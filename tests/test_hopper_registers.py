@@ -67,6 +67,17 @@ def test_a_paged_forward_keeps_its_plain_loops_in_registers(page_size, dtype, in
     assert kernel.metadata.shared <= offline.CARDS["sm90"][2]
 
 
+@pytest.mark.parametrize("lists", [None, torch.zeros(1, 1, 1, 512, dtype=torch.int32)], ids=["all", "chosen"])
+def test_the_forward_for_wide_heads_keeps_its_loops_in_registers(lists):
+    query, cache = torch.zeros(1, 128, 1, 576).bfloat16(), torch.zeros(9, 64, 1, 576).bfloat16()
+    table, keywords = torch.zeros(1, 64, dtype=torch.int32), {"enable_gqa": True, "key_indices": lists}
+    with offline.compiling("sm90", "HOPPER") as kernels:
+        flex_attention_paged(query, cache, cache[..., :512], table, table[:, 0], **keywords)
+    (kernel,) = (kernel for kernel in kernels if kernel.name.endswith("wide_forward"))
+    assert not any(sass.spills_in_inner_loops(sass.disassemble(kernel))) and not offline.serialises_wgmma(kernel)
+    assert kernel.metadata.shared <= offline.CARDS["sm90"][2]
+
+
 def test_only_spills_in_an_inner_loop_count():
     listing = """
         /*0000*/ STL [R1], R2 ;

@@ -42,6 +42,7 @@ def test_the_lists_are_causal_and_full_and_their_pairs_are_counted():
     assert [len(set(row) - {-1}) for row in lists.tolist()] == [1, 2, *[3] * 18]
     forward, backward = chosen.training("cpu", 2, 20, 512, 3)
     assert forward.flops == 4 * 512 * 2 * 57 and len(backward.action()) == 3
+    assert chosen.wide_training("cpu", 3)[0].flops == 4 * 512 * 8 * 6
     assert chosen.latent_step("cpu", 2, 2, 64)[0].action().shape == (2, 2, 1, 512)
 
 

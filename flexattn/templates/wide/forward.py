@@ -2,6 +2,9 @@
 
 So one group finds the scores and their softmax, and hands each tile's weights on through shared memory. Each of two
 others multiplies them by half of the values. Queries and two tiles of keys fill the rest of that memory.
+
+Where the keys are the values too, both tiles' products start before either's softmax. The tensor cores then have the
+second one's scores to find during the first one's softmax, and the first one's values to sum during the second one's.
 """
 
 from typing import Any, NamedTuple
@@ -33,15 +36,24 @@ from flexattn.templates.common.scores import (
 )
 from flexattn.templates.decoding.splits import Parts, with_heads
 from flexattn.templates.hopper.products import accumulator_layout, new_accumulator
-from flexattn.templates.hopper.ring import Ring, await_empty, await_full, new_barriers, release, slot_of
+from flexattn.templates.hopper.ring import (
+    Ring,
+    await_empty,
+    await_full,
+    new_barriers,
+    opaque,
+    release,
+    slot_of,
+    unforeseen_zero,
+)
 from flexattn.templates.hopper.softmax import row_maxima, row_sums, scale_result, scale_rows, thread_maxima, thread_sums
 from flexattn.templates.wide.loading import (
     ROW_LAYOUT,
     Share,
     first_column,
-    is_visible,
-    keys_at,
+    new_columns,
     new_rings,
+    next_visible,
     producer,
     recorded,
     row_starts,
@@ -60,7 +72,6 @@ from flexattn.templates.wide.shares import (
     SEQUENCE,
     SHIFT,
     TILE,
-    TURNS,
     VISITS,
 )
 from flexattn.triton_private import (
@@ -80,13 +91,31 @@ SUMMING_REGISTERS, PRODUCER_REGISTERS = gl.constexpr(160), gl.constexpr(56)
 #: The columns of one product with the values. ptxas refuses a wider one where the launch has so few registers.
 PIECE = gl.constexpr(128)
 
+XX = gl.constexpr(True)
+
 
 class Shared(NamedTuple):
     q: Any  # these three have a ring for each slice
     k: Any
     v: Any
+    columns: Any  # a ring of each tile's keys, as `loading.publish` writes them
     weights: Any  # a ring of one stage
     factors: Any  # with each tile's weights, for the rows' earlier sums; after the last, for their results
+
+
+class OwnRows(NamedTuple):
+    terms: Any
+    q: Any  # `Positions`
+    k_scale: Any
+
+
+class Softmax(NamedTuple):
+    """What one tile leaves for the next."""
+
+    step: Any
+    turn: Any  # from which to look for it
+    running: Any
+    sums: Any  # each thread's part of its rows' sums
 
 
 @gluon.jit
@@ -95,17 +124,19 @@ def wide_forward(
     HALF: gl.constexpr, REST: gl.constexpr, PACKED: gl.constexpr, MODS,
 ):  # fmt: skip
     DTYPE: gl.constexpr = query[POINTER].dtype.element_ty
+    STAGES: gl.constexpr = 1 if is_given(value) else 2
     stats, parts, sizes = Statistics(*stats), Parts(*parts), Sizes(*sizes)
     records, visible, words, slots = shares
     number = (gl.num_programs(0) - 1 - gl.program_id(0)).to(gl.int64)  # under a causal mask, the heaviest first
     share = Share(records + number * FIELDS, visible + number * words, sizes.group, slots)
     if recorded(share, REAL_ROWS) > 0:
-        keys = new_rings(DTYPE, HALF, REST, 1 if is_given(value) else 2)
+        keys = new_rings(DTYPE, HALF, REST, STAGES)
         tiles = gl.allocate_shared_memory(DTYPE, [1, TILE, TILE], gl.NVMMASharedLayout(128, 16, rank=2))
         shared = Shared(
             new_rings(DTYPE, HALF, REST, 1),
             keys,
             new_rings(DTYPE, HALF, 0, 1) if is_given(value) else keys,
+            new_columns(STAGES),
             Ring(tiles, new_barriers(1, 1), new_barriers(1, 2)),
             gl.allocate_shared_memory(gl.float32, [TILE], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         )
@@ -150,34 +181,27 @@ def weigh(
     lengths = (recorded(share, Q_LEN), recorded(share, KV_LEN), recorded(share, SHIFT))
     site = Site(recorded(share, SEQUENCE), rows.h[:, None], *lengths, share.record + FIRST_STATE if PACKED else 0)
     q = Positions(rows.q[:, None], rows.q[:, None], gl.zeros_like(rows.q)[:, None])
-    terms, k_scale = steady_terms(q, site, context, MODS, False), head_scale(scales[0], kv_h)
+    terms = steady_terms(q, site, context, MODS, False)
+    own = OwnRows(terms, q, head_scale(scales[0], kv_h))
     running = no_scores_yet(gl.zeros([TILE], gl.float32, ROWS), terms[GAIN], MODS)
-    sums, step = thread_sums(new_accumulator(TILE)), 0
+    state, visits = (
+        Softmax(gl.to_tensor(0), gl.to_tensor(0), running, thread_sums(new_accumulator(TILE))),
+        recorded(share, VISITS),
+    )
     for number in gl.static_range(len(shared.q)):
         await_full(shared.q[number], 0)
-    for turn in range(recorded(share, TURNS)):
-        if is_visible(share, turn, lists, context, MODS):
-            product = start_scores(shared, step)
-            first = first_column(share, turn)
-            keys = keys_at(share, first, lists, pages, gl.SliceLayout(0, accumulator_layout(TILE)))
-            kv = across(first, gl.arange(0, TILE, gl.SliceLayout(0, accumulator_layout(TILE))))
-            if is_given(lists):
-                kv = Positions(keys.kv[None, :], keys.kv[None, :], gl.zeros_like(kv.step))
-            place = place_of(q, kv, site, False)
-            tile = Tile(tile_terms(terms, place, context, MODS, True), place, q.whole)
-            product = warpgroup_mma_wait(0, deps=[product])
-            for number in gl.static_range(0 if OWN_VALUES else 2, len(shared.k)):
-                release(shared.k[number], step)
-            if is_given(scales[0]):
-                product = scaled_product(product, k_scale)
-            scores = scores_of(product, tile, first, keys, site, context, MODS)
-            running, rescale = raise_maximum(row_maxima(thread_maxima(scores), scores), running, terms[GAIN], MODS)
-            weights = running_weights(scores, running, terms[GAIN], MODS)
-            await_empty(shared.weights, step)
-            shared.weights.tiles.index(0).store(weights.to(shared.weights.tiles.dtype))
-            hand_on(shared, rescale)
-            sums = thread_sums(weights) + scale_rows(sums, rescale)
-            step += 1
+    if XX and not OWN_VALUES:
+        for _ in range(visits // 2):
+            first = start_scores(shared, state.step)
+            second = start_scores(shared, state.step + 1)
+            state = take_tile(
+                first, state, own, shared, share, lists, pages, scales, site, context, MODS, len(shared.k)
+            )
+            state = take_tile(second, state, own, shared, share, lists, pages, scales, site, context, MODS, 0)
+    for _ in range(state.step, visits):
+        product = start_scores(shared, state.step)
+        state = take_tile(product, state, own, shared, share, lists, pages, scales, site, context, MODS, 0)
+    step, _, running, sums = state
     row_sum = row_sums(sums, TILE)
     maximum, factor = row_maximum(running, row_sum, terms[GAIN], MODS)
     factor = (factor + gl.zeros_like(maximum)) * finish(
@@ -188,22 +212,55 @@ def weigh(
 
 
 @gluon.jit
+def take_tile(product, state, own, shared, share, lists, pages, scales, site, context, MODS, LATER: gl.constexpr):
+    """`LATER` products have been started after this tile's."""
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, accumulator_layout(TILE))
+    step, turn, running, sums = state
+    turn = next_visible(share, turn, lists, context, MODS)
+    first = first_column(share, turn)
+    kv = across(first, gl.arange(0, TILE, COLUMNS))
+    keys = take(shared.columns, step).load(COLUMNS)[None, :] if is_given(lists) or is_given(pages) else kv.whole
+    if is_given(lists):
+        kv = Positions(gl.maximum(keys, 0), gl.maximum(keys, 0), gl.zeros_like(kv.step))
+    place = place_of(own.q, kv, site, False)
+    tile = Tile(tile_terms(own.terms, place, context, MODS, True), place, own.q.whole)
+    product = warpgroup_mma_wait(LATER, deps=[product])
+    # With two stages, the halves serve as values too.
+    for number in gl.static_range(2 if shared.k[0].full.shape[0] == 2 else 0, len(shared.k)):
+        release(shared.k[number], step)
+    if is_given(scales[0]):
+        product = scaled_product(product, own.k_scale)
+    scores = scores_of(product, tile, first, keys, site, context, MODS, is_given(lists) or is_given(pages))
+    running, rescale = raise_maximum(row_maxima(thread_maxima(scores), scores), running, own.terms[GAIN], MODS)
+    weights = running_weights(scores, running, own.terms[GAIN], MODS)
+    await_empty(shared.weights, step)
+    shared.weights.tiles.index(0).store(weights.to(shared.weights.tiles.dtype))
+    hand_on(shared, rescale)
+    return Softmax(step + 1, turn + 1, running, thread_sums(weights) + scale_rows(sums, rescale))
+
+
+@gluon.jit
 def start_scores(shared, step):
     """The slices go in their order, so that the backward finds the same bits."""
     product = new_accumulator(TILE)
     for number in gl.static_range(len(shared.k)):
-        keys = take(shared.k[number], step).permute((1, 0))
-        product = warpgroup_mma(shared.q[number].tiles.index(0), keys, product, use_acc=number > 0, is_async=True)
+        await_full(shared.k[number], step)
+        zero = unforeseen_zero(opaque(step))
+        queries, keys = (
+            shared.q[number].tiles.index(zero),
+            shared.k[number].tiles.index(slot_of(shared.k[number], step) + zero),
+        )
+        product = warpgroup_mma(queries, keys.permute((1, 0)), product, use_acc=number > 0, is_async=True)
     return product
 
 
 @gluon.jit
-def scores_of(product, tile, first, keys, site, context, MODS):
+def scores_of(product, tile, first, keys, site, context, MODS, HAS_HOLES: gl.constexpr):
     scores = tile_scores(product, tile, 2 * (first // TILE) + PARTIAL, site, context, MODS, True, False)
     if MODS[MASK_FAULT] is not None:
         fault = MODS[MASK_FAULT](product, tile.terms, tile.place, context[SCALE], context[OPERANDS], False)
         scores = gl.where(fault, FAULTY_SCORE, scores)
-    return gl.where(keys.present[None, :], scores, float("-inf"))
+    return gl.where(keys >= 0, scores, float("-inf")) if HAS_HOLES else scores
 
 
 @gluon.jit

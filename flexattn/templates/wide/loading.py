@@ -26,9 +26,9 @@ from flexattn.templates.wide.shares import (
     REAL_ROWS,
     SEQUENCE,
     TILE,
-    TURNS,
+    VISITS,
 )
-from flexattn.triton_private import arrive_after_copies, copy_async, gl, gluon
+from flexattn.triton_private import arrive_after_copies, copy_async, gl, gluon, mbarrier, thread_barrier
 
 ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -43,7 +43,7 @@ class Share(NamedTuple):
 class Keys(NamedTuple):
     """For each column of a tile."""
 
-    kv: Any  # some position in the sequence, unless they are simply the tile's own
+    kv: Any
     present: Any
     slab: Any  # these two place it in the keys and the values
     row: Any
@@ -70,6 +70,22 @@ def new_rings(DTYPE: gl.constexpr, HALF: gl.constexpr, REST: gl.constexpr, STAGE
 
 
 @gluon.jit
+def new_columns(STAGES: gl.constexpr):
+    """A stage is empty once that of the keys' first slice is."""
+    full = new_barriers(STAGES, 1)
+    return Ring(gl.allocate_shared_memory(gl.int32, [STAGES, TILE], gl.SwizzledSharedLayout(1, 1, 1, [0])), full, full)
+
+
+@gluon.jit
+def publish(shared, step, keys):
+    """Each column's position, or -1 if it has no key. So the scores' group need not read lists and pages again."""
+    await_empty(shared.k[0], step)
+    shared.columns.tiles.index(slot_of(shared.columns, step)).store(gl.where(keys.present, keys.kv, -1))
+    thread_barrier()
+    mbarrier.arrive(shared.columns.full.index(slot_of(shared.columns, step)))
+
+
+@gluon.jit
 def rows_of(share, LAYOUT: gl.constexpr):
     offsets, count = gl.arange(0, TILE, LAYOUT), recorded(share, REAL_ROWS)
     places = recorded(share, FIRST_HEAD) + gl.minimum(offsets, count - 1)
@@ -84,11 +100,12 @@ def row_starts(tensor, slab, row, h):
 
 
 @gluon.jit
-def is_visible(share, turn, lists, context, MODS):
+def next_visible(share, turn, lists, context, MODS):
+    """From this turn on. There must be one."""
     if not is_given(lists) and (has_states(context) or MODS[MASK] is not None):
-        return (gl.load(share.visible + (turn >> 6)) >> (turn & 63).to(gl.int64)) & 1 != 0
-    else:
-        return True
+        while (gl.load(share.visible + (turn >> 6)) >> (turn & 63).to(gl.int64)) & 1 == 0:
+            turn += 1
+    return turn
 
 
 @gluon.jit
@@ -107,7 +124,6 @@ def keys_at(share, first, lists, pages, LAYOUT: gl.constexpr):
         entries = gl.load(own + (kv // SIZE).to(gl.int64) * lists[COLUMN_STRIDE], mask=kv < share.slots, other=-1)
         kv = entries.to(gl.int32) * SIZE + kv % SIZE
         present = (entries >= 0) & (entries < gl.cdiv(kv_len, SIZE)) & (kv < kv_len)
-        kv = gl.where(present, kv, 0)
     if is_given(pages):
         page, present = pages_of(pages, recorded(share, SEQUENCE), kv, present)
         return Keys(kv, present, page, kv.to(gl.uint32) % pages[PAGE_SIZE])
@@ -130,19 +146,25 @@ def copy_slice(rings, step, starts, wanted, DIM: gl.constexpr, NUMBER: gl.conste
 @gluon.jit
 def copy_rows(rings, step, tensor, slab, row, h, wanted):
     starts = row_starts(tensor, slab, row, h)
-    for number in gl.static_range(len(rings)):  # a third slice is the first to be free
-        copy_slice(rings, step, starts, wanted, tensor[HEAD_DIM], (number + 2) % len(rings))
+    for number in gl.static_range(len(rings)):
+        copy_slice(rings, step, starts, wanted, tensor[HEAD_DIM], number)
 
 
 @gluon.jit
 def producer(shared, share, query, key, value, lists, pages, context, MODS):
     ROWS: gl.constexpr = gl.SliceLayout(1, ROW_LAYOUT)
-    rows, kv_h, step = rows_of(share, ROWS), recorded(share, KV_HEAD), 0
-    copy_rows(shared.q, step, query, recorded(share, Q_SLAB), rows.q, rows.h, rows.real)
-    for turn in range(recorded(share, TURNS)):
-        if is_visible(share, turn, lists, context, MODS):
-            keys = keys_at(share, first_column(share, turn), lists, pages, ROWS)
-            copy_rows(shared.k, step, key, keys.slab, keys.row, kv_h, keys.present)
-            if is_given(value):
-                copy_rows(shared.v, step, value, keys.slab, keys.row, kv_h, keys.present)
-            step += 1
+    rows, kv_h, turn = rows_of(share, ROWS), recorded(share, KV_HEAD), gl.to_tensor(0)
+    copy_rows(shared.q, 0, query, recorded(share, Q_SLAB), rows.q, rows.h, rows.real)
+    for step in range(recorded(share, VISITS)):
+        turn = next_visible(share, turn, lists, context, MODS)
+        keys = keys_at(share, first_column(share, turn), lists, pages, ROWS)
+        starts = row_starts(key, keys.slab, keys.row, kv_h)
+        if len(shared.k) == 3:  # this slice is the first to be free
+            copy_slice(shared.k, step, starts, keys.present, key[HEAD_DIM], 2)
+        if is_given(lists) or is_given(pages):
+            publish(shared, step, keys)
+        for side in gl.static_range(2):
+            copy_slice(shared.k, step, starts, keys.present, key[HEAD_DIM], side)
+        if is_given(value):
+            copy_rows(shared.v, step, value, keys.slab, keys.row, kv_h, keys.present)
+        turn += 1

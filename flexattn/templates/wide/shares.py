@@ -1,7 +1,7 @@
 """Writes down each program's share of the work, so that the Gluon kernel need know nothing of how it is dealt out.
 
 A share is a tile of rows, each a query with one head of its group, and some tiles of keys: each `DISTANCE`th from
-`FIRST_TILE`, for so many `TURNS`. With chosen keys they are tiles of a list's slots. `shares` is (the records,
+`FIRST_TILE`, one at each turn. With chosen keys they are tiles of a list's slots. `shares` is (the records,
 `visible`, its words for each share). Where a mask is no range, `visible` has a bit for each turn.
 """
 
@@ -35,11 +35,11 @@ TILE = tl.constexpr(64)
 SEQUENCE, KV_HEAD, Q_LEN, KV_LEN, SHIFT, Q_SLAB, KV_SLAB = (tl.constexpr(number) for number in range(7))
 FIRST_QUERY, FIRST_HEAD = tl.constexpr(7), tl.constexpr(8)  # the head counts within the group
 REAL_ROWS = tl.constexpr(9)  # a spare share has none
-FIRST_TILE, DISTANCE, TURNS = (tl.constexpr(number) for number in range(10, 13))
-VISITS = tl.constexpr(13)  # the turns that are not hidden
-FIRST_PART_ROW = tl.constexpr(14)  # if the distance is over 1. Each further row lies that distance on.
-FIRST_STATE = tl.constexpr(15)  # of a packed mask
-FIELDS = tl.constexpr(16)
+FIRST_TILE, DISTANCE = tl.constexpr(10), tl.constexpr(11)
+VISITS = tl.constexpr(12)  # the turns that are not hidden
+FIRST_PART_ROW = tl.constexpr(13)  # if the distance is over 1. Each further row lies that distance on.
+FIRST_STATE = tl.constexpr(14)  # of a packed mask
+FIELDS = tl.constexpr(15)
 
 
 @triton.jit
@@ -84,9 +84,7 @@ def describe_shares(shares, pages, sizes, walk, placement, few, context, MODS):
     own_rows = (top // sizes.group, top % sizes.group, tl.sum(rows.real.to(tl.int32), 0))
     first_state = tl.load(own_site.first_state) if is_given(own_site.first_state) else 0
     part_row, slabs = part_rows(share, walk, 0, TILE) + share.split, (share.q_slab, share.kv_slab)
-    write_record(
-        records, site, share.kv_h, slabs, own_rows, (first, share.splits, turns, visits), part_row, first_state
-    )
+    write_record(records, site, share.kv_h, slabs, own_rows, (first, share.splits, visits), part_row, first_state)
 
 
 @triton.jit
@@ -102,6 +100,4 @@ def describe_lists(shares, lists, sizes, walk, placement, PACKED: tl.constexpr):
     rows = (at.q, first_head, tl.where(at.slots > 0, tl.minimum(sizes.group - first_head, TILE), 0))
     turns = tl.cdiv(tl.maximum(tl.cdiv(at.slots, TILE) - split, 0), walk.splits)
     part_row = number.to(tl.int64) * TILE * walk.splits + split
-    write_record(
-        shares[0], at.site, at.site.h, (at.q_slab, at.kv_slab), rows, (split, walk.splits, turns, turns), part_row, 0
-    )
+    write_record(shares[0], at.site, at.site.h, (at.q_slab, at.kv_slab), rows, (split, walk.splits, turns), part_row, 0)
