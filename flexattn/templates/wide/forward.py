@@ -3,8 +3,7 @@
 So one group finds the scores and their softmax, and hands each tile's weights on through shared memory. Each of two
 others multiplies them by half of the values. Queries and two tiles of keys fill the rest of that memory.
 
-Where the keys are the values too, both tiles' products start before either's softmax. The tensor cores then have the
-second one's scores to find during the first one's softmax, and the first one's values to sum during the second one's.
+To start two tiles' products before either's softmax loses 4 to 10%.
 """
 
 from typing import Any, NamedTuple
@@ -91,8 +90,6 @@ SUMMING_REGISTERS, PRODUCER_REGISTERS = gl.constexpr(160), gl.constexpr(56)
 #: The columns of one product with the values. ptxas refuses a wider one where the launch has so few registers.
 PIECE = gl.constexpr(128)
 
-XX = gl.constexpr(True)
-
 
 class Shared(NamedTuple):
     q: Any  # these three have a ring for each slice
@@ -112,7 +109,6 @@ class OwnRows(NamedTuple):
 class Softmax(NamedTuple):
     """What one tile leaves for the next."""
 
-    step: Any
     turn: Any  # from which to look for it
     running: Any
     sums: Any  # each thread's part of its rows' sums
@@ -142,10 +138,7 @@ def wide_forward(
         )
         gl.warp_specialize(
             [
-                (
-                    weigh,
-                    (shared, share, stats, parts, lists, pages, scales, sizes, context, MODS, PACKED, is_given(value)),
-                ),
+                (weigh, (shared, share, stats, parts, lists, pages, scales, sizes, context, MODS, PACKED)),
                 (add_up, (shared, share, out, parts, 0)),
                 (add_up, (shared, share, out, parts, 1)),
                 (producer, (shared, share, query, key, value, lists, pages, context, MODS)),
@@ -162,20 +155,7 @@ def take(ring, step):
 
 
 @gluon.jit
-def weigh(
-    shared,
-    share,
-    stats,
-    parts,
-    lists,
-    pages,
-    scales,
-    sizes,
-    context,
-    MODS,
-    PACKED: gl.constexpr,
-    OWN_VALUES: gl.constexpr,
-):
+def weigh(shared, share, stats, parts, lists, pages, scales, sizes, context, MODS, PACKED: gl.constexpr):
     ROWS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(TILE))
     rows, kv_h = rows_of(share, ROWS), recorded(share, KV_HEAD)
     lengths = (recorded(share, Q_LEN), recorded(share, KV_LEN), recorded(share, SHIFT))
@@ -184,38 +164,25 @@ def weigh(
     terms = steady_terms(q, site, context, MODS, False)
     own = OwnRows(terms, q, head_scale(scales[0], kv_h))
     running = no_scores_yet(gl.zeros([TILE], gl.float32, ROWS), terms[GAIN], MODS)
-    state, visits = (
-        Softmax(gl.to_tensor(0), gl.to_tensor(0), running, thread_sums(new_accumulator(TILE))),
-        recorded(share, VISITS),
-    )
+    state = Softmax(gl.to_tensor(0), running, thread_sums(new_accumulator(TILE)))
+    visits = recorded(share, VISITS)
     for number in gl.static_range(len(shared.q)):
         await_full(shared.q[number], 0)
-    if XX and not OWN_VALUES:
-        for _ in range(visits // 2):
-            first = start_scores(shared, state.step)
-            second = start_scores(shared, state.step + 1)
-            state = take_tile(
-                first, state, own, shared, share, lists, pages, scales, site, context, MODS, len(shared.k)
-            )
-            state = take_tile(second, state, own, shared, share, lists, pages, scales, site, context, MODS, 0)
-    for _ in range(state.step, visits):
-        product = start_scores(shared, state.step)
-        state = take_tile(product, state, own, shared, share, lists, pages, scales, site, context, MODS, 0)
-    step, _, running, sums = state
+    for step in range(visits):
+        state = take_tile(step, state, own, shared, share, lists, pages, scales, site, context, MODS)
+    _, running, sums = state
     row_sum = row_sums(sums, TILE)
     maximum, factor = row_maximum(running, row_sum, terms[GAIN], MODS)
-    factor = (factor + gl.zeros_like(maximum)) * finish(
-        stats, parts, share, maximum, row_sum * factor, rows, site, sizes, PACKED
-    )
-    await_empty(shared.weights, step)
+    factor *= finish(stats, parts, share, maximum, row_sum * factor, rows, site, sizes, PACKED)
+    await_empty(shared.weights, visits)
     hand_on(shared, factor * head_scale(scales[1], kv_h))
 
 
 @gluon.jit
-def take_tile(product, state, own, shared, share, lists, pages, scales, site, context, MODS, LATER: gl.constexpr):
-    """`LATER` products have been started after this tile's."""
+def take_tile(step, state, own, shared, share, lists, pages, scales, site, context, MODS):
     COLUMNS: gl.constexpr = gl.SliceLayout(0, accumulator_layout(TILE))
-    step, turn, running, sums = state
+    turn, running, sums = state
+    product = start_scores(shared, step)
     turn = next_visible(share, turn, lists, context, MODS)
     first = first_column(share, turn)
     kv = across(first, gl.arange(0, TILE, COLUMNS))
@@ -224,7 +191,7 @@ def take_tile(product, state, own, shared, share, lists, pages, scales, site, co
         kv = Positions(gl.maximum(keys, 0), gl.maximum(keys, 0), gl.zeros_like(kv.step))
     place = place_of(own.q, kv, site, False)
     tile = Tile(tile_terms(own.terms, place, context, MODS, True), place, own.q.whole)
-    product = warpgroup_mma_wait(LATER, deps=[product])
+    product = warpgroup_mma_wait(0, deps=[product])
     # With two stages, the halves serve as values too.
     for number in gl.static_range(2 if shared.k[0].full.shape[0] == 2 else 0, len(shared.k)):
         release(shared.k[number], step)
@@ -236,20 +203,19 @@ def take_tile(product, state, own, shared, share, lists, pages, scales, site, co
     await_empty(shared.weights, step)
     shared.weights.tiles.index(0).store(weights.to(shared.weights.tiles.dtype))
     hand_on(shared, rescale)
-    return Softmax(step + 1, turn + 1, running, thread_sums(weights) + scale_rows(sums, rescale))
+    return Softmax(turn + 1, running, thread_sums(weights) + scale_rows(sums, rescale))
 
 
 @gluon.jit
 def start_scores(shared, step):
-    """The slices go in their order, so that the backward finds the same bits."""
+    """The slices go in their order, so that the backward finds the same bits. Each makes its wgmma descriptors
+    anew, which would otherwise be kept in registers, and spill."""
     product = new_accumulator(TILE)
     for number in gl.static_range(len(shared.k)):
         await_full(shared.k[number], step)
         zero = unforeseen_zero(opaque(step))
-        queries, keys = (
-            shared.q[number].tiles.index(zero),
-            shared.k[number].tiles.index(slot_of(shared.k[number], step) + zero),
-        )
+        queries = shared.q[number].tiles.index(zero)
+        keys = shared.k[number].tiles.index(slot_of(shared.k[number], step) + zero)
         product = warpgroup_mma(queries, keys.permute((1, 0)), product, use_acc=number > 0, is_async=True)
     return product
 
@@ -304,9 +270,8 @@ def add_up(shared, share, out, parts, SIDE: gl.constexpr):
         result, pending = scale_result(result, shared.factors.load(ROWS)), ()
         values = take(shared.v[SIDE], step)
         for number in gl.static_range(len(result)):
-            pending += (
-                warpgroup_mma(weights, values.slice(number * PIECE, PIECE, dim=1), result[number], is_async=True),
-            )
+            piece = values.slice(number * PIECE, PIECE, dim=1)
+            pending += (warpgroup_mma(weights, piece, result[number], is_async=True),)
         result = await_all(pending)
         release(shared.v[SIDE], step)
         release(shared.weights, step)
