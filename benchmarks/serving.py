@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flexattn
 from benchmarks.cases import Case, causal
@@ -48,7 +49,11 @@ def prefill(device: str, page: int, queries: int = 4096, length: int = 8192) -> 
 def step(device: str, sequences: int = 8, length: int = 2048) -> Pair:
     query, cache = random_bfloat16(device, sequences, HEADS, 1, DIM), _cache(device, sequences, length, 16)
     key, value = _contiguous(cache, length)
-    sdpa = lambda: [torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)]
+
+    @sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH], set_priority=True)  # its fastest here
+    def sdpa() -> list[Tensor]:
+        return [torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)]
+
     return Pair(lambda: [flexattn.flex_attention_paged(query, *cache, **SHARED)], sdpa, "SDPA, contiguous")
 
 
