@@ -37,7 +37,8 @@ BY_VERSION := block_mask chosen_keys compile drop_in first_call hopper_registers
 # Of the kernels' compilation, each template stays once or twice.
 SLOW_KERNELS := test_portable_templates or cache_keys or for_wide_heads or gfx942 or (a_direct_launch and TRITON) \
 	or (test_hopper_templates and not (demanding or short)) or (gain_no_spills and not (causal or d256)) \
-	or (a_paged_forward and not pieces) or (with_tangents and not bfloat16-64) or (mixes_swizzles and True) or (on_no_copy and (packed or lists))
+	or (a_paged_forward and not pieces) or over_pages or (wide_heads_keeps and chosen) \
+	or (with_tangents and not bfloat16-64) or (mixes_swizzles and True) or (on_no_copy and (packed or lists))
 SLOW_REPEATS := 32k_tokens or random_dense_calls or random_packed_calls or random_paged_calls or the_work_follows \
 	or see_the_whole or a_mesh_of_two or an_odd_number_of_ranks or each_kind_of_block_mask or a_pipeline_of_two
 test-versions: $(VENV)/ready

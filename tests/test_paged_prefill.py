@@ -19,7 +19,7 @@ def prefill(*arguments, kernel_options=None, **keywords):
 @pytest.mark.parametrize("page_size", [1, 16, 24, 528])
 def test_any_page_size_with_holes(backend, page_size):
     """A page of -1 lies in a tile that the mask shows whole. The last sequence has more queries than keys."""
-    cache = make_cache(backend, [700, 0, 5], page_size, heads=1)
+    cache = make_cache(backend, [700, 0, 5], page_size, heads=1, dims=(16, 24))
     cache[2][0, 150 // page_size] = -1
     check_paged(queries(backend, 3, 2, 135, 16), cache, mask_mod=causal)
 

@@ -162,6 +162,8 @@ def row_places(cache, pages, rows, page, kv, LAYOUT: gl.constexpr):
     starts = page.to(gl.uint32).to(gl.int64) * cache[SLAB_STRIDE] + slot * cache[ROW_STRIDE]
     head = cache[POINTER] + rows.head.to(gl.int64) * cache[HEAD_STRIDE]
     pointers = head + columns.to(gl.int64) * cache[COLUMN_STRIDE] + starts[:, None]
+    if cache[IS_COPIED]:  # Triton knows only of strides that are multiples of 16 elements
+        pointers = gl.multiple_of(pointers, [1, 16])
     return pointers, (page >= 0)[:, None] & (columns < cache[HEAD_DIM])
 
 
@@ -171,7 +173,7 @@ def copy_rows(ring, step, cache, pages, rows, first):
     kv = first + gl.arange(0, height_of(ring.tiles.shape), gl.SliceLayout(1, LAYOUT))
     pointers, wanted = row_places(cache, pages, rows, page_at(pages, rows, kv), kv, LAYOUT)
     await_empty(ring, step)
-    copy_async(ring.tiles.index(slot_of(ring, step)), gl.multiple_of(pointers, [1, 16]), wanted)
+    copy_async(ring.tiles.index(slot_of(ring, step)), pointers, wanted)
     arrive_after_copies(ring.full.index(slot_of(ring, step)), increment_count=False)
 
 
