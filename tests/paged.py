@@ -3,6 +3,7 @@
 import torch
 
 import flexattn
+from tests import expressions
 from tests.judge import TOLERANCE, assert_near
 
 
@@ -42,3 +43,13 @@ def judge_paged(results, query, cache, keywords):
     assert not out[empty.T if out.ndim == 3 else empty].any(), "an empty row is not 0"
     assert_near(out, want_out, TOLERANCE[out.dtype], 0, "out")
     assert_near(lse[~empty], want_lse[~empty], TOLERANCE[out.dtype], 1, "lse")
+
+
+def check_random_mods(backend, seed, count, lengths, q_len, splits):
+    captured = expressions.tensors(backend.device)
+    seed, dtype = seed + 2 * (backend.name == "HOPPER"), None if backend.name == "TORCH" else torch.float16
+    cache, query = make_cache(backend, lengths, heads=1, dtype=dtype), queries(backend, 2, 2, q_len, 16, dtype=dtype)
+    sources = (expressions.sources(seed, kind, count, depth) for kind, depth in (("s", 2), ("r", 1)))
+    for score, mask in zip(*sources, strict=True):
+        score_mod = expressions.score_mod(f"{score} + s * 0.25", captured)
+        check_paged(query, cache, score_mod=score_mod, mask_mod=expressions.mask_mod(mask, captured), splits=splits)

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from flexattn import and_masks, flex_attention, flex_attention_paged, masks, mods, or_masks, reference
-from tests import expressions
 from tests.judge import TOLERANCE, assert_near, captured, causal, counted, on
 from tests.packed import cumulative
-from tests.paged import check_paged, judge_paged, make_cache, queries
+from tests.paged import check_paged, check_random_mods, judge_paged, make_cache, queries
 
 CPU = on("cpu")
 
@@ -87,13 +86,7 @@ def test_a_mask_that_is_no_range_skips_its_hidden_tiles(backend):
 @pytest.mark.parametrize("seed", range(2))
 def test_random_mods(backend, seed):
     """They were written for one head at a time, and here each row of a tile has its own."""
-    captured, count = expressions.tensors(backend.device), 6 if backend.device == "cuda" else 2
-    seed, dtype = seed + 2 * (backend.name == "HOPPER"), None if backend.name == "TORCH" else torch.float16
-    cache, query = make_cache(backend, [257, 40], heads=1, dtype=dtype), queries(backend, 2, 2, 3, 16, dtype=dtype)
-    sources = (expressions.sources(seed, kind, count, depth) for kind, depth in (("s", 2), ("r", 1)))
-    for score, mask in zip(*sources, strict=True):
-        score_mod = expressions.score_mod(f"{score} + s * 0.25", captured)
-        check_paged(query, cache, score_mod=score_mod, mask_mod=expressions.mask_mod(mask, captured), splits=2)
+    check_random_mods(backend, seed, 6 if backend.device == "cuda" else 2, [257, 40], q_len=3, splits=2)
 
 
 def test_more_sequences_than_the_planning_takes_at_once(backend):

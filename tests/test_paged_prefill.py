@@ -5,10 +5,9 @@ import torch
 
 from flexattn import flex_attention_paged, masks, mods, or_masks
 from flexattn.runtime import launches
-from tests import expressions
 from tests.judge import captured, causal, on
 from tests.packed import cumulative
-from tests.paged import check_paged, judge_paged, make_cache, queries
+from tests.paged import check_paged, check_random_mods, judge_paged, make_cache, queries
 
 
 def prefill(*arguments, kernel_options=None, **keywords):
@@ -49,13 +48,7 @@ def test_hidden_tiles_are_not_read(backend):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_random_mods(backend, seed):
-    captured, count = expressions.tensors(backend.device), 3 if backend.device == "cuda" else 1
-    seed, dtype = seed + 2 * (backend.name == "HOPPER"), None if backend.name == "TORCH" else torch.float16
-    cache, query = make_cache(backend, [257, 140], heads=1, dtype=dtype), queries(backend, 2, 2, 130, 16, dtype=dtype)
-    sources = (expressions.sources(seed, kind, count, depth) for kind, depth in (("s", 2), ("r", 1)))
-    for score, mask in zip(*sources, strict=True):
-        score_mod = expressions.score_mod(f"{score} + s * 0.25", captured)
-        check_paged(query, cache, score_mod=score_mod, mask_mod=expressions.mask_mod(mask, captured))
+    check_random_mods(backend, seed, 3 if backend.device == "cuda" else 1, [257, 140], q_len=130, splits=3)
 
 
 @pytest.mark.parametrize("dtype", [None, torch.float8_e4m3fn], ids=str)

@@ -84,7 +84,8 @@ def _job(environment: Environment, operands: Operands) -> Job:
 
 
 def _shared_kernels(spec: Spec, environment: Environment, operands: Operands, backward: bool) -> str | None:
-    is_wide = _takes_wide_heads(spec, environment, operands, backward)
+    job = _job(environment, operands)
+    is_wide = _takes_wide_heads(spec, job, backward)
     is_plain = INVARIANT not in spec.options and operands.extras.seeds is None and operands.key_counts is None
     if is_wide and is_plain and not backward:
         return "wide"
@@ -94,7 +95,7 @@ def _shared_kernels(spec: Spec, environment: Environment, operands: Operands, ba
         return "decoding" if not backward and _decodes(spec, environment, operands) else "triton"
     if backward or spec.layout == PAGED:
         return None if backward else "paged"
-    if INVARIANT in spec.options and not _may_take_hopper(spec, environment, operands):
+    if INVARIANT in spec.options and not _may_take_hopper(job, decode(spec.options, False)):
         return "decoding"  # the portable forward has another order of sums
     return "decoding" if _decodes(spec, environment, operands) else None
 
@@ -108,17 +109,14 @@ def wide_cut(key_dim: int, value_dim: int) -> tuple[int, int] | None:
     return half, 64 * (key_dim > 2 * half)
 
 
-def _takes_wide_heads(spec: Spec, environment: Environment, operands: Operands, backward: bool) -> bool:
-    job = _job(environment, operands)
+def _takes_wide_heads(spec: Spec, job: Job, backward: bool) -> bool:
     if job.head_dims[0] <= 256 or wide_cut(*map(int, job.head_dims)) is None:
         return False
-    named = _named(environment, decode(spec.options, backward))
-    return named in ("AUTO", "HOPPER") and _hopper_obstacle(job._replace(head_dims=(64, 64))) is None
+    return _may_take_hopper(job._replace(head_dims=(64, 64)), decode(spec.options, backward))
 
 
-def _may_take_hopper(spec: Spec, environment: Environment, operands: Operands) -> bool:
-    named = _named(environment, decode(spec.options, False))
-    return named in ("AUTO", "HOPPER") and _hopper_obstacle(_job(environment, operands)) is None
+def _may_take_hopper(job: Job, options: Options | None = None) -> bool:
+    return _named(job.environment, options) in ("AUTO", "HOPPER") and not _hopper_obstacle(job)
 
 
 def _decodes(spec: Spec, environment: Environment, operands: Operands) -> bool:
@@ -179,7 +177,7 @@ def builds_masks_with_triton(environment: Environment) -> bool:
 
 def prefers_hopper(environment: Environment) -> bool:
     """For the calls that name no backend, and that HOPPER can run."""
-    return _named(environment) in ("AUTO", "HOPPER") and not _hopper_obstacle(Job(environment, torch.float16, (64, 64)))
+    return _may_take_hopper(Job(environment, torch.float16, (64, 64)))
 
 
 def _is_hopper(device: torch.device) -> bool:

@@ -117,6 +117,12 @@ def finish_dq(problem: Problem, dq_sum: torch.Tensor, dq: torch.Tensor, placemen
     clear_padding(problem.steps, placement, [dq])
 
 
+def clear_padding_of_results(problem: Problem, placement: Placement, results: Results) -> None:
+    """After a forward. A paged call has a placement even if its queries are dense."""
+    if problem.is_packed:
+        clear_padding(problem.steps, placement, [results.out], stats=stats_of(problem, results))
+
+
 def clear_padding(
     steps: Steps,
     placement: Placement,

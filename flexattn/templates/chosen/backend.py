@@ -36,14 +36,13 @@ _PLACING_WARPS = 4
 
 
 def forward(problem: Problem, results: Results) -> None:
-    mods, steps = read_checks.for_chosen_keys(problem, tabulation.prepare(problem)), problem.steps
+    mods = read_checks.for_chosen_keys(problem, tabulation.prepare(problem))
     cache, tiling = cache_arguments(problem), _tiling(tiles.FORWARD, problem, mods)
     programs, shared = share(problem, results, tiling, cache["pages"])
     pins = problem.invariant and problem.target.nvidia
     _launch(_FORWARD, programs, problem, mods, _ROLE, tiling, **cache, **shared, PINS=pins)
     merge(problem, tiling, shared)
-    if problem.is_packed:
-        row_passes.clear_padding(steps, shared["placement"], [results.out], stats=shared["stats"])
+    row_passes.clear_padding_of_results(problem, shared["placement"], results)
 
 
 def share(

@@ -65,8 +65,7 @@ class QueryCounts(NamedTuple):
 def forward(problem: Problem, results: Results) -> None:
     mods = read_checks.before_forward(problem, tabulation.prepare(problem), results, decodes=True)
     placement = attend(problem, mods, results, cache_arguments(problem))
-    if problem.is_packed:
-        row_passes.clear_padding(problem.steps, placement, [results.out], stats=row_passes.stats_of(problem, results))
+    row_passes.clear_padding_of_results(problem, placement, results)
 
 
 def tiling_for(problem: Problem, mods: CallMods, rows: int) -> tiles.Tiling:

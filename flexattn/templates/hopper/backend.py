@@ -37,7 +37,7 @@ def forward(problem: Problem, results: Results) -> None:
     tiles = tiling.for_forward(problem, mods.simplified)
     work = scheduling.schedule(problem, mods, tiles.q, tiles.kv, tiles.kernel, rising=problem.invariant)
     launch_forward(problem, mods, work, tiles, results)
-    row_passes.clear_padding(problem.steps, work.placement, [results.out], stats=row_passes.stats_of(problem, results))
+    row_passes.clear_padding_of_results(problem, work.placement, results)
     read_checks.after_forward(problem.steps, mods, results)
 
 

@@ -35,14 +35,14 @@ def forward(problem: Problem, results: Results) -> None:
     has_prefill = not problem.may_decode or longest > most
     on_hopper = has_prefill and _suits_hopper(problem)
     if not has_prefill or (problem.invariant and not on_hopper):
-        return _clear_padding(problem, decoding.attend(problem, mods, results, cache), results)
+        return row_passes.clear_padding_of_results(problem, decoding.attend(problem, mods, results, cache), results)
     own, fewest = _for_hopper(problem, results) if on_hopper else results, 0
     if problem.is_packed and problem.may_decode:
         for taken in _decoded(problem, mods, most):
             decoding.attend(problem, mods, own, cache, taken)
         fewest = most + 1
     placement = (hopper.forward if on_hopper else _portable_prefill)(problem, mods, own, cache, fewest)
-    _clear_padding(problem, placement, own)
+    row_passes.clear_padding_of_results(problem, placement, own)
     read_checks.after_forward(problem.steps, mods, own)
     if own is not results:
         problem.steps.do(torch.Tensor.copy_, results.out, own.out)
@@ -76,8 +76,3 @@ def _portable_prefill(
     work = paged_work.schedule(problem, mods, (tiling.q, tiling.kv), role, cache["pages"], fewest)
     portable.launch_forward(problem, tiling, work, results, **cache)
     return work.placement
-
-
-def _clear_padding(problem: Problem, placement: Placement, results: Results) -> None:
-    if problem.is_packed:
-        row_passes.clear_padding(problem.steps, placement, [results.out], stats=row_passes.stats_of(problem, results))

@@ -46,7 +46,7 @@ def forward(problem: Problem, results: Results) -> None:
 def forward_with(problem: Problem, mods: CallMods, results: Results) -> None:
     tiling, work = _tiled_work(tiles.FORWARD, problem, mods)
     launch_forward(problem, tiling, work, results, pages=(), scales=((), ()))
-    row_passes.clear_padding(problem.steps, work.placement, [results.out], stats=row_passes.stats_of(problem, results))
+    row_passes.clear_padding_of_results(problem, work.placement, results)
     read_checks.after_forward(problem.steps, mods, results)
 
 

@@ -51,18 +51,14 @@ def forward(problem: Problem, results: Results) -> None:
         mods = read_checks.before_forward(problem, tabulation.prepare(problem), results, decodes=True)
     else:
         mods = read_checks.for_chosen_keys(problem, tabulation.prepare(problem))
-    placement = (_over_ranges if problem.chosen is None else _over_lists)(problem, mods, results)
-    if problem.is_packed:
-        row_passes.clear_padding(problem.steps, placement, [results.out], stats=row_passes.stats_of(problem, results))
+    cache = cache_arguments(problem)
+    placement = (_over_ranges if problem.chosen is None else _over_lists)(problem, mods, results, cache)
+    row_passes.clear_padding_of_results(problem, placement, results)
     read_checks.after_forward(problem.steps, mods, results)
 
 
-def _over_ranges(problem: Problem, mods: CallMods, results: Results) -> Placement:
-    pages, (_, heads, queries, _), kv_heads = (
-        cache_arguments(problem)["pages"],
-        problem.query.shape,
-        problem.key.shape[1],
-    )
+def _over_ranges(problem: Problem, mods: CallMods, results: Results, cache: dict[str, Any]) -> Placement:
+    pages, (_, heads, queries, _), kv_heads = cache["pages"], problem.query.shape, problem.key.shape[1]
     sharing = decoding.share(problem, queries * (heads // kv_heads), _TILING, pages, None, _RESIDENT)
     shared, count = decoding.merge_arguments(problem, results, sharing, _TILING), sharing.programs * kv_heads
     has_bits = problem.blocks is not None or mods.simplified.masks["kv"].rest is not None
@@ -79,18 +75,18 @@ def _over_ranges(problem: Problem, mods: CallMods, results: Results) -> Placemen
         context=scheduling.context_of(problem, bound.operands, looks_up_states=True),
         **{name: shared[name] for name in ("sizes", "placement", "few")},
     )
-    _launch(problem, mods, (*shares, 0), (), shared)
+    _launch(problem, mods, (*shares, 0), (), cache | shared)
     decoding.merge(problem, sharing, shared)
     return sharing.placement
 
 
-def _over_lists(problem: Problem, mods: CallMods, results: Results) -> Placement:
+def _over_lists(problem: Problem, mods: CallMods, results: Results, cache: dict[str, Any]) -> Placement:
     assert problem.chosen is not None
-    programs, shared = chosen.share(problem, results, _TILING, cache_arguments(problem)["pages"], _RESIDENT)
+    programs, shared = chosen.share(problem, results, _TILING, cache["pages"], _RESIDENT)
     shares, lists = _new_shares(problem, programs, 0), chosen.lists_of(problem)
     given = {name: shared[name] for name in ("sizes", "walk", "placement", "PACKED")}
     _LISTS.launch(problem.steps, programs, None, {"num_warps": 1}, shares=shares, lists=lists, **given)
-    _launch(problem, mods, (*shares, problem.chosen.slots), lists, shared)
+    _launch(problem, mods, (*shares, problem.chosen.slots), lists, cache | shared)
     chosen.merge(problem, _TILING, shared)
     return shared["placement"]
 
@@ -101,9 +97,9 @@ def _new_shares(problem: Problem, count: int, words: int) -> tuple[Any, ...]:
 
 
 def _launch(
-    problem: Problem, mods: CallMods, shares: tuple[Any, ...], lists: tuple[Any, ...], shared: dict[str, Any]
+    problem: Problem, mods: CallMods, shares: tuple[Any, ...], lists: tuple[Any, ...], given: dict[str, Any]
 ) -> None:
-    cache, bound = cache_arguments(problem), mods.for_kernel(_ROLE._replace(head_rows=bool(lists)))
+    bound = mods.for_kernel(_ROLE._replace(head_rows=bool(lists)))
     half, rest = wide_cut(int(problem.key.shape[3]), int(problem.value.shape[3])) or (0, 0)
     keys_are_packed = problem.is_packed and not problem.is_paged
     _FORWARD.launch(
@@ -121,8 +117,7 @@ def _launch(
         context=scheduling.context_of(problem, bound.operands, looks_up_states=True),
         HALF=half,
         REST=rest,
-        **{name: cache[name] for name in ("pages", "scales")},
-        **{name: shared[name] for name in ("out", "stats", "parts", "sizes", "PACKED")},
+        **{name: given[name] for name in ("pages", "scales", "out", "stats", "parts", "sizes", "PACKED")},
     )
 
 
