@@ -95,6 +95,12 @@ def whole_sums(sums):
 
 
 @triton.jit
+def no_part(ROWS: tl.constexpr, DIM: tl.constexpr):
+    maximum = tl.full([ROWS], float("-inf"), tl.float32)
+    return Part(tl.zeros([ROWS, DIM], tl.float32), maximum, tl.zeros([ROWS], tl.float32))
+
+
+@triton.jit
 def merge_factors(earlier, later):
     """From two parts' maxima: the common one, and each part's factor."""
     maximum = tl.maximum(earlier, later)

@@ -23,6 +23,7 @@ from flexattn.templates.common.invariance import (
     first_tile_of,
     invariant_weights,
     merged,
+    no_part,
     partial_sums,
     pinned,
     pinned_if_converted,
@@ -59,7 +60,13 @@ from flexattn.templates.common.scores import (
     visible_pairs,
 )
 from flexattn.templates.common.sequences import Sequences
-from flexattn.templates.decoding.float8 import add_pair_products, in_float16, is_in_pairs
+from flexattn.templates.decoding.float8 import (
+    add_pair_products,
+    even_columns_first,
+    in_float16,
+    is_in_pairs,
+    unpaired_keys,
+)
 from flexattn.templates.decoding.splits import (
     FIRST_PROGRAM,
     KV_LENS,
@@ -155,7 +162,9 @@ def attend(
     terms, kv_rows = steady_terms(q, site, context, MODS, False), Rows(share.kv_slab, share.kv_h)
     queries = tl.load(head_pointers(query, share.q_slab, rows.q, rows.h), mask=whole_rows(query, rows.real), other=0.0)
     k_scale = head_scale(k_scales, share.kv_h)
-    if is_in_pairs(value):
+    if is_in_pairs(key):
+        queries = pinned(even_columns_first(queries), PINS)
+    elif is_in_pairs(value):
         queries, unit = in_float16(queries)
         k_scale *= unit
     own = OwnRows(terms, q, queries, k_scale)
@@ -167,7 +176,7 @@ def attend(
     empty = Accumulator((zeros, zeros) if is_in_pairs(value) else (zeros,), running, sums)
     low, high = tiles_in_range(terms, q, site, context, MODS, TILE)
     if INVARIANT:
-        part = Part(zeros, tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32))
+        part = no_part(ROWS, out[PADDED_DIM])
         first = tl.maximum(chunk_of(low, TILE), split)
         for chunk in range(first, tl.minimum(chunk_count(high, TILE), tl.where(splits > 1, split + 1, MOST))):
             start, end = tl.maximum(first_tile_of(chunk, TILE), low), tl.minimum(first_tile_of(chunk + 1, TILE), high)
@@ -257,7 +266,10 @@ def take_tiles(
         next_first, bits = next_tile(turns, number + 1, bits, TILE)
         next_entries = page_entries(cache.pages, site, next_first, TILE)  # first, or it would queue behind the tiles
         keys, values, present = load_tile(*cache, entries, first, site, context, own.queries.dtype, TILE, not INVARIANT)
-        keys, values = pinned_if_converted(keys, cache.key, PINS), pinned_if_converted(values, cache.value, PINS)
+        if is_in_pairs(cache.key):
+            keys = unpaired_keys(keys, own.queries.dtype)
+        else:
+            keys, values = pinned_if_converted(keys, cache.key, PINS), pinned_if_converted(values, cache.value, PINS)
         product = pair_products(queries, parts_of(keys, PRECISION), PRECISION, False)
         product = scaled_product(product, own.k_scale) if INVARIANT else product * own.k_scale
         kv = across(first, tl.arange(0, TILE))
@@ -277,7 +289,7 @@ def take_tiles(
             weights = running_weights(scores, running, own.terms[GAIN], MODS)
             sums = add_weights(sums, weights, rescale)
         if len(result) == 2:
-            result = add_pair_products(result, rescale, weights, values)
+            result = add_pair_products(result, rescale, pinned(weights, PINS).to(own.queries.dtype), values)
         else:
             rounded = parts_of(pinned(weights, PINS).to(values.dtype), PRECISION)
             result = (add_product(result[0] * rescale[:, None], rounded, parts_of(values, PRECISION), PRECISION),)

@@ -94,7 +94,8 @@ def attend(
     pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
     sharing, bound = share(problem, rows, tiling, pages, taken), mods.for_kernel(_ROLE)
     if _reads_pairs(problem, tiling):
-        cache = cache | {"value": strided(problem.value.view(torch.int16))}
+        names = ("key", "value") if problem.invariant else ("value",)
+        cache = cache | {name: strided(getattr(problem, name).view(torch.int16)) for name in names}
     shared, processors = merge_arguments(problem, results, sharing, tiling), problem.target.processors
     programs = shares = sharing.programs * kv_heads
     if problem.invariant:  # whole waves, with a program for each tile of rows
@@ -149,12 +150,16 @@ def merge(problem: Problem, sharing: Sharing, arguments: dict[str, Any]) -> None
 
 def _reads_pairs(problem: Problem, tiling: tiles.Tiling) -> bool:
     """As `float8` describes it. A taller tile's products read shared memory, and so gain nothing."""
-    value: Any = problem.value  # a `Buffer`
-    suits = problem.key.element_size() == value.element_size() == 1 and problem.query.element_size() == 2
-    if not suits or not has_float8(problem.target) or problem.invariant or tiling.rows >= tiles.ONE_TILE:
+    suits = problem.key.element_size() == problem.value.element_size() == 1 and problem.query.element_size() == 2
+    if not suits or not has_float8(problem.target) or tiling.rows >= tiles.ONE_TILE:
         return False
-    is_aligned = value.stride(3) == 1 and not value.misalignment and not any(n % 2 for n in value.stride()[:3])
-    return bool(is_aligned and value.shape[3] % 2 == 0 and value.shape[3] > 16)
+    return _has_pairs(problem.value) and (not problem.invariant or _has_pairs(problem.key))
+
+
+def _has_pairs(cache: Any) -> bool:
+    """Of a `Buffer`."""
+    is_aligned = cache.stride(3) == 1 and not cache.misalignment and not any(n % 2 for n in cache.stride()[:3])
+    return bool(is_aligned and cache.shape[3] % 2 == 0 and cache.shape[3] > 16)
 
 
 def share(

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from flexattn.runtime.options import MOST_SPLITS
-from flexattn.templates.common.invariance import Part, chunk_count, merged
+from flexattn.templates.common.invariance import Part, chunk_count, merged, no_part
 from flexattn.templates.common.pages import check_pages
 from flexattn.templates.common.records import HEIGHT, WIDTH, is_given, record
 from flexattn.templates.common.rows import (
@@ -301,8 +301,7 @@ def merge_parts(
         share, site = locate_share(number // walk.lanes, sizes, walk, sequences, few, FIRST_PART, ROWS)
         offset = number % walk.lanes * share.splits + share.split
         if (offset < ROWS) & (share.row_tile.to(tl.int64) * ROWS + offset < site.q_len.to(tl.int64) * sizes.group):
-            maximum, row_sum = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
-            part = Part(tl.zeros([1, out[PADDED_DIM]], tl.float32), maximum, row_sum)
+            part = no_part(1, out[PADDED_DIM])
             if INVARIANT:
                 part = merged_in_order(part, parts, part_rows(share, walk, offset, ROWS), share.splits)
             else:
