@@ -89,9 +89,16 @@ def invariant_training(device: str, length: int = 8192) -> Pair:
     return _beside_the_default(lambda **mode: results_of(attention(**mode), inputs))
 
 
-def invariant_paged(device: str, sequences: int, queries: int, length: int = 8192) -> Pair:
+def invariant_paged(
+    device: str, sequences: int, queries: int = 1, length: int = 8192, dtype: torch.dtype = torch.bfloat16, **given: Any
+) -> Pair:
     query, cache = random_bfloat16(device, sequences, HEADS, queries, DIM), _cache(device, sequences, length, 16)
-    return _beside_the_default(lambda **mode: [flexattn.flex_attention_paged(query, *cache, **SHARED, **mode)])
+    cache[:2], given = [pages.to(dtype) for pages in cache[:2]], SHARED | given
+    return _beside_the_default(lambda **mode: [flexattn.flex_attention_paged(query, *cache, **given, **mode)])
+
+
+#: Sequences, and thousands of keys
+_STEPS = [(32, 8), (8, 2), (1, 128), (1, 12), (1, 4), (1, 1)]
 
 
 PAIRS: dict[str, Callable[[str], Pair]] = {
@@ -102,10 +109,14 @@ PAIRS: dict[str, Callable[[str], Pair]] = {
     "mixed": mixed,
     "invariant-training": invariant_training,
     "invariant-prefill": functools.partial(invariant_paged, sequences=2, queries=4096),
-    "invariant-decoding": functools.partial(invariant_paged, sequences=32, queries=1),
-    "invariant-decoding-8x2k": functools.partial(invariant_paged, sequences=8, queries=1, length=2048),
-    "invariant-decoding-1x128k": functools.partial(invariant_paged, sequences=1, queries=1, length=1 << 17),
-    "invariant-decoding-1x4k": functools.partial(invariant_paged, sequences=1, queries=1, length=4096),
+    **{
+        f"invariant-{name}-{n}x{k}k": functools.partial(invariant_paged, sequences=n, length=1024 * k, dtype=dtype)
+        for name, dtype in (("step", torch.bfloat16), ("float8-step", torch.float8_e4m3fn))
+        for n, k in _STEPS
+    },
+    "invariant-window-step": functools.partial(
+        invariant_paged, sequences=1, length=1 << 17, mask_mod=flexattn.masks.sliding_window(4096)
+    ),
 }
 
 

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
@@ -28,6 +29,7 @@ from flexattn.runtime.symbols import example_of
 __all__ = [
     "TensorDescriptor",
     "arrive_after_copies",
+    "async_copy",
     "copy_async",
     "example_descriptor",
     "fence_async_shared",
@@ -36,6 +38,7 @@ __all__ = [
     "interpreted_libdevice",
     "interpreting_as_a_gpu",
     "mbarrier",
+    "mma_v2",
     "reinterpreted",
     "spell_direct_launch",
     "thread_barrier",

@@ -4,7 +4,7 @@ import torch
 
 import flexattn
 from tests import expressions
-from tests.judge import TOLERANCE, assert_near
+from tests.judge import ONLY_HOW, TOLERANCE, assert_near
 
 
 def make_cache(backend, lengths, page_size=16, heads=2, dims=(16, 16), shared=0, dtype=None):
@@ -37,6 +37,7 @@ def check_paged(query, cache, attention=flexattn.flex_attention_paged, splits=3,
 
 
 def judge_paged(results, query, cache, keywords):
+    keywords = {name: given for name, given in keywords.items() if name not in ONLY_HOW}
     (out, lse), (want_out, want_lse) = results, flexattn.reference.flex_attention_paged(query, *cache, **keywords)
     empty = want_lse == -torch.inf
     assert out.dtype == query.dtype and torch.equal(lse == -torch.inf, empty)

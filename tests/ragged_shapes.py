@@ -146,6 +146,21 @@ def other_pages(backend):
     print(backend, "other pages")
 
 
+def two_stages(backend):
+    """A step under `batch_invariant`, whose sequences take one stage or two."""
+    table, q = torch.tensor(PAGES * 150, dtype=torch.int32).view(3, 350).cuda(), torch.randn(7, 6, 80).cuda().bfloat16()
+    keywords = {"enable_gqa": True, "batch_invariant": True, "kernel_options": {"BACKEND": backend, "SPLIT_KV": 6}}
+    for dtype, mask_mod in ((q.dtype, None), (torch.float8_e4m3fn, lambda b, h, q, kv: kv // 300 % 2 == h % 2)):
+        k, v = (torch.randn(5, 21, 1, dim).cuda().to(dtype) for dim in (80, 48))
+        for lengths, offsets in itertools.product(
+            ([7350, 0, 2100], [7351, -5, 2**31 - 1], [300, 1, 4100]), ([0, 1, 1, 7], [5, 99, -3, 6])
+        ):
+            lengths, offsets = (torch.tensor(row, dtype=torch.int32).cuda() for row in (lengths, offsets))
+            out = flex_attention_paged(q, k, v, table, lengths, cu_seqlens_q=offsets, mask_mod=mask_mod, **keywords)
+            assert out.isfinite().all()
+    print(backend, "two stages")
+
+
 def paged_prefill(backend):
     """The same in the forwards, with each way to load pages."""
     table = torch.tensor(PAGES * 9, dtype=torch.int32).view(3, 21).cuda()
@@ -233,6 +248,7 @@ if __name__ == "__main__":
         few_queries,
         paged,
         other_pages,
+        two_stages,
         paged_prefill,
         chosen,
         wide_heads,

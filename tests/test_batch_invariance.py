@@ -12,7 +12,7 @@ from flexattn import flex_attention, flex_attention_paged, flex_attention_varlen
 from flexattn.runtime import ops, spec
 from tests.judge import TOLERANCE, assert_near, captured, causal, check, counted, on
 from tests.packed import cumulative
-from tests.paged import check_paged, make_cache, queries
+from tests.paged import check_paged, judge_paged, make_cache, queries
 
 CPU = on("cpu")
 INVARIANT = {"batch_invariant": True, "enable_gqa": True, "return_lse": True, "align": "bottom_right"}
@@ -119,7 +119,7 @@ def test_every_way_to_a_row_gives_the_same_bits(backend, model):
 
 def test_keys_whose_chunks_have_doubled_twice(backend, monkeypatch):
     """In the interpreter chunks are made small, so that a short sequence's do."""
-    length = 140_000 if backend.device == "cuda" else 40_000
+    length = 270_000 if backend.device == "cuda" else 40_000
     if (backend.name, backend.device) == ("TRITON", "cpu"):
         from flexattn.templates.common import invariance
 
@@ -166,6 +166,40 @@ def test_the_hopper_forward_and_the_decoding_kernel_agree(kind, dim, dtype):
     assert same_bits(packed([tokens.chunk(0, 7), tokens.chunk(1900, 4333)], **keywords)[1], whole, 1900, 4333)
 
 
+@pytest.mark.hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dims", "dtype", "cached", "mask_mod"),
+    [
+        ((128, 128), torch.bfloat16, torch.bfloat16, causal),
+        ((80, 48), torch.bfloat16, torch.float8_e4m3fn, masks.sliding_window(2500)),
+        ((256, 256), torch.float16, torch.float8_e4m3fn, lambda b, h, q, kv: kv // 300 % 3 > h // 4),
+    ],
+    ids=["causal", "window", "stripes"],
+)
+def test_two_stages_give_the_bits_of_one(dims, dtype, cached, mask_mod):
+    """As the lengths change, a sequence takes one program, two stages, or a program for each chunk. The longest has
+    chunks of twice the size."""
+    gpu = on("cuda", dtype)
+    cache, query = make_cache(gpu, [140_000, 5000, 5000], 48, dims=dims, dtype=cached), queries(gpu, 6, 8, dims[0])
+    cache[2][1, 3], offsets, sink = -1, cumulative(gpu, [1, 1, 1]), gpu.learnable(8).detach()
+    keywords = {"cu_seqlens_q": offsets, "mask_mod": mask_mod, "sink": sink, "v_scale": 3.0, **INVARIANT}
+    graph, results = captured(lambda: flex_attention_paged(query, *cache, **keywords))
+    for lengths, rows in [
+        ([140_000, 300, 0], [1, 1, 1]),
+        ([4097, 5000, 129], [1, 0, 5]),
+        ([20_000, 2048, 1], [2, 3, 1]),
+        ([0, 0, 2049], [0, 0, 1]),
+    ]:
+        cache[3].copy_(torch.tensor(lengths))
+        offsets.copy_(cumulative(gpu, rows))
+        graph.replay()
+        alone = flex_attention_paged(query, *cache, **keywords, kernel_options={"SPLIT_KV": 1})
+        many = flex_attention_paged(query, *cache, **keywords, kernel_options={"SPLIT_KV": 3})
+        assert all(same_bits(got, alone, 0, 6) for got in (results, many)), lengths
+    judge_paged(results, query, cache, keywords)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_token_by_token_is_the_training_forward(device, dtype):
     backend = on(device, dtype)
@@ -189,6 +223,8 @@ def test_a_float8_cache_equals_its_keys_in_a_dense_call(device):
     tokens.k, tokens.v = tokens.k.to(torch.float8_e4m3fn), tokens.v.to(torch.float8_e4m3fn)
     whole = dense([tokens], **INVARIANT, kernel_options=FORWARD)[0]
     assert all(same_bits(paged([tokens], **INVARIANT, kernel_options=x)[0], whole, 0, 8) for x in (None, FORWARD))
+    step = paged([tokens.chunk(7, 700)], **INVARIANT, kernel_options={"SPLIT_KV": 1})[0]
+    assert same_bits(step, whole, 7, 8)
 
 
 @pytest.mark.parametrize("of", ["distance", "head and key"])

@@ -62,6 +62,7 @@ def mixed_batch(backend):
 
 def invariant(backend):
     check(backend.qkv(1, 2, 70), mask_mod=causal, batch_invariant=True)
+    check_paged(queries(backend, 1, 2, 1, 16), make_cache(backend, [300], heads=1), batch_invariant=True, splits=4)
 
 
 def chosen_keys(backend):
@@ -108,7 +109,7 @@ def test_the_calls_launch_every_kernel():
         "check_packed": lambda batch, **given: attend(
             batch.qkv, attention=flexattn.flex_attention_varlen, **batch.offsets, **given
         ),
-        "check_paged": lambda query, cache, **given: flexattn.flex_attention_paged(
+        "check_paged": lambda query, cache, splits=None, **given: flexattn.flex_attention_paged(
             query, *cache, enable_gqa=True, **given
         ),
     }

@@ -24,7 +24,7 @@ _ASSERTING = {"debug": True, "sanitize_overflow": False}  # which is how Inducto
 class Literal(NamedTuple):
     """An argument, or part of one, that is written into the entry kernel and so is known to the compiler."""
 
-    value: bool | int | float | str
+    value: bool | int | float | str | tuple[Any, ...]
 
 
 class Aligned(NamedTuple):

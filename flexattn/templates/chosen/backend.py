@@ -16,7 +16,7 @@ from flexattn.templates.caches import cache_arguments, page_checks
 from flexattn.templates.chosen.backward import attention_chosen_backward
 from flexattn.templates.chosen.forward import attention_chosen, merge_chosen, weigh_chosen
 from flexattn.templates.chosen.lists import place_sequences
-from flexattn.templates.decoding.backend import FEWEST_KEYS, RESIDENT
+from flexattn.templates.decoding.sharing import FEWEST_KEYS, RESIDENT
 from flexattn.templates.problem import SATURATED, Gradients, Problem, Results
 from flexattn.templates.row_passes import padded_width, strided
 from flexattn.templates.triton import tiles

@@ -38,7 +38,8 @@ from flexattn.templates.common.scores import (
     running_weights,
 )
 from flexattn.templates.common.sequences import Sequences
-from flexattn.templates.decoding.splits import Parts, finish_heads, merged_in_order, store_part
+from flexattn.templates.decoding.merging import merged_row
+from flexattn.templates.decoding.splits import Parts, finish_heads, store_part
 
 
 @triton.jit
@@ -99,9 +100,7 @@ def merge_chosen(out, stats, parts, sizes, walk, placement, ROWS: tl.constexpr, 
     at, first_head = locate_heads(tl.program_id(0) // ROWS, sizes, walk, Sequences(*placement), ROWS, PACKED)
     place = first_head + tl.program_id(0) % ROWS
     if (at.slots > 0) & (place < sizes.group):
-        maximum, row_sum = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
-        part = Part(tl.zeros([1, out[PADDED_DIM]], tl.float32), maximum, row_sum)
-        part = merged_in_order(part, parts, tl.program_id(0) * walk.splits, walk.splits)
+        part = merged_row(parts, tl.program_id(0) * walk.splits, walk.splits, out[PADDED_DIM])
         rows = head_rows(at, place + tl.arange(0, 1), sizes)
         finish_heads(out, stats, *part, rows, at.q_slab, at.site, sizes, PACKED)
 

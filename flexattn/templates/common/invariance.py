@@ -24,7 +24,7 @@ from flexattn.templates.common.scores import BASE_2, BOUNDED, LOG2E, huge_score,
 CHUNK_KEYS = tl.constexpr(2048)
 
 #: After those, the chunks' size doubles at every so many, which bounds a long sequence's parts.
-DOUBLING = tl.constexpr(16)
+DOUBLING = tl.constexpr(32)
 
 #: A row's sum is kept in this many parts, so that a loop adds only what one thread holds.
 SUM_PARTS = tl.constexpr(16)
@@ -61,6 +61,12 @@ def chunk_count(tiles, TILE: tl.constexpr):
 def first_tile_of(chunk, TILE: tl.constexpr):
     doublings = tl.maximum(chunk // DOUBLING - 1, 0)
     return ((chunk - doublings * DOUBLING) << doublings) * (CHUNK_KEYS // TILE)
+
+
+@triton.jit
+def tiles_of_chunk(chunk, low, high, TILE: tl.constexpr):
+    """Its first tile and the end of them, within those bounds."""
+    return tl.maximum(first_tile_of(chunk, TILE), low), tl.minimum(first_tile_of(chunk + 1, TILE), high)
 
 
 @triton.jit

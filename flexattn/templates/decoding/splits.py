@@ -1,10 +1,10 @@
-"""How the decoding kernel's programs share the work, and how their parts are merged.
+"""How the decoding kernel's programs share the work, and where each leaves its result.
 
 The rows of a key head are its sequence's queries, each with all the query heads of the group. A tile of rows goes to
 `splits` programs, which take the key tiles in turn, so that any run of visible tiles is shared evenly.
 
-That makes a row's last bits depend on `splits`. So under `INVARIANT` a tile of rows goes to one program, or else to one
-for each chunk of its keys: see `common.invariance`.
+That makes a row's last bits depend on `splits`. So under `INVARIANT` they take whole chunks of keys in turn, and leave
+a part for each: see `common.invariance`.
 """
 
 from typing import Any, NamedTuple
@@ -13,20 +13,20 @@ import triton
 import triton.language as tl
 
 from flexattn.runtime.options import MOST_SPLITS
-from flexattn.templates.common.invariance import Part, chunk_count, merged, no_part
+from flexattn.templates.common.invariance import Part, chunk_count
 from flexattn.templates.common.pages import check_pages
 from flexattn.templates.common.records import HEIGHT, WIDTH, is_given, record
 from flexattn.templates.common.rows import (
     COLUMN_STRIDE,
+    HEAD_DIM,
     HEAD_STRIDE,
     PADDED_DIM,
     POINTER,
     ROW_STRIDE,
     SLAB_STRIDE,
-    whole_rows,
 )
-from flexattn.templates.common.schedule import Rows, Sizes, first_statistic
-from flexattn.templates.common.scores import LOG2E, Site, Statistics, finish_rows
+from flexattn.templates.common.schedule import Rows, first_statistic
+from flexattn.templates.common.scores import Site, finish_rows
 from flexattn.templates.common.sequences import (
     KV_LEN,
     KV_START,
@@ -42,11 +42,13 @@ from flexattn.templates.common.sequences import (
     sequence_at,
     span_of,
 )
+from flexattn.templates.decoding.saving import MOST_SCORED, clear_records
 
 # These take the place of the last three fields of `common.sequences`.
 FIRST_PART = tl.constexpr(5)
 FIRST_PROGRAM = tl.constexpr(6)
-SPLITS = tl.constexpr(7)
+SPLITS = tl.constexpr(7)  # of each tile of rows, and from `PARTS_SHIFT` on, its parts
+PARTS_SHIFT = tl.constexpr(16)
 
 MOST = tl.constexpr(MOST_SPLITS)
 
@@ -54,7 +56,12 @@ MOST = tl.constexpr(MOST_SPLITS)
 FEW = tl.constexpr(32)
 
 # The fields of `few`, which is absent for any other call
-KV_LENS, ROOM, BUDGET, FEWEST_TILES, KEY_TILE, IN_CHUNKS = (tl.constexpr(number) for number in range(6))
+KV_LENS, ROOM, BUDGET, FEWEST_TILES, KEY_TILE, SPLIT_RULE = (tl.constexpr(number) for number in range(6))
+
+# The fields of a `RULE`. With the first, a tile of rows that is due several programs has a part and a program for each
+# chunk. Unless the second is 0, a short one has a program for every so many that it is due: see `saving`. With the
+# third, whose mask may leave most chunks without work, none has more than it is due.
+IN_CHUNKS, IN_STAGES, SKIPS_TILES = (tl.constexpr(number) for number in range(3))
 
 
 @record
@@ -63,7 +70,7 @@ class SplitWalk(NamedTuple):
 
     kv_heads: Any
     bottom_right: Any  # 1 if that is the alignment
-    dense_splits: Any
+    dense_splits: Any  # as `SPLITS` has them
     lanes: Any  # the merge's programs for each part, each of which takes one row of all the tile's parts
     shares: Any  # of this kernel's work. A ragged batch has spare ones at the end.
     programs: Any  # that take those in turn. Any others check the pages.
@@ -85,6 +92,7 @@ class Share(NamedTuple):
     row_tile: Any
     split: Any
     splits: Any
+    parts: Any  # none unless there are several splits
     first_part: Any  # the number of the tile's first part
     q_slab: Any
     kv_slab: Any
@@ -109,25 +117,30 @@ def tiles_of(sequences, b, group, taken, TILES):
 
 
 @triton.jit
-def splits_for(columns, work, budget, fewest_tiles, TILE: tl.constexpr, INVARIANT: tl.constexpr):
-    """Sequences get the `budget` of parts in proportion to their work. Under `INVARIANT`, one that would get several
-    gets one for each of its chunks."""
-    splits = tl.minimum(columns * budget // tl.maximum(work, 1), tl.minimum(columns // fewest_tiles, MOST))
-    splits = tl.maximum(splits, 1)
-    if INVARIANT:
-        splits = tl.where(splits > 1, chunk_count(columns, TILE), 1).to(tl.int64)
-    return splits
+def splits_for(columns, work, budget, fewest_tiles, TILE: tl.constexpr, RULE):
+    """The programs and the parts of a tile of rows. Sequences get the `budget` in proportion to their work."""
+    due, most = columns * budget // tl.maximum(work, 1), tl.minimum(columns // fewest_tiles, MOST)
+    splits = tl.maximum(tl.minimum(due, most), 1)
+    parts = splits
+    if RULE[IN_CHUNKS]:
+        parts = tl.where(splits > 1, chunk_count(columns, TILE), 1).to(tl.int64)
+        if RULE[IN_STAGES]:
+            splits = tl.maximum(tl.minimum(due // RULE[IN_STAGES], most), 1)
+            splits = tl.where((columns <= MOST_SCORED * splits) | RULE[SKIPS_TILES], splits, parts)
+        else:
+            splits = tl.minimum(parts, splits) if RULE[SKIPS_TILES] else parts
+    return splits, tl.where(splits > 1, parts, 0)
 
 
 @triton.jit
-def share_out(
-    placement, queries, keys, built, pages, sizes, taken, TILES, CHUNK: tl.constexpr, INVARIANT: tl.constexpr
-):
+def share_out(placement, queries, keys, built, pages, sizes, taken, records, TILES, CHUNK: tl.constexpr, RULE):
     """The first program fills in the sequences, and meanwhile any others check the `pages`."""
     if is_given(pages):
         if tl.program_id(0) > 0:
             check_pages(tl.program_id(0) - 1, pages, keys)
             return
+    if is_given(records):
+        clear_records(*records)
     group, budget, fewest_tiles = sizes
     lay_out(placement, queries, keys, built, TILES, False, CHUNK)
     tl.debug_barrier()
@@ -140,33 +153,31 @@ def share_out(
     for first in range(0, sequences.batch + 1, CHUNK):
         b = first + tl.arange(0, CHUNK)
         rows, columns = tiles_of(sequences, b, group, taken, TILES)
-        splits = splits_for(columns, work, budget, fewest_tiles, TILES[WIDTH], INVARIANT)
-        first_part, parts = running_sum(tl.where(splits > 1, rows * splits, 0), parts)
+        splits, own_parts = splits_for(columns, work, budget, fewest_tiles, TILES[WIDTH], RULE)
+        first_part, parts = running_sum(rows * own_parts, parts)
         first_program, programs = running_sum(rows * splits, programs)
-        fields = (first_part, first_program, splits)
+        fields = (first_part, first_program, own_parts << PARTS_SHIFT | splits)
         for number in tl.static_range(3):
             tl.store(field_pointer(sequences, FIRST_PART + number, b), fields[number], mask=b <= sequences.batch)
 
 
 @triton.jit
 def among_few(number, few, sizes, FIRST: tl.constexpr, ROWS: tl.constexpr):
-    """What `share_out` would have written for a program's or a part's sequence: which it is, its keys, its splits, and
-    its first part and first such number. A spare one's is the number of sequences."""
+    """What `share_out` would have written for a program's or a part's sequence: which it is, its keys, its `SPLITS`,
+    and its first part and first such number. A spare one's is the number of sequences."""
     each = tl.arange(0, FEW)
     _, lengths = span_of((few[KV_LENS], few[ROOM]), each, sizes.batch, 0)
     rows = tl.where(each < sizes.batch, tl.cdiv(sizes.q_len * sizes.group, ROWS), 0)
     columns = tl.cdiv(lengths, few[KEY_TILE])
     work = tl.sum(rows * columns, 0)
-    splits = splits_for(columns, work, few[BUDGET], few[FEWEST_TILES], few[KEY_TILE], few[IN_CHUNKS]).to(tl.int32)
-    parts = tl.where(splits > 1, rows * splits, 0)
-    amounts = parts if FIRST == FIRST_PART else rows * splits
+    splits, parts = splits_for(columns, work, few[BUDGET], few[FEWEST_TILES], few[KEY_TILE], few[SPLIT_RULE])
+    splits, parts = splits.to(tl.int32), parts.to(tl.int32)
+    amounts = rows * (parts if FIRST == FIRST_PART else splits)
     before = (tl.cumsum(amounts, 0) <= number) & (each < sizes.batch)
     b = tl.sum(before.to(tl.int32), 0)
-    kv_len, own_splits = (
-        tl.sum(tl.where(each == b, lengths.to(tl.int32), 0), 0),
-        tl.max(tl.where(each == b, splits, 1), 0),
-    )
-    return b, kv_len, own_splits, tl.sum(tl.where(before, parts, 0), 0), tl.sum(tl.where(before, amounts, 0), 0)
+    kv_len = tl.sum(tl.where(each == b, lengths.to(tl.int32), 0), 0)
+    counts = tl.sum(tl.where(each == b, parts << PARTS_SHIFT | splits, 0), 0)
+    return b, kv_len, counts, tl.sum(tl.where(before, rows * parts, 0), 0), tl.sum(tl.where(before, amounts, 0), 0)
 
 
 @triton.jit
@@ -180,22 +191,31 @@ def locate_share(number, sizes, walk, sequences, few, FIRST: tl.constexpr, ROWS:
         b = sequence_at(sequences, FIRST, number)
         number -= field(sequences, FIRST, b).to(tl.int32)
         q_len, kv_len = lengths_of(sequences, b)
-        splits = field(sequences, SPLITS, b).to(tl.int32)
-        tile, first_part = number // splits, field(sequences, FIRST_PART, b).to(tl.int32)
+        counts, first_part = field(sequences, SPLITS, b).to(tl.int32), field(sequences, FIRST_PART, b).to(tl.int32)
+        tile, split, splits, parts = place_among(number, counts, FIRST)
         site = Site(b, b, q_len, kv_len, walk.bottom_right * (kv_len - q_len))
         q_slab, kv_slab = field(sequences, Q_START, b), field(sequences, KV_START, b)
     elif is_given(few):
-        b, kv_len, splits, first_part, first = among_few(number, few, sizes, FIRST, ROWS)
-        number -= first
-        tile, q_len = number // splits, tl.where(b < sizes.batch, sizes.q_len, 0)
+        b, kv_len, counts, first_part, first = among_few(number, few, sizes, FIRST, ROWS)
+        tile, split, splits, parts = place_among(number - first, counts, FIRST)
+        q_len = tl.where(b < sizes.batch, sizes.q_len, 0)
         site = Site(b, b, q_len, kv_len, walk.bottom_right * (kv_len - q_len))
         q_slab, kv_slab = b, b
     else:
-        splits, tiles, first_part = walk.dense_splits, tl.cdiv(sizes.q_len * sizes.group, ROWS), 0
-        b, tile = number // splits // tiles, number // splits % tiles
-        site = Site(b, b, sizes.q_len, sizes.kv_len, sizes.shift)
+        tile, split, splits, parts = place_among(number, walk.dense_splits, FIRST)
+        tiles = tl.cdiv(sizes.q_len * sizes.group, ROWS)
+        b, tile = tile // tiles, tile % tiles
+        site, first_part = Site(b, b, sizes.q_len, sizes.kv_len, sizes.shift), b * tiles * parts
         q_slab, kv_slab = b, tl.minimum(b, sizes.kv_batch - 1)
-    return Share(kv_h, tile, number % splits, splits, first_part + number - number % splits, q_slab, kv_slab), site
+    return Share(kv_h, tile, split, splits, parts, first_part + tile * parts, q_slab, kv_slab), site
+
+
+@triton.jit
+def place_among(number, counts, FIRST: tl.constexpr):
+    """From a sequence's `SPLITS`: the tile of rows, the split, the splits and the parts. The merge splits by part."""
+    parts = counts >> PARTS_SHIFT
+    splits = tl.maximum(parts if FIRST == FIRST_PART else counts - (parts << PARTS_SHIFT), 1)
+    return number // splits, number % splits, splits, parts
 
 
 @triton.jit
@@ -223,92 +243,52 @@ def rows_at(offsets, share, site, sizes, ROWS: tl.constexpr):
 
 @triton.jit
 def head_pointers(tensor, slab, q, h):
+    return column_pointers(tensor, slab, q, h, tl.arange(0, tensor[PADDED_DIM]))
+
+
+@triton.jit
+def column_pointers(tensor, slab, q, h, columns):
     starts = slab.to(tl.int64) * tensor[SLAB_STRIDE] + h.to(tl.int64) * tensor[HEAD_STRIDE]
     starts += q.to(tl.int64) * tensor[ROW_STRIDE]
     rows = tensor[POINTER] + starts[:, None]
-    return rows + tl.arange(0, tensor[PADDED_DIM]).to(tl.int64)[None, :] * tensor[COLUMN_STRIDE]
+    return rows + columns.to(tl.int64)[None, :] * tensor[COLUMN_STRIDE]
 
 
 @triton.jit
 def part_rows(share, walk, offsets, ROWS: tl.constexpr):
     """Where the first split leaves these rows. The others follow it, so the merge reads at constant distances."""
     first = tl.cast(share.first_part, tl.int64) * walk.kv_heads * ROWS
-    return first + (share.kv_h.to(tl.int64) * ROWS + offsets) * share.splits
+    return first + (share.kv_h.to(tl.int64) * ROWS + offsets) * share.parts
 
 
 @triton.jit
 def store_part(parts, part, places, real):
     DIM: tl.constexpr = part.result.shape[1]
-    tl.store(parts.results + places[:, None] * DIM + tl.arange(0, DIM), part.result, mask=real[:, None])
+    store_columns(parts, part, places, real, tl.arange(0, DIM), DIM)
+
+
+@triton.jit
+def store_columns(parts, part, places, real, columns, DIM: tl.constexpr):
+    tl.store(parts.results + places[:, None] * DIM + columns[None, :], part.result, mask=real[:, None])
     tl.store(parts.statistics + 2 * places, part.maximum, mask=real)
     tl.store(parts.statistics + 2 * places + 1, part.row_sum, mask=real)
 
 
 @triton.jit
 def finish_heads(out, stats, result, maximum, row_sum, rows, slab, site, sizes, PACKED: tl.constexpr):
+    columns = tl.arange(0, out[PADDED_DIM])
+    finish_columns(out, stats, Part(result, maximum, row_sum), rows, columns, slab, site, sizes, PACKED)
+
+
+@triton.jit
+def finish_columns(out, stats, part, rows, columns, slab, site, sizes, PACKED: tl.constexpr):
     q, h, real = rows
     first = first_statistic(sizes, Rows(slab, h), PACKED)
-    factor = finish_rows(stats, first, tl.where(real, q, site.q_len), maximum, row_sum, with_heads(site, h))
-    result = (result * factor[:, None]).to(out[POINTER].dtype.element_ty)
-    tl.store(head_pointers(out, slab, q, h), result, mask=whole_rows(out, real))
-
-
-@triton.jit
-def merged_in_order(part, parts, row, splits):
-    """One row's parts."""
-    DIM: tl.constexpr = part.result.shape[1]
-    for first in range(0, splits, 8):
-        for step in tl.static_range(8):  # so that their loads are under way together
-            split = first + step + tl.arange(0, 1)
-            statistics, there = parts.statistics + 2 * (row + split), split < splits
-            pointers = parts.results + (row + split)[:, None] * DIM + tl.arange(0, DIM)
-            result = tl.load(pointers, mask=there[:, None], other=0.0)
-            maximum = tl.load(statistics, mask=there, other=float("-inf"))
-            part = merged(part, Part(result, maximum, tl.load(statistics + 1, mask=there, other=0.0)))
-    return part
-
-
-@triton.jit
-def merged_at_once(part, parts, share, walk, offset, ROWS: tl.constexpr):
-    """Likewise, in whatever order is quickest."""
-    maximum, row_sum, result = part.maximum, part.row_sum, part.result
-    DIM: tl.constexpr = result.shape[1]
-    CHUNK: tl.constexpr = min(64, 8192 // DIM)
-    for first in range(0, share.splits, CHUNK):
-        row, splits = part_rows(share, walk, offset, ROWS) + first, tl.arange(0, CHUNK)
-        statistics, there = parts.statistics + 2 * row + 2 * splits, splits < share.splits - first
-        maxima = tl.load(statistics, mask=there, other=float("-inf"))
-        sums = tl.load(statistics + 1, mask=there, other=0.0)
-        elements = splits[:, None] * DIM + tl.arange(0, DIM)
-        results = tl.load(parts.results + row * DIM + elements, mask=there[:, None], other=0.0)
-        new_maximum = tl.maximum(maximum, tl.max(maxima, 0))
-        base = tl.where(new_maximum == float("-inf"), 0.0, new_maximum)
-        rescale, weights = tl.exp2((maximum - base) * LOG2E), tl.exp2((maxima - base) * LOG2E)
-        result = result * rescale[:, None] + tl.sum(results * weights[:, None], 0)[None, :]
-        maximum, row_sum = new_maximum, row_sum * rescale + tl.sum(sums * weights, 0)
-    return Part(result, maximum, row_sum)
-
-
-@triton.jit
-def merge_parts(
-    out, stats, parts, sizes, walk, placement, few, ROWS: tl.constexpr, PACKED: tl.constexpr, INVARIANT: tl.constexpr
-):
-    stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
-    sequences, number = Sequences(*placement), tl.program_id(0)
-    if is_spare(number // walk.lanes, walk, sequences, FIRST_PART):
-        return
-    while number < walk.shares:
-        share, site = locate_share(number // walk.lanes, sizes, walk, sequences, few, FIRST_PART, ROWS)
-        offset = number % walk.lanes * share.splits + share.split
-        if (offset < ROWS) & (share.row_tile.to(tl.int64) * ROWS + offset < site.q_len.to(tl.int64) * sizes.group):
-            part = no_part(1, out[PADDED_DIM])
-            if INVARIANT:
-                part = merged_in_order(part, parts, part_rows(share, walk, offset, ROWS), share.splits)
-            else:
-                part = merged_at_once(part, parts, share, walk, offset, ROWS)
-            own = rows_at(offset + tl.arange(0, 1), share, site, sizes, ROWS)
-            finish_heads(out, stats, *part, own, share.q_slab, site, sizes, PACKED)
-        number = following(number, site, walk)
+    factor = finish_rows(stats, first, tl.where(real, q, site.q_len), part.maximum, part.row_sum, with_heads(site, h))
+    result, inside = (part.result * factor[:, None]).to(out[POINTER].dtype.element_ty), real[:, None]
+    if out[HEAD_DIM] < out[PADDED_DIM]:
+        inside = inside & (columns < out[HEAD_DIM])[None, :]
+    tl.store(column_pointers(out, slab, q, h, columns), result, mask=inside)
 
 
 @triton.jit

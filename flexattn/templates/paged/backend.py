@@ -13,7 +13,7 @@ from flexattn.errors import warn_once
 from flexattn.templates import read_checks, row_passes, tabulation
 from flexattn.templates.caches import cache_arguments
 from flexattn.templates.decoding import backend as decoding
-from flexattn.templates.decoding.backend import QueryCounts
+from flexattn.templates.decoding.sharing import QueryCounts
 from flexattn.templates.hopper import paged as hopper
 from flexattn.templates.hopper.descriptors import is_aligned
 from flexattn.templates.packing import Placement
@@ -25,6 +25,9 @@ from flexattn.templates.triton import tiles
 #: The most queries that take the decoding kernel: half a forward's tile, or a whole one if the heads are too few to
 #: give every processor an item
 _MOST_DECODED, _FEW_HEADS = 64, 64
+
+#: The fewest rows of the steps' tile
+_STEP_ROWS = 16
 
 
 def forward(problem: Problem, results: Results) -> None:
@@ -51,7 +54,7 @@ def forward(problem: Problem, results: Results) -> None:
 def _decoded(problem: Problem, mods: CallMods, most: int) -> list[QueryCounts]:
     """The steps, whose rows fit the lowest tile, and then the drafts and short chunks."""
     group = problem.query.shape[1] // problem.key.shape[1]
-    step = max(1, decoding.tiling_for(problem, mods, group).rows // int(group))
+    step = max(1, decoding.tiling_for(problem, mods, max(int(group), _STEP_ROWS)).rows // int(group))
     return [QueryCounts(0, step), QueryCounts(step + 1, most)] if step < most else [QueryCounts(0, most)]
 
 

@@ -178,13 +178,14 @@ def choose_for_invariance(rows: int, is_alone: bool, itemsize: int, target: Targ
     dtype and the mods alone, with room for any strides and any mask's blocks.
 
     Where the Hopper forward may take the same rows, the width is that kernel's. The height is then free.
-    A program that `is_alone` on its processor has room to load further ahead.
+    A program that `is_alone` on its processor has room to load further ahead. It is bound by its own instructions, so
+    a tile of 8 rows gains there, as it does not by default.
     """
     demand, width = demand._replace(length=None), max(demand.key_width, demand.value_width)
     if not target.hopper or itemsize != 2 or width > 256:
         demand = demand._replace(block_size=(1, 1), may_transpose=True)
         return choose_for_decoding(ONE_TILE, False, False, target, demand, {})
-    height = int(smaller(ONE_TILE, larger(_SMALLEST, 1 << (rows - 1).bit_length())))
+    height = int(smaller(ONE_TILE, larger(_SMALLEST // 2, 1 << (rows - 1).bit_length())))
     tiling = Tiling(
         False, height, 128 if width <= 128 else 64, 4, 1 if demand.reads_by_score or demand.gathers else 2 + is_alone
     )

@@ -15,7 +15,8 @@ from flexattn.templates import read_checks, row_passes, scheduling, tabulation
 from flexattn.templates.caches import cache_arguments, page_checks
 from flexattn.templates.chosen import backend as chosen
 from flexattn.templates.decoding import backend as decoding
-from flexattn.templates.decoding.attend import ROUND
+from flexattn.templates.decoding.sharing import may_hide_tiles, share
+from flexattn.templates.decoding.tiles import ROUND
 from flexattn.templates.hopper.descriptors import copied, is_aligned
 from flexattn.templates.packing import Placement
 from flexattn.templates.paged import backend as paged
@@ -59,9 +60,9 @@ def forward(problem: Problem, results: Results) -> None:
 
 def _over_ranges(problem: Problem, mods: CallMods, results: Results, cache: dict[str, Any]) -> Placement:
     pages, (_, heads, queries, _), kv_heads = cache["pages"], problem.query.shape, problem.key.shape[1]
-    sharing = decoding.share(problem, queries * (heads // kv_heads), _TILING, pages, None, _RESIDENT)
+    sharing = share(problem, queries * (heads // kv_heads), _TILING, pages, None, _RESIDENT)
     shared, count = decoding.merge_arguments(problem, results, sharing, _TILING), sharing.programs * kv_heads
-    has_bits = problem.blocks is not None or mods.simplified.masks["kv"].rest is not None
+    has_bits = may_hide_tiles(problem, mods)
     words = count_blocks(problem.extent.kv_len, TILE.value * ROUND.value) if has_bits else 0
     shares, bound = _new_shares(problem, count, words), mods.for_kernel(codegen.Kernel(key_rows=False))
     _SHARES.launch(

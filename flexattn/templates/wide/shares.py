@@ -16,7 +16,6 @@ from flexattn.templates.common.records import is_given
 from flexattn.templates.common.schedule import Sizes, with_first_state
 from flexattn.templates.common.scores import MASK, Positions, steady_terms
 from flexattn.templates.common.sequences import Sequences
-from flexattn.templates.decoding.attend import ROUND, OwnRows, visible_tiles
 from flexattn.templates.decoding.splits import (
     FIRST_PROGRAM,
     KV_LENS,
@@ -27,6 +26,7 @@ from flexattn.templates.decoding.splits import (
     rows_at,
     with_heads,
 )
+from flexattn.templates.decoding.tiles import ROUND, OwnRows, counted, visible_tiles
 
 #: The rows of a tile, and its keys
 TILE = tl.constexpr(64)
@@ -74,10 +74,8 @@ def describe_shares(shares, pages, sizes, walk, placement, few, context, MODS):
     if has_states(context) or MODS[MASK] is not None:
         visits = turns * 0
         for word in range(tl.cdiv(turns, ROUND)):
-            start = first + word * ROUND * share.splits
-            count, bits = visible_tiles(
-                start, share.splits, high, OwnRows(terms, q, 0, 0), own_site, context, MODS, TILE
-            )
+            start, own = first + word * ROUND * share.splits, OwnRows(terms, q, 0, 0)
+            count, bits = counted(visible_tiles(start, share.splits, high, own, own_site, context, MODS, TILE))
             tl.store(visible + number.to(tl.int64) * words + word, bits)
             visits += count
     top = share.row_tile.to(tl.int64) * TILE

@@ -1,0 +1,134 @@
+"""What the decoding kernel saves for `values`, where a step under `batch_invariant` takes two stages.
+
+A chunk's sums are in a fixed order, so a few short sequences would leave most processors idle. But scores need no
+order, and no column of the values needs another. So the decoding kernel's programs share such a sequence's tiles as
+they do by default, and only save the scores. `values` then has a program for every few columns of each chunk.
+
+The host knows no lengths. Each tile of rows decides on the GPU, and says so in its record.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from flexattn.templates.common.pages import PAGE_SIZE
+from flexattn.templates.common.records import is_given, record
+from flexattn.templates.common.rows import HEAD_DIM, HEAD_STRIDE, POINTER, ROW_STRIDE, SLAB_STRIDE
+
+# The fields of `saved`, which is absent for any other call. The first four have a place for each key head of each tile
+# of rows, and the first three for `HELD_TILES` key tiles in that.
+SCORES = tl.constexpr(0)
+PLACES = tl.constexpr(1)  # each key's value as a uint32, in `PLACE_BYTES` from the cache's start, or -1
+SEEN = tl.constexpr(2)  # only where a mask may hide tiles within the rows' range
+RECORDS = tl.constexpr(3)
+HELD_TILES = tl.constexpr(4)
+TILE_KEYS = tl.constexpr(5)
+HEIGHT = tl.constexpr(6)  # the most rows that a tile really has, in whole `GROUP`s
+
+PLACE_BYTES = tl.constexpr(16)
+
+#: The most key tiles that a program scores. With more, the chunks alone keep enough processors busy.
+MOST_SCORED = tl.constexpr(4)
+
+#: The rows of a program of `values`
+GROUP = tl.constexpr(8)
+
+# A record's int64s. From `ARRIVALS` on it counts, for each group and columns, the programs that have left their parts.
+PARTS, STAGED, LOW, HIGH, GAIN_BITS, KV_HEAD, ROW_TILE, FIRST_PART, Q_SLAB, Q_LEN = (tl.constexpr(n) for n in range(10))
+ARRIVALS = tl.constexpr(16)
+RECORD = tl.constexpr(256)
+
+_PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.s32 p, $2, -1; @p prefetch.global.L2 [$1]; }")
+
+
+@record
+class SavedTiles(NamedTuple):
+    """Pointers to where a sequence's first tile would be."""
+
+    scores: Any
+    places: Any
+    seen: Any
+    height: Any
+
+
+@triton.jit
+def is_staged(saved, splits, tiles):
+    return (splits > 1) & (tiles <= tl.minimum(MOST_SCORED * splits, saved[HELD_TILES]))
+
+
+@triton.jit
+def number_of(share, site, sizes, walk, ROWS: tl.constexpr, PACKED: tl.constexpr):
+    """Of a tile of rows with its key head. A packed batch leaves some out."""
+    if PACKED:
+        before = share.q_slab * sizes.group // ROWS + site.b
+    else:
+        before = site.b * tl.cdiv(sizes.q_len * sizes.group, ROWS)
+    return (before + share.row_tile).to(tl.int64) * walk.kv_heads + share.kv_h
+
+
+@triton.jit
+def record_share(saved, share, site, sizes, walk, tiles, gain, ROWS: tl.constexpr, PACKED: tl.constexpr):
+    low, high, staged = tiles
+    gain_bits = tl.cast(gain, tl.float32).to(tl.int32, bitcast=True)
+    fields = (share.parts, staged, low, high, gain_bits, share.kv_h, share.row_tile, share.first_part, share.q_slab)
+    fields += (site.q_len,)
+    each, words = tl.arange(0, RECORD), tl.zeros([RECORD], tl.int64)
+    for number in tl.static_range(len(fields)):
+        words = tl.where(each == number, tl.cast(fields[number], tl.int64), words)
+    tl.store(saved[RECORDS] + number_of(share, site, sizes, walk, ROWS, PACKED) * RECORD + each, words)
+
+
+@triton.jit
+def tiles_at(saved, number, low):
+    first = number * saved[HELD_TILES] - low
+    keys = first * saved[TILE_KEYS]
+    seen = saved[SEEN] + first if is_given(saved[SEEN]) else 0
+    return SavedTiles(saved[SCORES] + keys * saved[HEIGHT], saved[PLACES] + keys, seen, saved[HEIGHT])
+
+
+@triton.jit
+def saved_tiles(saved, share, site, sizes, walk, low, ROWS: tl.constexpr, PACKED: tl.constexpr):
+    return tiles_at(saved, number_of(share, site, sizes, walk, ROWS, PACKED), low)
+
+
+@triton.jit
+def score_pointers(saved, first, rows, columns):
+    """From a tile's first key. What a warp of `values` reads at once is contiguous."""
+    in_tile = rows // GROUP * (GROUP * columns.shape[1]) + (columns // 16 * GROUP + rows % GROUP) * 16 + columns % 16
+    return saved.scores + first.to(tl.int64) * saved.height + in_tile
+
+
+@triton.jit
+def value_places(value, pages, rows, entries, first, TILE: tl.constexpr):
+    if is_given(pages):
+        slab, row = entries, (first + tl.arange(0, TILE)).to(tl.uint32) % pages[PAGE_SIZE]
+    else:
+        slab, row = rows.slab, first + tl.arange(0, TILE)
+    start = slab.to(tl.int64) * value[SLAB_STRIDE] + rows.head.to(tl.int64) * value[HEAD_STRIDE]
+    EACH: tl.constexpr = 8 * PLACE_BYTES // value[POINTER].dtype.element_ty.primitive_bitwidth
+    return ((start + row.to(tl.int64) * value[ROW_STRIDE]).to(tl.uint64) // EACH).to(tl.int32)
+
+
+@triton.jit
+def save_tile(saved, first, scores, places):
+    rows, columns = tl.arange(0, scores.shape[0])[:, None], tl.arange(0, scores.shape[1])
+    tl.store(score_pointers(saved, first, rows, columns[None, :]), scores, mask=rows < saved.height)
+    tl.store(saved.places + first + columns, places)
+
+
+@triton.jit
+def clear_records(records, count):
+    """For the numbers that are left out."""
+    for first in range(0, count, 128):
+        each = first + tl.arange(0, 128)
+        tl.store(records + each * RECORD + PARTS, 0, mask=each < count)
+
+
+@triton.jit
+def prefetch_values(value, places):
+    """Into the L2 cache, while the second stage is launched."""
+    BYTES: tl.constexpr = value[HEAD_DIM] * value[POINTER].dtype.element_ty.primitive_bitwidth // 8
+    starts = value[POINTER].to(tl.int64) + places.to(tl.uint32).to(tl.int64) * PLACE_BYTES
+    for line in tl.static_range(0, BYTES, 128):
+        tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [starts + line, places], tl.int32, False, 1)

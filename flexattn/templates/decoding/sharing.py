@@ -1,0 +1,135 @@
+"""The host's side of `splits`. Every size here follows from shapes, so a CUDA graph replays as lengths grow."""
+
+from typing import Any, NamedTuple
+
+from flexattn.compiler.binding import CallMods
+from flexattn.runtime.launcher import Literal, Template
+from flexattn.runtime.options import MOST_SPLITS
+from flexattn.runtime.symbols import larger, smaller
+from flexattn.sparsity.states import count_blocks
+from flexattn.templates import packing
+from flexattn.templates.caches import page_checks
+from flexattn.templates.common.invariance import most_chunks
+from flexattn.templates.decoding import stages
+from flexattn.templates.decoding.saving import MOST_SCORED
+from flexattn.templates.decoding.splits import FEW, PARTS_SHIFT, share_out
+from flexattn.templates.packing import Placement
+from flexattn.templates.problem import Problem
+from flexattn.templates.triton import tiles
+
+_SHARE_OUT = Template(share_out, aligned=(), asserts=True)
+
+#: Programs that a processor runs at once. To start each kernel early, as a dependent launch, gains little or loses.
+RESIDENT = 2
+
+#: A split of fewer keys costs more to merge than it saves.
+FEWEST_KEYS = 128
+
+_WARPS = 4
+
+
+class Sharing(NamedTuple):
+    """The counts are for each key head. In a ragged batch they are bounds."""
+
+    height: int  # the most rows that a tile really has
+    row_tiles: int
+    programs: int
+    parts: int
+    fewest_parts: int  # that a tile with parts has
+    placement: Placement
+    few: tuple[Any, ...] = ()  # as `splits` describes it
+    saved: tuple[Any, ...] = ()  # as `saving` does
+    dense_splits: int = 0  # as `SplitWalk` has them
+
+    @property
+    def lanes(self) -> int:
+        return count_blocks(self.height, self.fewest_parts)
+
+
+class QueryCounts(NamedTuple):
+    """A launch takes the sequences of a packed batch that have from `fewest` to `most` queries."""
+
+    fewest: int
+    most: int
+
+
+class Rule(NamedTuple):
+    """`splits` describes the first three."""
+
+    in_chunks: bool = False
+    in_stages: int = 0
+    skips_tiles: bool = False
+    may_hide: bool = False  # see `may_hide_tiles`
+
+
+EVENLY = Rule()
+
+
+def rule_for(problem: Problem, mods: CallMods, rows: int, taken: QueryCounts | None) -> Rule:
+    """`rows` is how many a sequence has for each key head, on average."""
+    if not problem.invariant:
+        return EVENLY
+    in_stages = stages.cost_of_scoring(problem) if taken is None and stages.may_stage(problem, rows) else 0
+    may_hide = may_hide_tiles(problem, mods)
+    return Rule(True, in_stages, may_hide or mods.simplified.masks["kv"].first is not None, may_hide)
+
+
+def may_hide_tiles(problem: Problem, mods: CallMods) -> bool:
+    """Within the range of keys that the mask gives a row."""
+    return problem.blocks is not None or mods.simplified.masks["kv"].rest is not None
+
+
+def share(
+    problem: Problem,
+    rows: int,
+    tiling: tiles.Tiling,
+    pages: tuple[Any, ...],
+    taken: QueryCounts | None,
+    resident: int = RESIDENT,
+    rule: Rule = EVENLY,
+) -> Sharing:
+    """One wave of programs, unless the tiles of rows are more than that."""
+    (batch, heads, _, _), kv_heads, sequences = problem.query.shape, problem.key.shape[1], problem.extent.batch
+    row_tiles = rows // tiling.rows + sequences if problem.is_packed else batch * count_blocks(rows, tiling.rows)
+    if taken is not None:
+        most_sequences = smaller(sequences, problem.query.shape[2] // larger(1, taken.fewest))
+        row_tiles = smaller(row_tiles, most_sequences * count_blocks(taken.most * heads // kv_heads, tiling.rows))
+    budget, fewest = resident * problem.target.processors // kv_heads, count_blocks(FEWEST_KEYS, tiling.columns)
+    if "SPLIT_KV" in problem.tuning:
+        budget, fewest = problem.tuning["SPLIT_KV"] * row_tiles, 1
+    room, height = problem.extras.key_room(problem.key), smaller(rows, tiling.rows)
+    saved = stages.new_saved(problem, row_tiles, height, tiling, rule.may_hide) if rule.in_stages else ()
+    if not (problem.is_packed or problem.is_paged):
+        splits, parts = _dense_splits(room, tiling.columns, budget // row_tiles, fewest, rule)
+        counts = (height, row_tiles, row_tiles * splits, row_tiles * parts, larger(1, parts))
+        return Sharing(*counts, (), (), saved, parts * 2**PARTS_SHIFT.value + splits)
+    parts = programs = budget * (budget > 1)
+    if rule.in_chunks:  # each tile of rows that is split has taken at least 2 of the budget
+        chunks = most_chunks(room)
+        parts = smaller(budget // 2, row_tiles) * chunks * (bool(rule.in_stages) or chunks > 1)
+        programs = budget if rule.skips_tiles else parts + (rule.in_stages and budget // rule.in_stages)
+    counts, sides = (height, row_tiles, row_tiles + programs, parts, 2), packing.sides_of_problem(problem)
+    if not problem.is_packed and sequences <= FEW.value:
+        constants = Literal(fewest), Literal(tiling.columns), Literal(rule[:3])
+        return Sharing(*counts, (), (*sides[1], budget, *constants), saved)
+    given = packing.placement_arguments(problem.steps, sides, sequences, problem.blocks, _WARPS)
+    given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
+    given |= {"taken": tuple(taken or ()), "records": saved and stages.records_of(saved), "RULE": rule[:3]}
+    checks = page_checks(problem) if pages else 0
+    _SHARE_OUT.launch(problem.steps, 1 + checks, None, {"num_warps": _WARPS}, **given)
+    return Sharing(*counts, given["placement"], (), saved)
+
+
+def _dense_splits(keys: int, tile: int, due: int, fewest_tiles: int, rule: Rule) -> tuple[int, int]:
+    """As `splits.splits_for`."""
+    columns = count_blocks(keys, tile)
+    most = smaller(columns // fewest_tiles, MOST_SPLITS)
+    splits = parts = larger(1, smaller(due, most))
+    if rule.in_chunks and splits > 1:
+        parts = most_chunks(keys)
+        if rule.in_stages:
+            splits = larger(1, smaller(due // rule.in_stages, most))
+            splits = splits if rule.skips_tiles or columns <= MOST_SCORED.value * splits else parts
+        else:
+            splits = smaller(parts, splits) if rule.skips_tiles else parts
+    return splits, parts * (splits > 1)

@@ -1,0 +1,82 @@
+"""Decides whether a step under `batch_invariant` may take two stages, and launches the second: see `saving`."""
+
+from typing import Any
+
+import torch
+
+from flexattn.compiler.codegen import ModSource
+from flexattn.runtime.launcher import Aligned, Literal, Template
+from flexattn.runtime.symbols import larger, smaller
+from flexattn.sparsity.states import count_blocks
+from flexattn.templates.common.invariance import most_chunks
+from flexattn.templates.decoding import saving
+from flexattn.templates.decoding.values import WARPS, attention_values
+from flexattn.templates.hopper.descriptors import is_aligned
+from flexattn.templates.problem import Problem
+from flexattn.templates.triton.tiles import Tiling
+
+_VALUES = Template(attention_values, aligned=("value", "out", "parts"), gluon=True, asserts=True)
+
+#: The arguments that both stages take
+_SHARED = ("out", "stats", "parts", "saved", "scales", "sizes", "ROWS", "PACKED", "HOW")
+
+#: Groups of rows, over all key heads. More of them keep the processors busy in one stage.
+_MOST_GROUPS = 64
+
+#: The columns of a program, and what they are if those do not divide the head. Fewer repeat more of the softmax.
+_COLUMNS, _FEWEST_COLUMNS = 32, 16
+
+
+def may_stage(problem: Problem, rows: int) -> bool:
+    """`rows` is how many a sequence has for each key head, on average."""
+    value, dim = problem.value, problem.value.shape[3]
+    if problem.backend != "HOPPER" or larger(dim, problem.key.shape[3]) > 256:
+        return False
+    groups = problem.extent.batch * problem.key.shape[1] * count_blocks(rows, saving.GROUP.value)
+    suits = problem.query.element_size() == 2 and value.dtype in (problem.query.dtype, torch.float8_e4m3fn)
+    if not (suits and 0 < groups <= _MOST_GROUPS and dim % _FEWEST_COLUMNS == 0 and is_aligned(value)):
+        return False
+    last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+    return bool(last * value.element_size() < (2**32 - 1) * saving.PLACE_BYTES.value)
+
+
+def cost_of_scoring(problem: Problem) -> int:
+    """How much of the budget a program takes that scores, so that the second stage is one wave. A processor has room
+    for two of that stage's programs only if the values are float8."""
+    return problem.value.element_size()
+
+
+def new_saved(problem: Problem, row_tiles: int, height: int, tiling: Tiling, may_hide: bool) -> tuple[Any, ...]:
+    """As `saving` describes it."""
+    new, kv_heads, processors = problem.steps.new, problem.key.shape[1], problem.target.processors
+    most = saving.MOST_SCORED.value * larger(1, 2 * processors // kv_heads // cost_of_scoring(problem))
+    held = smaller(count_blocks(problem.extras.key_room(problem.key), tiling.columns), most)
+    count, height = row_tiles * kv_heads, int(count_blocks(height, saving.GROUP.value)) * saving.GROUP.value
+    keys = count * held * tiling.columns
+    by_key = Aligned(new((keys * height,), torch.float32)), Aligned(new((keys,), torch.int32))
+    seen = new((count * held,), torch.int32) if may_hide else ()
+    records = new((count, saving.RECORD.value), torch.int64)
+    return *by_key, seen, records, held, Literal(tiling.columns), Literal(height)
+
+
+def records_of(saved: tuple[Any, ...]) -> tuple[torch.Tensor, int]:
+    records = saved[saving.RECORDS.value]
+    return records, records.shape[0]
+
+
+def finish(problem: Problem, source: ModSource, arguments: dict[str, Any]) -> None:
+    saved, chunks = arguments["saved"], most_chunks(problem.extras.key_room(problem.key))
+    count, groups = records_of(saved)[1], saved[saving.HEIGHT.value].value // saving.GROUP.value
+    lanes = larger(1, smaller(chunks, _MOST_GROUPS // (problem.extent.batch * problem.key.shape[1])))
+    dim = int(problem.value.shape[3])
+    columns = _FEWEST_COLUMNS if dim % _COLUMNS else _COLUMNS
+    _VALUES.launch(
+        problem.steps,
+        lanes * count * groups * (dim // columns),
+        source,
+        {"num_warps": WARPS},
+        value=problem.value,
+        COLUMNS=columns,
+        walk=(problem.key.shape[1], 0, 0, lanes, count, 0),
+        **{name: arguments[name] for name in _SHARED},
+    )
