@@ -150,7 +150,8 @@ def two_stages(backend):
     """A step under `batch_invariant`, whose sequences take one stage or two."""
     table, q = torch.tensor(PAGES * 150, dtype=torch.int32).view(3, 350).cuda(), torch.randn(7, 6, 80).cuda().bfloat16()
     keywords = {"enable_gqa": True, "batch_invariant": True, "kernel_options": {"BACKEND": backend, "SPLIT_KV": 6}}
-    for dtype, mask_mod in ((q.dtype, None), (torch.float8_e4m3fn, lambda b, h, q, kv: kv // 300 % 2 == h % 2)):
+    narrow, stripes = torch.float8_e4m3fn, lambda b, h, q, kv: kv // 300 % 2 == h % 2
+    for dtype, mask_mod in ((q.dtype, None), (narrow, None), (narrow, stripes)):
         k, v = (torch.randn(5, 21, 1, dim).cuda().to(dtype) for dim in (80, 48))
         for lengths, offsets in itertools.product(
             ([7350, 0, 2100], [7351, -5, 2**31 - 1], [300, 1, 4100]), ([0, 1, 1, 7], [5, 99, -3, 6])

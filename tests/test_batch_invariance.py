@@ -174,8 +174,9 @@ def test_the_hopper_forward_and_the_decoding_kernel_agree(kind, dim, dtype):
         ((128, 128), torch.bfloat16, torch.bfloat16, causal),
         ((80, 48), torch.bfloat16, torch.float8_e4m3fn, masks.sliding_window(2500)),
         ((256, 256), torch.float16, torch.float8_e4m3fn, lambda b, h, q, kv: kv // 300 % 3 > h // 4),
+        ((256, 256), torch.float16, torch.float8_e4m3fn, None),
     ],
-    ids=["causal", "window", "stripes"],
+    ids=["causal", "window", "stripes", "none"],
 )
 def test_two_stages_give_the_bits_of_one(dims, dtype, cached, mask_mod):
     """As the lengths change, a sequence takes one program, two stages, or a program for each chunk. The longest has
@@ -216,6 +217,24 @@ def test_queries_that_have_no_position(backend):
     some = [x.transpose(0, 1)[None].mT.contiguous().mT for x in (tokens.q[5:], tokens.k, tokens.v)]
     out, lse = flex_attention(*some, **keywords)
     assert same_bits((out[0].transpose(0, 1), lse[0]), whole, 5, 37)
+
+
+@pytest.mark.hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "dim", "dtype", "model"), [(4, 128, torch.bfloat16, "window"), (8, 80, torch.float16, "listed")], ids=str
+)
+def test_a_float8_step_is_the_training_forward(rows, dim, dtype, model):
+    gpu = on("cuda", dtype)
+    tokens, keywords = draw(gpu, 4500, 4500, dim=dim), models(gpu, 6000)[model] | INVARIANT
+    keywords |= {"mask_mod": causal} if model == "listed" else {}  # whose own mask takes the other kernel
+    tokens.k, tokens.v = tokens.k.to(torch.float8_e4m3fn), tokens.v.to(torch.float8_e4m3fn)
+    whole = dense([tokens], **keywords)[0]
+    for start, splits in itertools.product(range(104, 4400, 416), (1, 2, 40)):
+        step = paged([tokens.chunk(start, start + rows)], **keywords, kernel_options={"SPLIT_KV": splits})[0]
+        assert same_bits(step, whole, start, start + rows), (start, splits)
+    many = paged([tokens.chunk(3000 + n, 3001 + n) for n in range(40)], **keywords, kernel_options={"SPLIT_KV": 2})
+    assert all(same_bits(step, whole, 3000 + n, 3001 + n) for n, step in enumerate(many))
 
 
 def test_a_float8_cache_equals_its_keys_in_a_dense_call(device):

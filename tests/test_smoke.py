@@ -63,6 +63,8 @@ def mixed_batch(backend):
 def invariant(backend):
     check(backend.qkv(1, 2, 70), mask_mod=causal, batch_invariant=True)
     check_paged(queries(backend, 1, 2, 1, 16), make_cache(backend, [300], heads=1), batch_invariant=True, splits=4)
+    narrow = make_cache(backend, [300], heads=1, dims=(64, 64), dtype=torch.float8_e4m3fn)
+    check_paged(queries(backend, 1, 2, 1, 64), narrow, batch_invariant=True)
 
 
 def chosen_keys(backend):

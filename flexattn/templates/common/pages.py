@@ -150,11 +150,11 @@ def converted(tile, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def check_pages(number, pages, keys):
-    """One run of one sequence's entries. Those beyond its length may hold anything."""
+def check_pages(number, pages, keys, each=None):
+    """One run of one sequence's entries. Those beyond its length may hold anything. Gluon gives `each` place in it."""
     kv_lens, room = keys
     runs = tl.cdiv(room // pages[PAGE_SIZE], PAGES_AT_ONCE)
-    b, entry = number // runs, number % runs * PAGES_AT_ONCE + tl.arange(0, PAGES_AT_ONCE)
+    b, entry = number // runs, number % runs * PAGES_AT_ONCE + (tl.arange(0, PAGES_AT_ONCE) if each is None else each)
     row = pages[PAGE_TABLE] + b.to(tl.int64) * pages[PAGE_TABLE_STRIDE]
     page = tl.load(row + entry, mask=entry < room // pages[PAGE_SIZE], other=-1)
     fine = (entry * pages[PAGE_SIZE] >= tl.load(kv_lens + b)) | ((page >= -1) & (page < pages[CACHED_PAGES]))

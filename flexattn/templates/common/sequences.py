@@ -72,13 +72,13 @@ def lengths_of(sequences, b):
 
 
 @triton.jit
-def sequence_at(sequences, FIELD: tl.constexpr, place):
+def sequence_at(sequences, FIELD: tl.constexpr, place, each=None):
     """The last sequence whose field is at most `place`, or else the first. Each round of loads tries 32 of them."""
     b = 0
     span = tl.cast(sequences.batch + 1, tl.int32)
     while span > 1:
         span = tl.cdiv(span, 32)
-        tried = b + tl.arange(0, 32) * span
+        tried = b + (tl.arange(0, 32) if each is None else each) * span  # Gluon brings its own, which has a layout
         reached = (field(sequences, FIELD, tl.minimum(tried, sequences.batch)) <= place) & (tried <= sequences.batch)
         b = tl.max(tl.where(reached, tried, b), 0)
     return b

@@ -27,7 +27,7 @@ from flexattn.templates.common.scores import (
 )
 from flexattn.templates.common.sequences import Sequences
 from flexattn.templates.decoding.float8 import even_columns_first, in_float16, is_in_pairs
-from flexattn.templates.decoding.saving import is_staged, record_share, saved_tiles
+from flexattn.templates.decoding.saving import RECORD, is_staged, record_share, saved_tiles
 from flexattn.templates.decoding.splits import (
     FIRST_PROGRAM,
     KV_LENS,
@@ -103,7 +103,8 @@ def attend(
     if is_given(saved):
         staged = is_staged(saved, share.splits, high - low)
         if share.split == 0:
-            record_share(saved, share, site, sizes, walk, (low, high, staged), own.terms[GAIN], ROWS, PACKED)
+            words = tl.arange(0, RECORD)
+            record_share(saved, share, site, sizes, walk, (low, high, staged), own.terms[GAIN], words, ROWS, PACKED)
         if staged:
             kept, first = saved_tiles(saved, share, site, sizes, walk, low, ROWS, PACKED), low + share.split
             take_range(

@@ -13,8 +13,10 @@ from flexattn.templates import read_checks, row_passes, scheduling, tabulation
 from flexattn.templates.caches import cache_arguments, has_float8, page_checks
 from flexattn.templates.decoding import stages
 from flexattn.templates.decoding.attend import attention_decode
+from flexattn.templates.decoding.float8_step import attention_float8_step
 from flexattn.templates.decoding.merging import merge_parts
-from flexattn.templates.decoding.sharing import RESIDENT, QueryCounts, Sharing, rule_for, share
+from flexattn.templates.decoding.sharing import RESIDENT, QueryCounts, Rule, Sharing, rule_for, share
+from flexattn.templates.decoding.tiles import PRODUCT_ROWS
 from flexattn.templates.packing import Placement
 from flexattn.templates.problem import Problem, Results
 from flexattn.templates.row_passes import padded_width, strided
@@ -22,6 +24,7 @@ from flexattn.templates.triton import tiles
 from flexattn.templates.triton.backend import demand_of, precision_of
 
 _DECODE = Template(attention_decode, aligned=("query", "key", "value", "out", "parts"), asserts=True)
+_FLOAT8_STEP = Template(attention_float8_step, aligned=_DECODE.aligned, gluon=True, asserts=True)
 _MERGE = Template(merge_parts, aligned=("out", "parts"))
 
 _ROLE = codegen.Kernel(key_rows=False)
@@ -59,17 +62,19 @@ def attend(
     rows = group * (queries if taken is None else smaller(queries, taken.most * sequences))
     own_rows = count_blocks(rows, sequences) if taken is None else group * taken.most
     tiling, rule = tiling_for(problem, mods, own_rows), rule_for(problem, mods, own_rows, taken)
+    template = _FLOAT8_STEP if _is_float8_step(problem, tiling, rule) else _DECODE
+    role, rule = _ROLE._replace(gluon=template.gluon), rule._replace(one_wave=rule.one_wave or template.gluon)
     pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
-    sharing, bound = share(problem, rows, tiling, pages, taken, rule=rule), mods.for_kernel(_ROLE)
+    sharing, bound = share(problem, rows, tiling, pages, taken, rule=rule), mods.for_kernel(role)
     programs = shares = sharing.programs * kv_heads
-    if problem.invariant:  # whole waves, with a program for each tile of rows
+    if problem.invariant and template is _DECODE:  # whole waves, with a program for each tile of rows
         wave = problem.target.processors * (1 if tiling.stages > 2 and problem.key.element_size() > 1 else RESIDENT)
         programs = smaller(shares, count_blocks(sharing.row_tiles * kv_heads, wave) * wave)
     pins, divides = problem.invariant and problem.target.nvidia, mods.faults is not None and mods.faults.divides
     shared = merge_arguments(problem, results, sharing, tiling)
     given = shared | cache | _in_pairs(problem, tiling) | {"saved": sharing.saved}
     given["HOW"] = (tiling.columns, precision_of(problem), problem.invariant, pins, divides)
-    _DECODE.launch(
+    template.launch(
         problem.steps,
         programs + (page_checks(problem) if sharing.few else 0),
         bound.source,
@@ -112,6 +117,15 @@ def merge(problem: Problem, sharing: Sharing, arguments: dict[str, Any]) -> None
         walk = walk_of(problem, sharing, shares, programs)
         given = arguments | {"walk": walk, "INVARIANT": problem.invariant}
         _MERGE.launch(problem.steps, programs, None, {"num_warps": 4}, **given)
+
+
+def _is_float8_step(problem: Problem, tiling: tiles.Tiling, rule: Rule) -> bool:
+    """Whether it takes the kernel of that name."""
+    caches = problem.key, problem.value
+    if not problem.invariant or problem.backend != "HOPPER" or rule.may_hide or tiling.rows > PRODUCT_ROWS.value:
+        return False
+    fits = all(32 < cache.shape[3] <= 256 and cache.shape[3] % 16 == 0 for cache in caches)
+    return fits and bool(_in_pairs(problem, tiling)) and all(map(stages.has_places, caches))
 
 
 def _in_pairs(problem: Problem, tiling: tiles.Tiling) -> dict[str, Any]:

@@ -68,12 +68,13 @@ def number_of(share, site, sizes, walk, ROWS: tl.constexpr, PACKED: tl.constexpr
 
 
 @triton.jit
-def record_share(saved, share, site, sizes, walk, tiles, gain, ROWS: tl.constexpr, PACKED: tl.constexpr):
+def record_share(saved, share, site, sizes, walk, tiles, gain, each, ROWS: tl.constexpr, PACKED: tl.constexpr):
+    """`each` numbers the record's words."""
     low, high, staged = tiles
     gain_bits = tl.cast(gain, tl.float32).to(tl.int32, bitcast=True)
     fields = (share.parts, staged, low, high, gain_bits, share.kv_h, share.row_tile, share.first_part, share.q_slab)
     fields += (site.q_len,)
-    each, words = tl.arange(0, RECORD), tl.zeros([RECORD], tl.int64)
+    words = each.to(tl.int64) * 0
     for number in tl.static_range(len(fields)):
         words = tl.where(each == number, tl.cast(fields[number], tl.int64), words)
     tl.store(saved[RECORDS] + number_of(share, site, sizes, walk, ROWS, PACKED) * RECORD + each, words)
@@ -100,24 +101,6 @@ def score_pointers(saved, first, rows, columns):
 
 
 @triton.jit
-def value_places(value, pages, rows, entries, first, TILE: tl.constexpr):
-    if is_given(pages):
-        slab, row = entries, (first + tl.arange(0, TILE)).to(tl.uint32) % pages[PAGE_SIZE]
-    else:
-        slab, row = rows.slab, first + tl.arange(0, TILE)
-    start = slab.to(tl.int64) * value[SLAB_STRIDE] + rows.head.to(tl.int64) * value[HEAD_STRIDE]
-    EACH: tl.constexpr = 8 * PLACE_BYTES // value[POINTER].dtype.element_ty.primitive_bitwidth
-    return ((start + row.to(tl.int64) * value[ROW_STRIDE]).to(tl.uint64) // EACH).to(tl.int32)
-
-
-@triton.jit
-def save_tile(saved, first, scores, places):
-    rows, columns = tl.arange(0, scores.shape[0])[:, None], tl.arange(0, scores.shape[1])
-    tl.store(score_pointers(saved, first, rows, columns[None, :]), scores, mask=rows < saved.height)
-    tl.store(saved.places + first + columns, places)
-
-
-@triton.jit
 def clear_records(records, count):
     """For the numbers that are left out."""
     for first in range(0, count, 128):
@@ -126,9 +109,27 @@ def clear_records(records, count):
 
 
 @triton.jit
-def prefetch_values(value, places):
-    """Into the L2 cache, while the second stage is launched."""
+def save_scores(saved, first, scores, rows, columns):
+    tl.store(score_pointers(saved, first, rows[:, None], columns[None, :]), scores, mask=rows[:, None] < saved.height)
+
+
+@triton.jit
+def places_in(tensor, pages, kv_rows, entries, kv, present):
+    """As `PLACES` has them. `entries` are those keys' in the page table."""
+    if is_given(pages):
+        slab, row = entries, kv.to(tl.uint32) % pages[PAGE_SIZE]
+    else:
+        slab, row = kv_rows.slab, kv
+    EACH: tl.constexpr = 8 * PLACE_BYTES // tensor[POINTER].dtype.element_ty.primitive_bitwidth
+    start = slab.to(tl.int64) * tensor[SLAB_STRIDE] + kv_rows.head.to(tl.int64) * tensor[HEAD_STRIDE]
+    return tl.where(present, ((start + row.to(tl.int64) * tensor[ROW_STRIDE]).to(tl.uint64) // EACH).to(tl.int32), -1)
+
+
+@triton.jit
+def store_places(saved, value, kv, places):
+    """It also fetches those values into the L2 cache, while the second stage is launched."""
     BYTES: tl.constexpr = value[HEAD_DIM] * value[POINTER].dtype.element_ty.primitive_bitwidth // 8
     starts = value[POINTER].to(tl.int64) + places.to(tl.uint32).to(tl.int64) * PLACE_BYTES
     for line in tl.static_range(0, BYTES, 128):
         tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [starts + line, places], tl.int32, False, 1)
+    tl.store(saved.places + kv, places)

@@ -54,11 +54,12 @@ class QueryCounts(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """`splits` describes the first three."""
+    """`splits` describes the first four."""
 
     in_chunks: bool = False
+    one_wave: bool = False
     in_stages: int = 0
-    skips_tiles: bool = False
+    may_skip: bool = False
     may_hide: bool = False  # see `may_hide_tiles`
 
 
@@ -71,7 +72,8 @@ def rule_for(problem: Problem, mods: CallMods, rows: int, taken: QueryCounts | N
         return EVENLY
     in_stages = stages.cost_of_scoring(problem) if taken is None and stages.may_stage(problem, rows) else 0
     may_hide = may_hide_tiles(problem, mods)
-    return Rule(True, in_stages, may_hide or mods.simplified.masks["kv"].first is not None, may_hide)
+    may_skip = may_hide or mods.simplified.masks["kv"].first is not None  # so most chunks' programs might be idle
+    return Rule(True, may_skip, in_stages, may_skip, may_hide)
 
 
 def may_hide_tiles(problem: Problem, mods: CallMods) -> bool:
@@ -107,14 +109,14 @@ def share(
     if rule.in_chunks:  # each tile of rows that is split has taken at least 2 of the budget
         chunks = most_chunks(room)
         parts = smaller(budget // 2, row_tiles) * chunks * (bool(rule.in_stages) or chunks > 1)
-        programs = budget if rule.skips_tiles else parts + (rule.in_stages and budget // rule.in_stages)
+        programs = budget if rule.one_wave else parts + (rule.in_stages and budget // rule.in_stages)
     counts, sides = (height, row_tiles, row_tiles + programs, parts, 2), packing.sides_of_problem(problem)
     if not problem.is_packed and sequences <= FEW.value:
-        constants = Literal(fewest), Literal(tiling.columns), Literal(rule[:3])
+        constants = Literal(fewest), Literal(tiling.columns), Literal(rule[:4])
         return Sharing(*counts, (), (*sides[1], budget, *constants), saved)
     given = packing.placement_arguments(problem.steps, sides, sequences, problem.blocks, _WARPS)
     given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
-    given |= {"taken": tuple(taken or ()), "records": saved and stages.records_of(saved), "RULE": rule[:3]}
+    given |= {"taken": tuple(taken or ()), "records": saved and stages.records_of(saved), "RULE": rule[:4]}
     checks = page_checks(problem) if pages else 0
     _SHARE_OUT.launch(problem.steps, 1 + checks, None, {"num_warps": _WARPS}, **given)
     return Sharing(*counts, given["placement"], (), saved)
@@ -127,9 +129,8 @@ def _dense_splits(keys: int, tile: int, due: int, fewest_tiles: int, rule: Rule)
     splits = parts = larger(1, smaller(due, most))
     if rule.in_chunks and splits > 1:
         parts = most_chunks(keys)
+        splits = smaller(parts, splits) if rule.one_wave else parts
         if rule.in_stages:
-            splits = larger(1, smaller(due // rule.in_stages, most))
-            splits = splits if rule.skips_tiles or columns <= MOST_SCORED.value * splits else parts
-        else:
-            splits = smaller(parts, splits) if rule.skips_tiles else parts
+            scorers = larger(1, smaller(due // rule.in_stages, most))
+            splits = scorers if rule.may_skip or columns <= MOST_SCORED.value * scorers else splits
     return splits, parts * (splits > 1)

@@ -58,10 +58,11 @@ FEW = tl.constexpr(32)
 # The fields of `few`, which is absent for any other call
 KV_LENS, ROOM, BUDGET, FEWEST_TILES, KEY_TILE, SPLIT_RULE = (tl.constexpr(number) for number in range(6))
 
-# The fields of a `RULE`. With the first, a tile of rows that is due several programs has a part and a program for each
-# chunk. Unless the second is 0, a short one has a program for every so many that it is due: see `saving`. With the
-# third, whose mask may leave most chunks without work, none has more than it is due.
-IN_CHUNKS, IN_STAGES, SKIPS_TILES = (tl.constexpr(number) for number in range(3))
+# The fields of a `RULE`
+IN_CHUNKS = tl.constexpr(0)  # a tile of rows that is due several programs has a part and a program for each chunk
+ONE_WAVE = tl.constexpr(1)  # but no more programs than it is due
+IN_STAGES = tl.constexpr(2)  # unless 0, a short one has a program for every so many that it is due: see `saving`
+MAY_SKIP = tl.constexpr(3)  # the mask may hide most tiles, so any may be short
 
 
 @record
@@ -124,11 +125,10 @@ def splits_for(columns, work, budget, fewest_tiles, TILE: tl.constexpr, RULE):
     parts = splits
     if RULE[IN_CHUNKS]:
         parts = tl.where(splits > 1, chunk_count(columns, TILE), 1).to(tl.int64)
+        splits = tl.minimum(parts, splits) if RULE[ONE_WAVE] else parts
         if RULE[IN_STAGES]:
-            splits = tl.maximum(tl.minimum(due // RULE[IN_STAGES], most), 1)
-            splits = tl.where((columns <= MOST_SCORED * splits) | RULE[SKIPS_TILES], splits, parts)
-        else:
-            splits = tl.minimum(parts, splits) if RULE[SKIPS_TILES] else parts
+            scorers = tl.maximum(tl.minimum(due // RULE[IN_STAGES], most), 1)
+            splits = tl.where((columns <= MOST_SCORED * scorers) | RULE[MAY_SKIP], scorers, splits)
     return splits, tl.where(splits > 1, parts, 0)
 
 
@@ -162,10 +162,9 @@ def share_out(placement, queries, keys, built, pages, sizes, taken, records, TIL
 
 
 @triton.jit
-def among_few(number, few, sizes, FIRST: tl.constexpr, ROWS: tl.constexpr):
+def among_few(number, few, sizes, each, FIRST: tl.constexpr, ROWS: tl.constexpr):
     """What `share_out` would have written for a program's or a part's sequence: which it is, its keys, its `SPLITS`,
     and its first part and first such number. A spare one's is the number of sequences."""
-    each = tl.arange(0, FEW)
     _, lengths = span_of((few[KV_LENS], few[ROOM]), each, sizes.batch, 0)
     rows = tl.where(each < sizes.batch, tl.cdiv(sizes.q_len * sizes.group, ROWS), 0)
     columns = tl.cdiv(lengths, few[KEY_TILE])
@@ -181,14 +180,16 @@ def among_few(number, few, sizes, FIRST: tl.constexpr, ROWS: tl.constexpr):
 
 
 @triton.jit
-def locate_share(number, sizes, walk, sequences, few, FIRST: tl.constexpr, ROWS: tl.constexpr):
+def locate_share(number, sizes, walk, sequences, few, FIRST: tl.constexpr, ROWS: tl.constexpr, each=None):
     """Of a program, or with `FIRST_PART` of a part. Key heads go side by side, as they do in a page.
 
-    Also returns the site, in which `b` stands in for the head. A spare share has no queries.
+    Also returns the site, in which `b` stands in for the head. A spare share has no queries. Gluon gives `each` of
+    `FEW` numbers, in a layout.
     """
+    each = tl.arange(0, FEW) if each is None else each
     kv_h, number = number % walk.kv_heads, number // walk.kv_heads
     if is_given(sequences.fields):
-        b = sequence_at(sequences, FIRST, number)
+        b = sequence_at(sequences, FIRST, number, each)
         number -= field(sequences, FIRST, b).to(tl.int32)
         q_len, kv_len = lengths_of(sequences, b)
         counts, first_part = field(sequences, SPLITS, b).to(tl.int32), field(sequences, FIRST_PART, b).to(tl.int32)
@@ -196,7 +197,7 @@ def locate_share(number, sizes, walk, sequences, few, FIRST: tl.constexpr, ROWS:
         site = Site(b, b, q_len, kv_len, walk.bottom_right * (kv_len - q_len))
         q_slab, kv_slab = field(sequences, Q_START, b), field(sequences, KV_START, b)
     elif is_given(few):
-        b, kv_len, counts, first_part, first = among_few(number, few, sizes, FIRST, ROWS)
+        b, kv_len, counts, first_part, first = among_few(number, few, sizes, each, FIRST, ROWS)
         tile, split, splits, parts = place_among(number - first, counts, FIRST)
         q_len = tl.where(b < sizes.batch, sizes.q_len, 0)
         site = Site(b, b, q_len, kv_len, walk.bottom_right * (kv_len - q_len))

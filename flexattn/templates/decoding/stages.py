@@ -1,5 +1,6 @@
 """Decides whether a step under `batch_invariant` may take two stages, and launches the second: see `saving`."""
 
+import math
 from typing import Any
 
 import torch
@@ -23,8 +24,8 @@ _SHARED = ("out", "stats", "parts", "saved", "scales", "sizes", "ROWS", "PACKED"
 #: Groups of rows, over all key heads. More of them keep the processors busy in one stage.
 _MOST_GROUPS = 64
 
-#: The columns of a program, and what they are if those do not divide the head. Fewer repeat more of the softmax.
-_COLUMNS, _FEWEST_COLUMNS = 32, 16
+#: A program takes so many bytes of each value, if they divide it. Narrower ones would repeat more of the softmax.
+_SLICE_BYTES, _FEWEST_COLUMNS = 64, 16
 
 
 def may_stage(problem: Problem, rows: int) -> bool:
@@ -34,15 +35,18 @@ def may_stage(problem: Problem, rows: int) -> bool:
         return False
     groups = problem.extent.batch * problem.key.shape[1] * count_blocks(rows, saving.GROUP.value)
     suits = problem.query.element_size() == 2 and value.dtype in (problem.query.dtype, torch.float8_e4m3fn)
-    if not (suits and 0 < groups <= _MOST_GROUPS and dim % _FEWEST_COLUMNS == 0 and is_aligned(value)):
-        return False
-    last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
-    return bool(last * value.element_size() < (2**32 - 1) * saving.PLACE_BYTES.value)
+    return bool(suits and 0 < groups <= _MOST_GROUPS and dim % _FEWEST_COLUMNS == 0 and has_places(value))
+
+
+def has_places(cache: Any) -> bool:
+    """Whether each row of a `Buffer` has one, as `saving` counts them."""
+    last = sum((size - 1) * stride for size, stride in zip(cache.shape, cache.stride(), strict=True))
+    return is_aligned(cache) and bool(last * cache.element_size() < (2**32 - 1) * saving.PLACE_BYTES.value)
 
 
 def cost_of_scoring(problem: Problem) -> int:
-    """How much of the budget a program takes that scores, so that the second stage is one wave. A processor has room
-    for two of that stage's programs only if the values are float8."""
+    """How much of the budget a program takes that scores, so that the second stage is one wave. With float8
+    values that stage has half as many programs."""
     return problem.value.element_size()
 
 
@@ -68,14 +72,14 @@ def finish(problem: Problem, source: ModSource, arguments: dict[str, Any]) -> No
     saved, chunks = arguments["saved"], most_chunks(problem.extras.key_room(problem.key))
     count, groups = records_of(saved)[1], saved[saving.HEIGHT.value].value // saving.GROUP.value
     lanes = larger(1, smaller(chunks, _MOST_GROUPS // (problem.extent.batch * problem.key.shape[1])))
-    dim = int(problem.value.shape[3])
-    columns = _FEWEST_COLUMNS if dim % _COLUMNS else _COLUMNS
+    value, dim = problem.value, int(problem.value.shape[3])
+    columns = math.gcd(dim, _SLICE_BYTES // value.element_size())
     _VALUES.launch(
         problem.steps,
         lanes * count * groups * (dim // columns),
         source,
         {"num_warps": WARPS},
-        value=problem.value,
+        value=value.view(torch.int16) if value.element_size() == 1 else value,
         COLUMNS=columns,
         walk=(problem.key.shape[1], 0, 0, lanes, count, 0),
         **{name: arguments[name] for name in _SHARED},

@@ -46,7 +46,7 @@ from flexattn.templates.decoding.float8 import (
     is_in_pairs,
     unpaired_keys,
 )
-from flexattn.templates.decoding.saving import prefetch_values, save_tile, value_places
+from flexattn.templates.decoding.saving import places_in, save_scores, store_places
 
 #: The tiles that are searched at once: a bit each
 ROUND = tl.constexpr(64)
@@ -131,10 +131,10 @@ def take_tiles(state, turns, cache, saved, own, site, context, HOW, MODS):
             values = pinned_if_converted(values, cache.value, HOW[PINS])
         scores = scores_of(queries, keys, present, first, own, site, context, HOW, MODS)
         if is_given(saved):
-            places = value_places(cache.value, cache.pages, cache.rows, entries, first, TILE)
-            places = tl.where(present & (first + tl.arange(0, TILE) < site.kv_len), places, -1)
-            prefetch_values(cache.value, places)
-            save_tile(saved, first, scores, places)
+            kv = first + tl.arange(0, TILE)
+            places = places_in(cache.value, cache.pages, cache.rows, entries, kv, present & (kv < site.kv_len))
+            store_places(saved, cache.value, kv, places)
+            save_scores(saved, first, scores, tl.arange(0, scores.shape[0]), tl.arange(0, TILE))
         else:
             state = add_tile(state, scores, values, own, HOW, MODS)
         first, entries = next_first, next_entries

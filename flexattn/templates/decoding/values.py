@@ -1,7 +1,7 @@
 """The second stage of a step under `batch_invariant`: see `saving`. It also merges the parts of the longer sequences.
 
 A program takes a `GROUP` of rows and a few `COLUMNS`, through every so many chunks. It loads a chunk's values and finds
-its weights all at once. Only the products are then left to be summed in order.
+its weights all at once. Only the products are then left to be summed in order. Values in float8 come in pairs.
 """
 
 from typing import Any, NamedTuple
@@ -18,11 +18,12 @@ from flexattn.templates.common.invariance import (
     tiles_of_chunk,
     whole_sums,
 )
-from flexattn.templates.common.pages import converted, head_scale
+from flexattn.templates.common.pages import head_scale
 from flexattn.templates.common.records import is_given
 from flexattn.templates.common.rows import HEAD_DIM, PADDED_DIM, POINTER
 from flexattn.templates.common.schedule import Sizes
 from flexattn.templates.common.scores import Site, Statistics, no_scores_yet, raise_maximum
+from flexattn.templates.decoding.float8 import one_of_each
 from flexattn.templates.decoding.merging import merged_in_order
 from flexattn.templates.decoding.saving import (
     ARRIVALS,
@@ -116,8 +117,10 @@ def attention_values(
     part = no_part(COLUMNS)
     if fields[STAGED] != 0:
         gain = fields[GAIN_BITS].to(gl.float32, bitcast=True)
-        source = Source(tiles_at(saved, number.to(gl.int64), low), value + first_column, first_row, real_rows, gain)
-        v_scale, shared = head_scale(scales[1], share.kv_h), new_shared(value, out, saved[TILE_KEYS], COLUMNS)
+        WIDTH: gl.constexpr = COLUMNS // 2 if value.dtype.element_ty == gl.int16 else COLUMNS
+        own_values = value + piece % SLICES * WIDTH
+        source = Source(tiles_at(saved, number.to(gl.int64), low), own_values, first_row, real_rows, gain)
+        v_scale, shared = head_scale(scales[1], share.kv_h), new_shared(value, out, saved[TILE_KEYS], WIDTH)
         for chunk in range(first + lane, end, lanes):
             start, stop = tiles_of_chunk(chunk, low, high, saved[TILE_KEYS])
             part = merged(part, part_of(*take_chunk(shared, source, start, stop, MODS), gain, v_scale, HOW, MODS))
@@ -135,11 +138,10 @@ def attention_values(
 
 
 @gluon.constexpr_function
-def swizzled(columns, dtype):
-    """So that eight rows' pieces of 16 bytes lie in different banks."""
-    each = 128 // dtype.primitive_bitwidth
-    pieces = min(8, columns // each)
-    return gl.SwizzledSharedLayout(each, 8 // pieces, pieces, [1, 0])
+def swizzled(columns):
+    """Of 16-bit elements, so that eight rows' pieces of 16 bytes lie in different banks."""
+    pieces = min(8, columns // 8)
+    return gl.SwizzledSharedLayout(8, 8 // pieces, pieces, [1, 0])
 
 
 @gluon.jit
@@ -148,8 +150,8 @@ def new_shared(value, out, TILE: gl.constexpr, COLUMNS: gl.constexpr):
     VALUES: gl.constexpr = value.dtype.element_ty
     WEIGHTS: gl.constexpr = out[POINTER].dtype.element_ty
     return Shared(
-        gl.allocate_shared_memory(VALUES, [TILES, TILE, COLUMNS], swizzled(COLUMNS, VALUES)),
-        gl.allocate_shared_memory(WEIGHTS, [TILES, GROUP, TILE], swizzled(TILE, WEIGHTS)),
+        gl.allocate_shared_memory(VALUES, [TILES, TILE, COLUMNS], swizzled(COLUMNS)),
+        gl.allocate_shared_memory(WEIGHTS, [TILES, GROUP, TILE], swizzled(TILE)),
         gl.allocate_shared_memory(gl.float32, [TILES, GROUP, SUM_PARTS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
         gl.allocate_shared_memory(gl.float32, [TILES, GROUP], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
@@ -179,6 +181,7 @@ def take_chunk(shared, source, start, end, MODS):
         gl.zeros([GROUP, COLUMNS], gl.float32, PRODUCT),
         gl.zeros([GROUP, SUM_PARTS], gl.float32, RESULT),
     )
+    result = (result, result) if shared.v.dtype == gl.int16 else (result,)
     largest = gl.full([TILES * GROUP], float("-inf"), gl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
     for first in range(start, end, TILES):
         places, scores = places_of(shared, source, first, end), scores_of(shared, source, first, end)
@@ -187,10 +190,14 @@ def take_chunk(shared, source, start, end, MODS):
         largest = find_weights(shared, scores, largest, source.gain, MODS)
         async_copy.wait_group(0)
         thread_barrier()
-        result, sums = add_tiles(result, sums, shared, gl.minimum(end - first, TILES))
+        # Two at a time, so that the second is read during the first's products. One past the end changes nothing.
+        for tile in range(0, gl.minimum(end - first, TILES), 2):
+            result, sums = add_tile(*add_tile(result, sums, shared, tile), shared, tile + 1)
+    if len(result) == 2:
+        result = (gl.join(*result).reshape([GROUP, 2 * COLUMNS]),)
     maxima = gl.convert_layout(gl.max(largest.reshape([TILES, GROUP]), 0), RESULT_ROWS)
     row_sums = gl.convert_layout(whole_sums(sums), RESULT_ROWS)
-    return gl.convert_layout(result, RESULT), running_at(maxima, source.gain, MODS), row_sums
+    return gl.convert_layout(result[0], RESULT), running_at(maxima, source.gain, MODS), row_sums
 
 
 @gluon.jit
@@ -210,10 +217,7 @@ def is_saved(source, tiles, end):
 def places_of(shared, source, first, end):
     TILE: gl.constexpr = shared.v.shape[1]
     COLUMNS: gl.constexpr = shared.v.shape[2]
-    EACH: gl.constexpr = 128 // shared.v.dtype.primitive_bitwidth
-    LAYOUT: gl.constexpr = gl.BlockedLayout(
-        [1, EACH], [32 * EACH // COLUMNS, COLUMNS // EACH], [gl.num_warps(), 1], [1, 0]
-    )
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // COLUMNS, COLUMNS // 8], [gl.num_warps(), 1], [1, 0])
     keys = gl.arange(0, CHUNK_KEYS, gl.SliceLayout(1, LAYOUT))
     wanted = is_saved(source, first + keys // TILE, end)
     return gl.load(source.tiles.places + first.to(gl.int64) * TILE + keys, mask=wanted, other=-1)[:, None]
@@ -222,7 +226,7 @@ def places_of(shared, source, first, end):
 @gluon.jit
 def copy_values(shared, source, places):
     columns = gl.arange(0, shared.v.shape[2], gl.SliceLayout(0, places.type.layout))[None, :]
-    starts = source.v + places.to(gl.uint32).to(gl.int64) * (8 * PLACE_BYTES // shared.v.dtype.primitive_bitwidth)
+    starts = source.v + places.to(gl.uint32).to(gl.int64) * (PLACE_BYTES // 2)
     copy_async(whole(shared.v), gl.multiple_of(starts + columns, [1, 16]), places != -1)
     async_copy.commit_group()
 
@@ -262,21 +266,12 @@ def largest_of(maxima):
 
 
 @gluon.jit
-def factors_of(shared, tile):
+def add_tile(result, sums, shared, tile):
+    """`result` is one tile, or two: see `float8`."""
     weights = shared.weights.index(tile).load(gl.DotOperandLayout(0, PRODUCT, 2))
-    values = converted(shared.v.index(tile).load(gl.DotOperandLayout(1, PRODUCT, 2)), weights.dtype)
-    return weights, values, shared.rescales.index(tile).load(gl.SliceLayout(1, PRODUCT))
-
-
-@gluon.jit
-def add_tiles(result, sums, shared, count):
-    """Each matrix instruction waits for the one before, and meanwhile the next tile is read."""
-    weights, values, rescale = factors_of(shared, 0)
-    for tile in range(count):
-        following = factors_of(shared, gl.minimum(tile + 1, count - 1))
-        result = mma_v2(weights, values, result * rescale[:, None])
-        sums = gl.fma(
-            sums, shared.rescales.index(tile).load(RESULT_ROWS)[:, None], shared.sums.index(tile).load(RESULT)
-        )
-        weights, values, rescale = following
-    return result, sums
+    values, rescales = shared.v.index(tile).load(gl.DotOperandLayout(1, PRODUCT, 2)), shared.rescales.index(tile)
+    factor, added = rescales.load(gl.SliceLayout(1, PRODUCT))[:, None], ()
+    for side in gl.static_range(len(result)):
+        own = one_of_each(values, side, weights.dtype) if len(result) == 2 else values
+        added += (mma_v2(weights, own, result[side] * factor),)
+    return added, gl.fma(sums, rescales.load(RESULT_ROWS)[:, None], shared.sums.index(tile).load(RESULT))

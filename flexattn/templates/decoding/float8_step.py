@@ -1,0 +1,216 @@
+"""The decoding kernel in Gluon, for a step over a float8 cache under `batch_invariant`.
+
+That step is bound by its conversions to the queries' dtype. Here nothing else stands in their way: no tile but the
+weights changes its layout. It takes the same arguments, with both caches in pairs, a program for each share, and no
+mask that hides tiles within the rows' range.
+"""
+
+import triton.language as tl
+
+from flexattn.templates.common.invariance import (
+    Part,
+    chunk_count,
+    chunk_of,
+    invariant_weights,
+    merged,
+    partial_sums,
+    tiles_of_chunk,
+    whole_sums,
+)
+from flexattn.templates.common.key_ranges import tiles_in_range
+from flexattn.templates.common.pages import PAGES_AT_ONCE, check_pages, head_scale, scaled_product
+from flexattn.templates.common.records import is_given
+from flexattn.templates.common.rows import HEAD_DIM, PADDED_DIM
+from flexattn.templates.common.schedule import Rows, Sizes
+from flexattn.templates.common.scores import (
+    GAIN,
+    MASK,
+    PARTIAL,
+    Positions,
+    Statistics,
+    Tile,
+    across,
+    no_scores_yet,
+    place_of,
+    raise_maximum,
+    steady_terms,
+    tile_scores,
+    tile_terms,
+)
+from flexattn.templates.common.sequences import Sequences
+from flexattn.templates.decoding.copying import (
+    FLAT,
+    Cache,
+    await_tile,
+    look_ahead,
+    new_tiles,
+    present_keys,
+    stage_of,
+    start_copying,
+)
+from flexattn.templates.decoding.float8 import SUMMED, even_columns_first, one_of_each
+from flexattn.templates.decoding.saving import RECORD, is_staged, record_share, save_scores, saved_tiles, store_places
+from flexattn.templates.decoding.splits import (
+    FEW,
+    FIRST_PROGRAM,
+    KV_LENS,
+    ROOM,
+    Parts,
+    SplitWalk,
+    column_pointers,
+    finish_columns,
+    is_spare,
+    locate_share,
+    part_rows,
+    rows_at,
+    store_columns,
+    with_heads,
+)
+from flexattn.templates.decoding.tiles import PRODUCT_ROWS, TILE_KEYS, OwnRows, part_of, without_padding
+from flexattn.templates.decoding.values import PRODUCT, WARPS
+from flexattn.templates.hopper.softmax import for_rows
+from flexattn.triton_private import gl, gluon, mma_v2
+
+SCORE_ROWS, SCORE_COLUMNS = (gl.constexpr(gl.SliceLayout(axis, PRODUCT.value)) for axis in (1, 0))
+LEFT, RIGHT = (gl.constexpr(gl.DotOperandLayout(side, PRODUCT.value, 2)) for side in (0, 1))
+QUERIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0]))
+
+
+@gluon.jit
+def attention_float8_step(
+    query, key, value, out, stats, parts, saved, pages, scales, sizes, walk, placement, few, context,
+    ROWS: gl.constexpr, PACKED: gl.constexpr, HOW, MODS,
+):  # fmt: skip
+    stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
+    sequences, number = Sequences(*placement), gl.program_id(0)
+    if is_given(few):
+        if number >= walk.programs:
+            check_pages(number - walk.programs, pages, (few[KV_LENS], few[ROOM]), gl.arange(0, PAGES_AT_ONCE, FLAT))
+            return
+    if is_spare(number, walk, sequences, FIRST_PROGRAM):
+        return
+    share, site = locate_share(number, sizes, walk, sequences, few, FIRST_PROGRAM, ROWS, gl.arange(0, FEW, FLAT))
+    if site.q_len > 0:
+        attend(
+            share, site, query, key, value, out, stats, parts, saved, pages, scales, sizes, walk, context,
+            ROWS, PACKED, HOW, MODS,
+        )  # fmt: skip
+
+
+@gluon.jit
+def attend(
+    share, site, query, key, value, out, stats, parts, saved, pages, scales, sizes, walk, context,
+    ROWS: gl.constexpr, PACKED: gl.constexpr, HOW, MODS,
+):  # fmt: skip
+    TILE: gl.constexpr = HOW[TILE_KEYS]
+    offsets, kv_rows = gl.arange(0, ROWS, SCORE_ROWS), Rows(share.kv_slab, share.kv_h)
+    rows = rows_at(offsets, share, site, sizes, ROWS)
+    queries, site = load_queries(query, share, site, sizes, ROWS), with_heads(site, rows.h[:, None])
+    q = Positions(rows.q[:, None], rows.q[:, None], gl.zeros_like(rows.q)[:, None])
+    own = OwnRows(steady_terms(q, site, context, MODS, False), q, queries, head_scale(scales[0], share.kv_h))
+    low, high = tiles_in_range(own.terms, q, site, context, MODS, TILE)
+    gl.static_assert(MODS[MASK] is None)
+    tiles = new_tiles(query, key, value, TILE)
+    if is_given(saved):
+        staged, words = is_staged(saved, share.splits, high - low), gl.arange(0, RECORD, FLAT)
+        if share.split == 0:
+            record_share(saved, share, site, sizes, walk, (low, high, staged), own.terms[GAIN], words, ROWS, PACKED)
+        if staged:
+            kept = saved_tiles(saved, share, site, sizes, walk, low, ROWS, PACKED)
+            scored = low + share.split, high, share.splits
+            score_tiles(kept, scored, Cache(key, value, pages, kv_rows, tiles), own, site, context, MODS)
+            return
+    places, columns = part_rows(share, walk, offsets, ROWS), gl.arange(0, out[PADDED_DIM], SCORE_COLUMNS)
+    part, first, end = no_part(ROWS, out[PADDED_DIM]), chunk_of(low, TILE), chunk_count(high, TILE)
+    # Hoisted, the masks of its stores would take the inner loop's predicates, and ptxas would overlap nothing there.
+    for chunk in tl.range(first + share.split, end, share.splits, disable_licm=True):
+        start, stop = tiles_of_chunk(chunk, low, high, TILE)
+        found = take_tiles(start, stop, Cache(key, value, pages, kv_rows, tiles), own, site, context, MODS)
+        part = merged(part, part_of(*found, own.terms[GAIN], head_scale(scales[1], share.kv_h), HOW, MODS))
+        if share.splits > 1:
+            store_columns(parts, part, places + chunk - first, rows.real, columns, out[PADDED_DIM])
+            part = no_part(ROWS, out[PADDED_DIM])
+    if not is_given(saved):  # `merge_parts` knows no mask
+        for spare in range(gl.maximum(end - first, 0) + share.split, share.parts, share.splits):
+            store_columns(parts, part, places + spare, rows.real, columns, out[PADDED_DIM])
+    if share.splits == 1:
+        finish_columns(out, stats, part, rows, columns, share.q_slab, site, sizes, PACKED)
+
+
+@gluon.jit
+def no_part(ROWS: gl.constexpr, DIM: gl.constexpr):
+    zeros = gl.zeros([ROWS], gl.float32, SCORE_ROWS)
+    return Part(gl.zeros([ROWS, DIM], gl.float32, PRODUCT), zeros - float("inf"), zeros)
+
+
+@gluon.jit
+def load_queries(query, share, site, sizes, ROWS: gl.constexpr):
+    """With padding."""
+    offsets = gl.arange(0, PRODUCT_ROWS, gl.SliceLayout(1, QUERIES))
+    rows = rows_at(offsets, share, site, sizes, ROWS)
+    columns = gl.arange(0, query[PADDED_DIM], gl.SliceLayout(0, QUERIES))
+    wanted = rows.real[:, None] & (columns < query[HEAD_DIM])[None, :]
+    queries = gl.load(column_pointers(query, share.q_slab, rows.q, rows.h, columns), mask=wanted, other=0.0)
+    return gl.convert_layout(even_columns_first(queries), LEFT)
+
+
+@gluon.jit
+def scores_of(turn, tile, cache, own, site, context, MODS):
+    TILE: gl.constexpr = cache.tiles.k.shape[1]
+    DIM: gl.constexpr = own.queries.shape[1]
+    present, pairs = present_keys(cache, turn, SCORE_COLUMNS), stage_of(cache.tiles.k, turn).permute((1, 0)).load(RIGHT)
+    keys = gl.join(one_of_each(pairs, 0, own.queries.dtype), one_of_each(pairs, 1, own.queries.dtype))
+    keys = gl.permute(keys.reshape([DIM // SUMMED, SUMMED // 2, TILE, 2]), (0, 3, 1, 2)).reshape([DIM, TILE])
+    zeros = gl.zeros([PRODUCT_ROWS, TILE], gl.float32, PRODUCT)
+    product = mma_v2(own.queries, gl.convert_layout(keys, RIGHT, assert_trivial=True), zeros)
+    product = scaled_product(gl.convert_layout(without_padding(product, own.q.whole.shape[0]), PRODUCT), own.k_scale)
+    place = place_of(own.q, across(tile * TILE, gl.arange(0, TILE, SCORE_COLUMNS)), site, False)
+    pair = Tile(tile_terms(own.terms, place, context, MODS, True), place, own.q.whole)
+    scores = tile_scores(product, pair, tile * 0 + PARTIAL, site, context, MODS, True, False)
+    return gl.where(present[None, :], scores, float("-inf"))
+
+
+@gluon.jit
+def score_tiles(saved, tiles, cache, own, site, context, MODS):
+    """The first of two stages. `tiles` are the first, their end and their distance."""
+    TILE: gl.constexpr = cache.tiles.k.shape[1]
+    ROWS: gl.constexpr = own.q.whole.shape[0]
+    first, end, distance = tiles
+    pages = start_copying(cache, site, tiles, False)
+    for turn in range(gl.cdiv(gl.maximum(end - first, 0), distance)):
+        tile = first + turn * distance
+        await_tile(cache, turn, False)
+        places = stage_of(cache.tiles.value_places, turn).load(FLAT)
+        store_places(saved, cache.value, tile * TILE + gl.arange(0, TILE, FLAT), places)
+        scores = scores_of(turn, tile, cache, own, site, context, MODS)
+        save_scores(saved, tile * TILE, scores, gl.arange(0, ROWS, SCORE_ROWS), gl.arange(0, TILE, SCORE_COLUMNS))
+        pages = look_ahead(cache, site, tiles, turn, pages)
+
+
+@gluon.jit
+def take_tiles(first, end, cache, own, site, context, MODS):
+    """Returns their result, the softmax's `running`, and the rows' sums."""
+    TILE: gl.constexpr = cache.tiles.v.shape[1]
+    PAIRS: gl.constexpr = cache.tiles.v.shape[2]
+    ROWS: gl.constexpr = own.q.whole.shape[0]
+    pages, gain = start_copying(cache, site, (first, end, 1), True), own.terms[GAIN]
+    even = gl.zeros([PRODUCT_ROWS, PAIRS], gl.float32, PRODUCT)
+    odd, sums = even, partial_sums(gl.zeros([ROWS, TILE], gl.float32, PRODUCT))
+    running = no_scores_yet(gl.zeros([ROWS], gl.float32, SCORE_ROWS), gain, MODS)
+    for turn in range(end - first):
+        await_tile(cache, turn, True)
+        scores = scores_of(turn, first + turn, cache, own, site, context, MODS)
+        running, rescale = raise_maximum(gl.max(scores, 1), running, gain, MODS)
+        weights = invariant_weights(scores, running, gain, MODS)
+        sums = gl.fma(sums, for_rows(rescale, sums), partial_sums(weights))
+        cache.tiles.weights.slice(0, ROWS).store(weights.to(own.queries.dtype))  # the padding may hold anything
+        pages = look_ahead(cache, site, (first, end, 1), turn, pages)
+        pairs = stage_of(cache.tiles.v, turn).load(RIGHT)
+        rounded = cache.tiles.weights.load(LEFT)
+        if ROWS < PRODUCT_ROWS:
+            rescale = gl.permute(gl.join(rescale, rescale), (1, 0)).reshape([PRODUCT_ROWS])
+        factor = gl.convert_layout(rescale, SCORE_ROWS)[:, None]
+        even = mma_v2(rounded, one_of_each(pairs, 0, rounded.dtype), even * factor)
+        odd = mma_v2(rounded, one_of_each(pairs, 1, rounded.dtype), odd * factor)
+    result = without_padding(gl.join(even, odd).reshape([PRODUCT_ROWS, 2 * PAIRS]), ROWS)
+    return gl.convert_layout(result, PRODUCT), running, gl.convert_layout(whole_sums(sums), SCORE_ROWS)
