@@ -57,7 +57,9 @@ def flex_attention(
     visible = visible & (scores != -torch.inf)
     empty = ~visible.any(-1, keepdim=True)
     scores = scores.masked_fill(~visible, -torch.inf).masked_fill(empty, 0)
-    weights, lse = scores.softmax(-1), scores.logsumexp(-1)
+    # Beside a huge score lse loses the number of its terms, and logsumexp's gradient would then count each in full.
+    top = scores.detach().logsumexp(-1).nan_to_num(0, 0, 0)
+    weights, lse = scores.softmax(-1), top + (scores - top[..., None]).logsumexp(-1)
     if key_indices is not None:  # added to a huge score, the count's logarithm would be lost
         weights = weights * torch.nn.functional.pad(counts, (0, int(sink is not None)), value=1)
         total = weights.sum(-1).masked_fill(empty[..., 0], 1)
