@@ -57,7 +57,7 @@ def test_every_backend_draws_the_same(backend):
 
 @pytest.mark.parametrize(
     ("dims", "block_size", "deterministic"),
-    [((64, 64), 128, False), ((128, 128), 128, False), ((16, 16), 48, True)]
+    [((64, 64), 128, False), ((128, 128), 128, False), ((16, 16), 48, True), ((264, 264), 128, False)]
     + [pytest.param((192, value_dim), 128, False, marks=pytest.mark.gpu) for value_dim in (192, 128)],
 )
 def test_gradients_match_the_reference_with_the_same_draw(backend, dims, block_size, deterministic):

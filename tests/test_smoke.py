@@ -79,12 +79,17 @@ def latent_heads(backend):
     check_paged(query, cache, key_indices=backend.tensor([[[[3, 69, -1]]]]))
 
 
+def sliced_heads(backend):
+    check(backend.qkv(1, 1, 20, dim=264, dtype=torch.float16))
+
+
 def tangents(backend):
     check_derivatives(*calls(lambda: {"mask_mod": causal}), backend.qkv(1, 1, 70))
 
 
 CALLS = [documents_with_a_learned_bias, wide_heads_under_lists, small_blocks_and_a_checked_read]
 CALLS += [shared_biases, packed, paged, mixed_batch, invariant, chosen_keys, latent_heads, tangents]
+CALLS += [sliced_heads]
 
 
 @pytest.mark.parametrize("call", CALLS)

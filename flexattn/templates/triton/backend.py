@@ -15,7 +15,7 @@ from flexattn.templates import fixed_point, read_checks, row_passes, scheduling,
 from flexattn.templates.problem import Gradients, Problem, Results
 from flexattn.templates.row_passes import padded_width, strided
 from flexattn.templates.scheduling import Work
-from flexattn.templates.triton import tiles
+from flexattn.templates.triton import sliced_backend, tiles
 from flexattn.templates.triton.backward import attention_backward_dkdv, attention_backward_dq
 from flexattn.templates.triton.forward import attention_forward
 from flexattn.templates.triton.over_batch import (
@@ -60,6 +60,8 @@ def backward(problem: Problem, gradients: Gradients) -> None:
 
 
 def backward_with(problem: Problem, mods: CallMods, gradients: Gradients) -> None:
+    if sliced_backend.suits(problem):
+        return sliced_backend.backward(problem, mods, gradients)
     walk, grad_out = walk_for_dq(problem, mods, gradients), gradients.grad_out
     if walk == tiles.WHOLE:
         tiling, work = _tiled_work(walk, problem, mods, grad_out)
