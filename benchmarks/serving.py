@@ -98,7 +98,7 @@ def invariant_paged(
 
 
 #: Sequences, and thousands of keys
-_STEPS = [(32, 8), (8, 2), (1, 128), (1, 10), (1, 4), (1, 1)]
+_STEPS = [(32, 8), (8, 2), (1, 128), (1, 9), (1, 4), (1, 1)]
 
 
 PAIRS: dict[str, Callable[[str], Pair]] = {

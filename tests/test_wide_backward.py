@@ -23,7 +23,7 @@ def kernels(backend, monkeypatch):
 def test_shared_keys_with_learned_tensors(kernels, deterministic):
     table, slope, sink = kernels.learnable(2, 700), kernels.learnable(2), kernels.learnable(2)
     score_mod = lambda s, b, h, q, kv: 5 * torch.tanh(s / 5) + table[h, q - kv] + slope[h] * (kv / 300)
-    qkv, keywords = kernels.qkv(1, 2, 290, 300, 328, value_dim=200, kv_heads=1), {"enable_gqa": True, "sink": sink}
+    qkv, keywords = kernels.qkv(1, 2, 290, 300, 328, value_dim=264, kv_heads=1), {"enable_gqa": True, "sink": sink}
     check(qkv, score_mod, mask_mod=causal, learnable=[table, slope, sink], deterministic=deterministic, **keywords)
 
 

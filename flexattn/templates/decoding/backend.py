@@ -13,9 +13,9 @@ from flexattn.templates import read_checks, row_passes, scheduling, tabulation
 from flexattn.templates.caches import cache_arguments, has_float8, page_checks
 from flexattn.templates.decoding import stages
 from flexattn.templates.decoding.attend import attention_decode
-from flexattn.templates.decoding.float8_step import attention_float8_step
 from flexattn.templates.decoding.merging import merge_parts
 from flexattn.templates.decoding.sharing import RESIDENT, QueryCounts, Rule, Sharing, rule_for, share
+from flexattn.templates.decoding.step import attention_step
 from flexattn.templates.decoding.tiles import PRODUCT_ROWS
 from flexattn.templates.packing import Placement
 from flexattn.templates.problem import Problem, Results
@@ -24,13 +24,17 @@ from flexattn.templates.triton import tiles
 from flexattn.templates.triton.backend import demand_of, precision_of
 
 _DECODE = Template(attention_decode, aligned=("query", "key", "value", "out", "parts"), asserts=True)
-_FLOAT8_STEP = Template(attention_float8_step, aligned=_DECODE.aligned, gluon=True, asserts=True)
+_STEP = Template(attention_step, aligned=_DECODE.aligned, gluon=True, asserts=True)
 _MERGE = Template(merge_parts, aligned=("out", "parts"))
 
 _ROLE = codegen.Kernel(key_rows=False)
 
 #: The merge's programs for each processor, at most
 _MERGING = 16
+
+#: How many of a row's parts the merge takes at once. It pays for those that are not there too.
+_FEW_PARTS, _MANY_PARTS = 16, 64
+_MERGED_BY_A_WARP = 2048
 
 
 def forward(problem: Problem, results: Results) -> None:
@@ -62,7 +66,7 @@ def attend(
     rows = group * (queries if taken is None else smaller(queries, taken.most * sequences))
     own_rows = count_blocks(rows, sequences) if taken is None else group * taken.most
     tiling, rule = tiling_for(problem, mods, own_rows), rule_for(problem, mods, own_rows, taken)
-    template = _FLOAT8_STEP if _is_float8_step(problem, tiling, rule) else _DECODE
+    template = _STEP if _takes_gluon(problem, tiling, rule) else _DECODE
     role, rule = _ROLE._replace(gluon=template.gluon), rule._replace(one_wave=rule.one_wave or template.gluon)
     pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
     sharing, bound = share(problem, rows, tiling, pages, taken, rule=rule), mods.for_kernel(role)
@@ -115,17 +119,20 @@ def merge(problem: Problem, sharing: Sharing, arguments: dict[str, Any]) -> None
         shares = sharing.parts * problem.key.shape[1] * sharing.lanes
         programs = smaller(shares, _MERGING * problem.target.processors)
         walk = walk_of(problem, sharing, shares, programs)
-        given = arguments | {"walk": walk, "INVARIANT": problem.invariant}
-        _MERGE.launch(problem.steps, programs, None, {"num_warps": 4}, **given)
+        at_once = _MANY_PARTS if sharing.parts > _FEW_PARTS * sharing.row_tiles else _FEW_PARTS
+        given = arguments | {"walk": walk, "INVARIANT": problem.invariant, "AT_ONCE": at_once}
+        warps = min(4, count_blocks(at_once * padded_width(problem.value), _MERGED_BY_A_WARP))
+        _MERGE.launch(problem.steps, programs, None, {"num_warps": warps}, **given)
 
 
-def _is_float8_step(problem: Problem, tiling: tiles.Tiling, rule: Rule) -> bool:
-    """Whether it takes the kernel of that name."""
+def _takes_gluon(problem: Problem, tiling: tiles.Tiling, rule: Rule) -> bool:
+    """As `step` describes it."""
     caches = problem.key, problem.value
     if not problem.invariant or problem.backend != "HOPPER" or rule.may_hide or tiling.rows > PRODUCT_ROWS.value:
         return False
+    is_alone = bool(rule.in_stages) and all(cache.dtype == problem.query.dtype for cache in caches)
     fits = all(32 < cache.shape[3] <= 256 and cache.shape[3] % 16 == 0 for cache in caches)
-    return fits and bool(_in_pairs(problem, tiling)) and all(map(stages.has_places, caches))
+    return fits and (is_alone or bool(_in_pairs(problem, tiling))) and all(map(stages.has_places, caches))
 
 
 def _in_pairs(problem: Problem, tiling: tiles.Tiling) -> dict[str, Any]:

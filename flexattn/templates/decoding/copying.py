@@ -1,4 +1,4 @@
-"""How `float8_step` copies its tiles from the pages to shared memory, a few turns ahead.
+"""How `step` copies its tiles to shared memory, a few turns ahead.
 
 A turn earlier still, each thread finds the places of one key and its value, as `saving` has them, and leaves them for
 the threads that copy those rows. `tiles` are a loop's first, their end and their distance.
@@ -7,14 +7,14 @@ the threads that copy those rows. `tiles` are a loop's first, their end and thei
 from typing import Any, NamedTuple
 
 from flexattn.templates.common.pages import CACHED_PAGES, pages_of
-from flexattn.templates.common.records import record
+from flexattn.templates.common.records import is_given, record
 from flexattn.templates.common.rows import HEAD_DIM, PADDED_DIM, POINTER
 from flexattn.templates.decoding.saving import PLACE_BYTES, places_in
 from flexattn.templates.decoding.tiles import PRODUCT_ROWS
 from flexattn.templates.decoding.values import WARPS, swizzled
 from flexattn.triton_private import async_copy, copy_async, gl, gluon, thread_barrier
 
-#: Two programs then fit on a processor.
+#: Two programs then fit on a processor in float8, and else one.
 STAGES = gl.constexpr(3)
 
 FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [WARPS], [0]))
@@ -45,10 +45,11 @@ class Cache(NamedTuple):
 @gluon.jit
 def new_tiles(query, key, value, TILE: gl.constexpr):
     DTYPE: gl.constexpr = query[POINTER].dtype.element_ty
+    CACHED: gl.constexpr = key[POINTER].dtype.element_ty
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     return Tiles(
-        gl.allocate_shared_memory(gl.int16, [STAGES, TILE, key[PADDED_DIM]], swizzled(key[PADDED_DIM])),
-        gl.allocate_shared_memory(gl.int16, [STAGES, TILE, value[PADDED_DIM]], swizzled(value[PADDED_DIM])),
+        gl.allocate_shared_memory(CACHED, [STAGES, TILE, key[PADDED_DIM]], swizzled(key[PADDED_DIM])),
+        gl.allocate_shared_memory(CACHED, [STAGES, TILE, value[PADDED_DIM]], swizzled(value[PADDED_DIM])),
         gl.allocate_shared_memory(gl.int32, [STAGES + 1, TILE], PLAIN),
         gl.allocate_shared_memory(gl.int32, [STAGES + 1, TILE], PLAIN),
         gl.allocate_shared_memory(DTYPE, [PRODUCT_ROWS, TILE], swizzled(TILE)),
@@ -74,12 +75,18 @@ def keys_at(cache, tiles, turn):
 @gluon.jit
 def pages_at(cache, site, tiles, turn):
     kv = keys_at(cache, tiles, turn)
-    return pages_of(cache.pages, site.b, kv, kv < gl.minimum(site.kv_len, tiles[1] * kv.shape[0]))[0]
+    wanted = kv < gl.minimum(site.kv_len, tiles[1] * kv.shape[0])
+    if is_given(cache.pages):
+        return pages_of(cache.pages, site.b, kv, wanted)[0]
+    else:
+        return wanted.to(gl.int32) - 1
 
 
 @gluon.jit
 def leave_places(cache, tiles, turn, pages):
-    kv, present = keys_at(cache, tiles, turn), (pages >= 0) & (pages < cache.pages[CACHED_PAGES])
+    kv, present = keys_at(cache, tiles, turn), pages >= 0
+    if is_given(cache.pages):
+        present &= pages < cache.pages[CACHED_PAGES]
     stage_of(cache.tiles.key_places, turn).store(places_in(cache.key, cache.pages, cache.rows, pages, kv, present))
     stage_of(cache.tiles.value_places, turn).store(places_in(cache.value, cache.pages, cache.rows, pages, kv, present))
 

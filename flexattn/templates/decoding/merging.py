@@ -49,11 +49,11 @@ def merged_row(parts, place, splits, DIM: tl.constexpr):
 
 
 @triton.jit
-def merged_at_once(part, parts, share, walk, offset, ROWS: tl.constexpr):
+def merged_at_once(part, parts, share, walk, offset, ROWS: tl.constexpr, AT_ONCE: tl.constexpr):
     """Likewise, in whatever order is quickest."""
     maximum, row_sum, result = part.maximum, part.row_sum, part.result
     DIM: tl.constexpr = result.shape[1]
-    CHUNK: tl.constexpr = min(64, 8192 // DIM)
+    CHUNK: tl.constexpr = min(AT_ONCE, 8192 // DIM)
     for first in range(0, share.splits, CHUNK):
         row, splits = part_rows(share, walk, offset, ROWS) + first, tl.arange(0, CHUNK)
         statistics, there = parts.statistics + 2 * row + 2 * splits, splits < share.splits - first
@@ -71,8 +71,9 @@ def merged_at_once(part, parts, share, walk, offset, ROWS: tl.constexpr):
 
 @triton.jit
 def merge_parts(
-    out, stats, parts, sizes, walk, placement, few, ROWS: tl.constexpr, PACKED: tl.constexpr, INVARIANT: tl.constexpr
-):
+    out, stats, parts, sizes, walk, placement, few, ROWS: tl.constexpr, PACKED: tl.constexpr, INVARIANT: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+):  # fmt: skip
     stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
     sequences, number = Sequences(*placement), tl.program_id(0)
     if is_spare(number // walk.lanes, walk, sequences, FIRST_PART):
@@ -84,7 +85,7 @@ def merge_parts(
             if INVARIANT:
                 part = merged_row(parts, part_rows(share, walk, offset, ROWS), share.splits, out[PADDED_DIM])
             else:
-                part = merged_at_once(no_part(1, out[PADDED_DIM]), parts, share, walk, offset, ROWS)
+                part = merged_at_once(no_part(1, out[PADDED_DIM]), parts, share, walk, offset, ROWS, AT_ONCE)
             own = rows_at(offset + tl.arange(0, 1), share, site, sizes, ROWS)
             finish_heads(out, stats, *part, own, share.q_slab, site, sizes, PACKED)
         number = following(number, site, walk)

@@ -193,11 +193,9 @@ def take_chunk(shared, source, start, end, MODS):
         # Two at a time, so that the second is read during the first's products. One past the end changes nothing.
         for tile in range(0, gl.minimum(end - first, TILES), 2):
             result, sums = add_tile(*add_tile(result, sums, shared, tile), shared, tile + 1)
-    if len(result) == 2:
-        result = (gl.join(*result).reshape([GROUP, 2 * COLUMNS]),)
     maxima = gl.convert_layout(gl.max(largest.reshape([TILES, GROUP]), 0), RESULT_ROWS)
     row_sums = gl.convert_layout(whole_sums(sums), RESULT_ROWS)
-    return gl.convert_layout(result[0], RESULT), running_at(maxima, source.gain, MODS), row_sums
+    return gl.convert_layout(in_one_tile(result), RESULT), running_at(maxima, source.gain, MODS), row_sums
 
 
 @gluon.jit
@@ -267,11 +265,25 @@ def largest_of(maxima):
 
 @gluon.jit
 def add_tile(result, sums, shared, tile):
-    """`result` is one tile, or two: see `float8`."""
     weights = shared.weights.index(tile).load(gl.DotOperandLayout(0, PRODUCT, 2))
     values, rescales = shared.v.index(tile).load(gl.DotOperandLayout(1, PRODUCT, 2)), shared.rescales.index(tile)
-    factor, added = rescales.load(gl.SliceLayout(1, PRODUCT))[:, None], ()
+    result = add_products(result, rescales.load(gl.SliceLayout(1, PRODUCT)), weights, values)
+    return result, gl.fma(sums, rescales.load(RESULT_ROWS)[:, None], shared.sums.index(tile).load(RESULT))
+
+
+@gluon.jit
+def add_products(result, rescale, weights, values):
+    """`result` is one tile, or two if the values are in pairs: see `float8`."""
+    added = ()
     for side in gl.static_range(len(result)):
         own = one_of_each(values, side, weights.dtype) if len(result) == 2 else values
-        added += (mma_v2(weights, own, result[side] * factor),)
-    return added, gl.fma(sums, rescales.load(RESULT_ROWS)[:, None], shared.sums.index(tile).load(RESULT))
+        added += (mma_v2(weights, own, result[side] * rescale[:, None]),)
+    return added
+
+
+@gluon.jit
+def in_one_tile(result):
+    if len(result) == 2:
+        return gl.join(*result).reshape([result[0].shape[0], 2 * result[0].shape[1]])
+    else:
+        return result[0]

@@ -1,8 +1,8 @@
-"""The decoding kernel in Gluon, for a step over a float8 cache under `batch_invariant`.
+"""The decoding kernel in Gluon, for a step under `batch_invariant` on Hopper.
 
-That step is bound by its conversions to the queries' dtype. Here nothing else stands in their way: no tile but the
-weights changes its layout. It takes the same arguments, with both caches in pairs, a program for each share, and no
-mask that hides tiles within the rows' range.
+Such a step is bound by its instructions where a program has its processor to itself, or converts float8. Here no tile
+but the weights changes its layout. It takes the same arguments, with float8 caches in pairs, a program for each share,
+and no mask that hides tiles within the rows' range.
 """
 
 import triton.language as tl
@@ -48,7 +48,7 @@ from flexattn.templates.decoding.copying import (
     stage_of,
     start_copying,
 )
-from flexattn.templates.decoding.float8 import SUMMED, even_columns_first, one_of_each
+from flexattn.templates.decoding.float8 import SUMMED, even_columns_first, is_in_pairs, one_of_each
 from flexattn.templates.decoding.saving import RECORD, is_staged, record_share, save_scores, saved_tiles, store_places
 from flexattn.templates.decoding.splits import (
     FEW,
@@ -67,7 +67,7 @@ from flexattn.templates.decoding.splits import (
     with_heads,
 )
 from flexattn.templates.decoding.tiles import PRODUCT_ROWS, TILE_KEYS, OwnRows, part_of, without_padding
-from flexattn.templates.decoding.values import PRODUCT, WARPS
+from flexattn.templates.decoding.values import PRODUCT, WARPS, add_products, in_one_tile
 from flexattn.templates.hopper.softmax import for_rows
 from flexattn.triton_private import gl, gluon, mma_v2
 
@@ -77,7 +77,7 @@ QUERIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0]))
 
 
 @gluon.jit
-def attention_float8_step(
+def attention_step(
     query, key, value, out, stats, parts, saved, pages, scales, sizes, walk, placement, few, context,
     ROWS: gl.constexpr, PACKED: gl.constexpr, HOW, MODS,
 ):  # fmt: skip
@@ -105,7 +105,7 @@ def attend(
     TILE: gl.constexpr = HOW[TILE_KEYS]
     offsets, kv_rows = gl.arange(0, ROWS, SCORE_ROWS), Rows(share.kv_slab, share.kv_h)
     rows = rows_at(offsets, share, site, sizes, ROWS)
-    queries, site = load_queries(query, share, site, sizes, ROWS), with_heads(site, rows.h[:, None])
+    queries, site = load_queries(query, key, share, site, sizes, ROWS), with_heads(site, rows.h[:, None])
     q = Positions(rows.q[:, None], rows.q[:, None], gl.zeros_like(rows.q)[:, None])
     own = OwnRows(steady_terms(q, site, context, MODS, False), q, queries, head_scale(scales[0], share.kv_h))
     low, high = tiles_in_range(own.terms, q, site, context, MODS, TILE)
@@ -144,23 +144,24 @@ def no_part(ROWS: gl.constexpr, DIM: gl.constexpr):
 
 
 @gluon.jit
-def load_queries(query, share, site, sizes, ROWS: gl.constexpr):
+def load_queries(query, key, share, site, sizes, ROWS: gl.constexpr):
     """With padding."""
     offsets = gl.arange(0, PRODUCT_ROWS, gl.SliceLayout(1, QUERIES))
     rows = rows_at(offsets, share, site, sizes, ROWS)
     columns = gl.arange(0, query[PADDED_DIM], gl.SliceLayout(0, QUERIES))
     wanted = rows.real[:, None] & (columns < query[HEAD_DIM])[None, :]
     queries = gl.load(column_pointers(query, share.q_slab, rows.q, rows.h, columns), mask=wanted, other=0.0)
-    return gl.convert_layout(even_columns_first(queries), LEFT)
+    return gl.convert_layout(even_columns_first(queries) if is_in_pairs(key) else queries, LEFT)
 
 
 @gluon.jit
 def scores_of(turn, tile, cache, own, site, context, MODS):
     TILE: gl.constexpr = cache.tiles.k.shape[1]
     DIM: gl.constexpr = own.queries.shape[1]
-    present, pairs = present_keys(cache, turn, SCORE_COLUMNS), stage_of(cache.tiles.k, turn).permute((1, 0)).load(RIGHT)
-    keys = gl.join(one_of_each(pairs, 0, own.queries.dtype), one_of_each(pairs, 1, own.queries.dtype))
-    keys = gl.permute(keys.reshape([DIM // SUMMED, SUMMED // 2, TILE, 2]), (0, 3, 1, 2)).reshape([DIM, TILE])
+    present, keys = present_keys(cache, turn, SCORE_COLUMNS), stage_of(cache.tiles.k, turn).permute((1, 0)).load(RIGHT)
+    if is_in_pairs(cache.key):
+        both = gl.join(one_of_each(keys, 0, own.queries.dtype), one_of_each(keys, 1, own.queries.dtype))
+        keys = gl.permute(both.reshape([DIM // SUMMED, SUMMED // 2, TILE, 2]), (0, 3, 1, 2)).reshape([DIM, TILE])
     zeros = gl.zeros([PRODUCT_ROWS, TILE], gl.float32, PRODUCT)
     product = mma_v2(own.queries, gl.convert_layout(keys, RIGHT, assert_trivial=True), zeros)
     product = scaled_product(gl.convert_layout(without_padding(product, own.q.whole.shape[0]), PRODUCT), own.k_scale)
@@ -191,11 +192,12 @@ def score_tiles(saved, tiles, cache, own, site, context, MODS):
 def take_tiles(first, end, cache, own, site, context, MODS):
     """Returns their result, the softmax's `running`, and the rows' sums."""
     TILE: gl.constexpr = cache.tiles.v.shape[1]
-    PAIRS: gl.constexpr = cache.tiles.v.shape[2]
+    WIDTH: gl.constexpr = cache.tiles.v.shape[2]
     ROWS: gl.constexpr = own.q.whole.shape[0]
     pages, gain = start_copying(cache, site, (first, end, 1), True), own.terms[GAIN]
-    even = gl.zeros([PRODUCT_ROWS, PAIRS], gl.float32, PRODUCT)
-    odd, sums = even, partial_sums(gl.zeros([ROWS, TILE], gl.float32, PRODUCT))
+    zeros = gl.zeros([PRODUCT_ROWS, WIDTH], gl.float32, PRODUCT)
+    result = (zeros, zeros) if is_in_pairs(cache.value) else (zeros,)
+    sums = partial_sums(gl.zeros([ROWS, TILE], gl.float32, PRODUCT))
     running = no_scores_yet(gl.zeros([ROWS], gl.float32, SCORE_ROWS), gain, MODS)
     for turn in range(end - first):
         await_tile(cache, turn, True)
@@ -205,12 +207,10 @@ def take_tiles(first, end, cache, own, site, context, MODS):
         sums = gl.fma(sums, for_rows(rescale, sums), partial_sums(weights))
         cache.tiles.weights.slice(0, ROWS).store(weights.to(own.queries.dtype))  # the padding may hold anything
         pages = look_ahead(cache, site, (first, end, 1), turn, pages)
-        pairs = stage_of(cache.tiles.v, turn).load(RIGHT)
+        values = stage_of(cache.tiles.v, turn).load(RIGHT)
         rounded = cache.tiles.weights.load(LEFT)
         if ROWS < PRODUCT_ROWS:
             rescale = gl.permute(gl.join(rescale, rescale), (1, 0)).reshape([PRODUCT_ROWS])
-        factor = gl.convert_layout(rescale, SCORE_ROWS)[:, None]
-        even = mma_v2(rounded, one_of_each(pairs, 0, rounded.dtype), even * factor)
-        odd = mma_v2(rounded, one_of_each(pairs, 1, rounded.dtype), odd * factor)
-    result = without_padding(gl.join(even, odd).reshape([PRODUCT_ROWS, 2 * PAIRS]), ROWS)
-    return gl.convert_layout(result, PRODUCT), running, gl.convert_layout(whole_sums(sums), SCORE_ROWS)
+        result = add_products(result, gl.convert_layout(rescale, SCORE_ROWS), rounded, values)
+    whole = gl.convert_layout(without_padding(in_one_tile(result), ROWS), PRODUCT)
+    return whole, running, gl.convert_layout(whole_sums(sums), SCORE_ROWS)
