@@ -34,7 +34,7 @@ from flexattn import (
 from flexattn.runtime import options, selection
 from flexattn.runtime.environment import environment_of
 from flexattn.templates import checksums
-from tests import offline, test_captured_gradients, test_operators, wrong_values
+from tests import offline, sass, test_captured_gradients, test_operators, wrong_values
 from tests import test_batch_invariance as invariance
 from tests.judge import Backend, causal, listed_causal
 
@@ -293,6 +293,17 @@ def test_batch_invariant_calls_are_compiled_to_one_arithmetic():
         assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) == {"2"}
         found.append(arithmetic_of(kernel))
     assert found[0] == found[1] and all(found[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+def test_an_invariant_step_keeps_its_loops_in_registers(dtype):
+    tokens = invariance.draw(Backend("HOPPER", "cpu", torch.bfloat16), 1, 600, dim=128)
+    tokens.k, tokens.v = tokens.k.to(dtype), tokens.v.to(dtype)
+    with offline.compiling("sm90", "HOPPER") as kernels:
+        invariance.paged([tokens], mask_mod=causal, **invariance.INVARIANT)
+    step, values = (kernel for kernel in kernels if kernel.name.endswith(("attention_step", "attention_values")))
+    assert step.metadata.shared <= (113 if dtype.itemsize == 1 else 227) * 1024 and values.metadata.shared <= 227 * 1024
+    assert not any(re.search("LDL|STL", sass.disassemble(kernel)) for kernel in (step, values))
 
 
 def test_the_kernels_that_check_values_compile():
