@@ -34,6 +34,8 @@ _MERGING = 16
 
 #: How many of a row's parts the merge takes at once. It pays for those that are not there too.
 _FEW_PARTS, _MANY_PARTS = 16, 64
+
+#: The elements of those that each of its warps holds
 _MERGED_BY_A_WARP = 2048
 
 
@@ -66,7 +68,8 @@ def attend(
     rows = group * (queries if taken is None else smaller(queries, taken.most * sequences))
     own_rows = count_blocks(rows, sequences) if taken is None else group * taken.most
     tiling, rule = tiling_for(problem, mods, own_rows), rule_for(problem, mods, own_rows, taken)
-    template = _STEP if _takes_gluon(problem, tiling, rule) else _DECODE
+    pairs = _in_pairs(problem, tiling)
+    template = _STEP if _takes_gluon(problem, tiling, rule, bool(pairs)) else _DECODE
     role, rule = _ROLE._replace(gluon=template.gluon), rule._replace(one_wave=rule.one_wave or template.gluon)
     pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
     sharing, bound = share(problem, rows, tiling, pages, taken, rule=rule), mods.for_kernel(role)
@@ -76,7 +79,7 @@ def attend(
         programs = smaller(shares, count_blocks(sharing.row_tiles * kv_heads, wave) * wave)
     pins, divides = problem.invariant and problem.target.nvidia, mods.faults is not None and mods.faults.divides
     shared = merge_arguments(problem, results, sharing, tiling)
-    given = shared | cache | _in_pairs(problem, tiling) | {"saved": sharing.saved}
+    given = shared | cache | pairs | {"saved": sharing.saved}
     given["HOW"] = (tiling.columns, precision_of(problem), problem.invariant, pins, divides)
     template.launch(
         problem.steps,
@@ -125,14 +128,14 @@ def merge(problem: Problem, sharing: Sharing, arguments: dict[str, Any]) -> None
         _MERGE.launch(problem.steps, programs, None, {"num_warps": warps}, **given)
 
 
-def _takes_gluon(problem: Problem, tiling: tiles.Tiling, rule: Rule) -> bool:
+def _takes_gluon(problem: Problem, tiling: tiles.Tiling, rule: Rule, in_pairs: bool) -> bool:
     """As `step` describes it."""
     caches = problem.key, problem.value
     if not problem.invariant or problem.backend != "HOPPER" or rule.may_hide or tiling.rows > PRODUCT_ROWS.value:
         return False
     is_alone = bool(rule.in_stages) and all(cache.dtype == problem.query.dtype for cache in caches)
     fits = all(32 < cache.shape[3] <= 256 and cache.shape[3] % 16 == 0 for cache in caches)
-    return fits and (is_alone or bool(_in_pairs(problem, tiling))) and all(map(stages.has_places, caches))
+    return fits and (is_alone or in_pairs) and all(map(stages.has_places, caches))
 
 
 def _in_pairs(problem: Problem, tiling: tiles.Tiling) -> dict[str, Any]:

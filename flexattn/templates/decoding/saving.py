@@ -23,7 +23,7 @@ PLACES = tl.constexpr(1)  # each key's value as a uint32, in `PLACE_BYTES` from 
 SEEN = tl.constexpr(2)  # only where a mask may hide tiles within the rows' range
 RECORDS = tl.constexpr(3)
 HELD_TILES = tl.constexpr(4)
-TILE_KEYS = tl.constexpr(5)
+SAVED_KEYS = tl.constexpr(5)  # of each of those tiles
 HEIGHT = tl.constexpr(6)  # the most rows that a tile really has, in whole `GROUP`s
 
 PLACE_BYTES = tl.constexpr(16)
@@ -83,7 +83,7 @@ def record_share(saved, share, site, sizes, walk, tiles, gain, each, ROWS: tl.co
 @triton.jit
 def tiles_at(saved, number, low):
     first = number * saved[HELD_TILES] - low
-    keys = first * saved[TILE_KEYS]
+    keys = first * saved[SAVED_KEYS]
     seen = saved[SEEN] + first if is_given(saved[SEEN]) else 0
     return SavedTiles(saved[SCORES] + keys * saved[HEIGHT], saved[PLACES] + keys, seen, saved[HEIGHT])
 

@@ -8,7 +8,6 @@ and no mask that hides tiles within the rows' range.
 import triton.language as tl
 
 from flexattn.templates.common.invariance import (
-    Part,
     chunk_count,
     chunk_of,
     invariant_weights,
@@ -67,7 +66,7 @@ from flexattn.templates.decoding.splits import (
     with_heads,
 )
 from flexattn.templates.decoding.tiles import PRODUCT_ROWS, TILE_KEYS, OwnRows, part_of, without_padding
-from flexattn.templates.decoding.values import PRODUCT, WARPS, add_products, in_one_tile
+from flexattn.templates.decoding.values import PRODUCT, WARPS, add_products, in_one_tile, no_part
 from flexattn.templates.hopper.softmax import for_rows
 from flexattn.triton_private import gl, gluon, mma_v2
 
@@ -121,7 +120,7 @@ def attend(
             score_tiles(kept, scored, Cache(key, value, pages, kv_rows, tiles), own, site, context, MODS)
             return
     places, columns = part_rows(share, walk, offsets, ROWS), gl.arange(0, out[PADDED_DIM], SCORE_COLUMNS)
-    part, first, end = no_part(ROWS, out[PADDED_DIM]), chunk_of(low, TILE), chunk_count(high, TILE)
+    part, first, end = no_part(ROWS, out[PADDED_DIM], PRODUCT), chunk_of(low, TILE), chunk_count(high, TILE)
     # Hoisted, the masks of its stores would take the inner loop's predicates, and ptxas would overlap nothing there.
     for chunk in tl.range(first + share.split, end, share.splits, disable_licm=True):
         start, stop = tiles_of_chunk(chunk, low, high, TILE)
@@ -129,18 +128,12 @@ def attend(
         part = merged(part, part_of(*found, own.terms[GAIN], head_scale(scales[1], share.kv_h), HOW, MODS))
         if share.splits > 1:
             store_columns(parts, part, places + chunk - first, rows.real, columns, out[PADDED_DIM])
-            part = no_part(ROWS, out[PADDED_DIM])
+            part = no_part(ROWS, out[PADDED_DIM], PRODUCT)
     if not is_given(saved):  # `merge_parts` knows no mask
         for spare in range(gl.maximum(end - first, 0) + share.split, share.parts, share.splits):
             store_columns(parts, part, places + spare, rows.real, columns, out[PADDED_DIM])
     if share.splits == 1:
         finish_columns(out, stats, part, rows, columns, share.q_slab, site, sizes, PACKED)
-
-
-@gluon.jit
-def no_part(ROWS: gl.constexpr, DIM: gl.constexpr):
-    zeros = gl.zeros([ROWS], gl.float32, SCORE_ROWS)
-    return Part(gl.zeros([ROWS, DIM], gl.float32, PRODUCT), zeros - float("inf"), zeros)
 
 
 @gluon.jit

@@ -41,8 +41,8 @@ from flexattn.templates.decoding.saving import (
     RECORD,
     RECORDS,
     ROW_TILE,
+    SAVED_KEYS,
     STAGED,
-    TILE_KEYS,
     score_pointers,
     tiles_at,
 )
@@ -105,7 +105,7 @@ def attention_values(
         fields += (gl.load(record + field, volatile=True).to(gl.int32),)
     share = Share(fields[KV_HEAD], fields[ROW_TILE], 0, 0, fields[PARTS], fields[FIRST_PART], fields[Q_SLAB], 0)
     site, low, high = Site(0, 0, fields[Q_LEN], 0, 0), fields[LOW], fields[HIGH]
-    first, end = chunk_of(low, saved[TILE_KEYS]), chunk_count(high, saved[TILE_KEYS])
+    first, end = chunk_of(low, saved[SAVED_KEYS]), chunk_count(high, saved[SAVED_KEYS])
     lanes = gl.where(fields[STAGED] != 0, gl.maximum(gl.minimum(end - first, walk.lanes), 1), 1)
     real_rows = site.q_len * sizes.group - share.row_tile * ROWS - first_row
     if (share.parts == 0) | (lane >= lanes) | (real_rows <= 0):
@@ -114,25 +114,27 @@ def attention_values(
     offsets = first_row + gl.arange(0, GROUP, RESULT_ROWS)
     columns = first_column + gl.arange(0, COLUMNS, RESULT_COLUMNS)
     places, real = part_rows(share, walk, offsets, ROWS), offsets - first_row < real_rows
-    part = no_part(COLUMNS)
+    part = no_part(GROUP, COLUMNS, RESULT)
     if fields[STAGED] != 0:
         gain = fields[GAIN_BITS].to(gl.float32, bitcast=True)
         WIDTH: gl.constexpr = COLUMNS // 2 if value.dtype.element_ty == gl.int16 else COLUMNS
         own_values = value + piece % SLICES * WIDTH
         source = Source(tiles_at(saved, number.to(gl.int64), low), own_values, first_row, real_rows, gain)
-        v_scale, shared = head_scale(scales[1], share.kv_h), new_shared(value, out, saved[TILE_KEYS], WIDTH)
+        v_scale, shared = head_scale(scales[1], share.kv_h), new_shared(value, out, saved[SAVED_KEYS], WIDTH)
         for chunk in range(first + lane, end, lanes):
-            start, stop = tiles_of_chunk(chunk, low, high, saved[TILE_KEYS])
+            start, stop = tiles_of_chunk(chunk, low, high, saved[SAVED_KEYS])
             part = merged(part, part_of(*take_chunk(shared, source, start, stop, MODS), gain, v_scale, HOW, MODS))
             if lanes > 1:
                 store_columns(parts, part, places + chunk - first, real, columns, out[PADDED_DIM])
-                part = no_part(COLUMNS)
+                part = no_part(GROUP, COLUMNS, RESULT)
     if lanes > 1:  # the last to arrive merges
         thread_barrier()
         if gl.atomic_add(record + ARRIVALS + piece, 1, sem="acq_rel") < lanes - 1:
             return
     if (lanes > 1) | (fields[STAGED] == 0):
-        part = merged_in_order(no_part(COLUMNS), parts, places, end - first, real, columns, out[PADDED_DIM])
+        part = merged_in_order(
+            no_part(GROUP, COLUMNS, RESULT), parts, places, end - first, real, columns, out[PADDED_DIM]
+        )
     rows = rows_at(offsets, share, site, sizes, ROWS)
     finish_columns(out, stats, part, rows, columns, share.q_slab, site, sizes, PACKED)
 
@@ -158,9 +160,9 @@ def new_shared(value, out, TILE: gl.constexpr, COLUMNS: gl.constexpr):
 
 
 @gluon.jit
-def no_part(COLUMNS: gl.constexpr):
-    zeros = gl.zeros([GROUP], gl.float32, RESULT_ROWS)
-    return Part(gl.zeros([GROUP, COLUMNS], gl.float32, RESULT), zeros - float("inf"), zeros)
+def no_part(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
+    zeros = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, LAYOUT))
+    return Part(gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT), zeros - float("inf"), zeros)
 
 
 @gluon.jit

@@ -115,8 +115,8 @@ def attention_sliced_dq(
                 first = (entry >> 1) * TILE
                 tile = Tile(terms, place_of(q, across(first, tl.arange(0, TILE)), site, False), q.whole)
                 rows = real_rows(kv_rows, first, context)
-                product = pair_products(query, q_rows, top, key, rows, first)
-                d_weights = pair_products(grad_out, q_rows, top, value, rows, first)
+                product = sliced_products(query, q_rows, top, key, rows, first)
+                d_weights = sliced_products(grad_out, q_rows, top, value, rows, first)
                 _weights, d_product, carried = pair_gradients(
                     product, d_weights, tile, entry, own, carried, site, real_site(site, first, context), context, MODS,
                     False, (None, None, None, sum_groups),
@@ -133,23 +133,9 @@ def attention_sliced_dq(
 
 @triton.jit
 def attention_sliced_dkdv(
-    query,
-    key,
-    value,
-    grad_out,
-    row_terms,
-    extremes,
-    dk,
-    dv,
-    scratch,
-    sizes,
-    walk,
-    work_list,
-    items,
-    window,
-    context,
+    query, key, value, grad_out, row_terms, extremes, dk, dv, scratch, sizes, walk, work_list, items, window, context,
     MODS,
-):
+):  # fmt: skip
     """Keys go down a tile's rows."""
     row_terms, extremes, sizes = RowTerms(*row_terms), Extremes(*extremes), Sizes(*sizes)
     schedule = Schedule(Walk(*walk), work_list, Items(*items), window)
@@ -177,8 +163,8 @@ def attention_sliced_dkdv(
                     entry = entry_at(visits, position)
                     first = (entry >> 1) * TILE
                     q = across(first, tl.arange(0, TILE))
-                    product = pair_products(key, rows, top, query, q_rows, first)
-                    d_weights = pair_products(value, rows, top, grad_out, q_rows, first)
+                    product = sliced_products(key, rows, top, query, q_rows, first)
+                    d_weights = sliced_products(value, rows, top, grad_out, q_rows, first)
                     weights, d_product, carried = pair_gradients(
                         product, d_weights, Tile(terms, place_of(q, kv, site, True), q.whole), entry,
                         query_terms(row_terms, extremes, sizes, item, site, first, True), carried, site,
@@ -216,7 +202,7 @@ def load_slice(tensor, rows, first, column, ROWS: tl.constexpr, COLUMNS: tl.cons
 
 
 @triton.jit
-def pair_products(left, left_rows, top, right, right_rows, first):
+def sliced_products(left, left_rows, top, right, right_rows, first):
     """Of each of a tile's rows in the one tensor with each of a tile's in the other."""
     total = tl.zeros([TILE, TILE], tl.float32)
     for column in range(0, left[HEAD_DIM], STEP):
