@@ -222,12 +222,13 @@ def test_queries_that_have_no_position(backend):
 @pytest.mark.hopper
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("rows", "dim", "dtype", "model"), [(4, 128, torch.bfloat16, "window"), (8, 80, torch.float16, "listed")], ids=str
+    ("rows", "dim", "dtype", "model"),
+    [(4, 128, torch.bfloat16, "window"), (8, 80, torch.float16, "listed"), (13, 128, torch.bfloat16, "listed")],
+    ids=str,
 )
 def test_a_float8_step_is_the_training_forward(rows, dim, dtype, model):
     gpu = on("cuda", dtype)
     tokens, keywords = draw(gpu, 4500, 4500, dim=dim), models(gpu, 6000)[model] | INVARIANT
-    keywords |= {"mask_mod": causal} if model == "listed" else {}  # whose own mask takes the other kernel
     tokens.k, tokens.v = tokens.k.to(torch.float8_e4m3fn), tokens.v.to(torch.float8_e4m3fn)
     whole = dense([tokens], **keywords)[0]
     for start, splits in itertools.product(range(104, 4400, 416), (1, 2, 40)):
@@ -235,6 +236,26 @@ def test_a_float8_step_is_the_training_forward(rows, dim, dtype, model):
         assert same_bits(step, whole, start, start + rows), (start, splits)
     many = paged([tokens.chunk(3000 + n, 3001 + n) for n in range(40)], **keywords, kernel_options={"SPLIT_KV": 2})
     assert all(same_bits(step, whole, 3000 + n, 3001 + n) for n, step in enumerate(many))
+
+
+@pytest.mark.hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [3000, 600_000])
+def test_a_step_skips_hidden_tiles_and_the_padding_of_blocks(length):
+    """The longer one has chunks of more tiles than are searched at once."""
+    gpu, count = on("cuda", torch.bfloat16), length // 200
+    tokens, sizes = draw(gpu, 2, length, dim=64), torch.randint(201, (count,), device="cuda")
+    shown = torch.rand(1, 4, 1, count, device="cuda") < 0.1
+    shown[..., -1], sizes[-1] = True, 150
+    mask = flexattn.BlockMask.from_block_map(shown, 200, kv_block_sizes=sizes, seq_lengths=(2, length))
+    keywords = {"block_mask": mask, "enable_gqa": True, "return_lse": True}
+    want = dense([tokens], flexattn.reference.flex_attention, **keywords)[0]
+    padding = (torch.arange(200, device="cuda") >= sizes[:, None]).flatten()
+    tokens.k[padding] = tokens.v[padding] = torch.nan
+    call = lambda **options: dense([tokens], **keywords, batch_invariant=True, kernel_options=options)[0]
+    plain = call(BACKEND="TRITON")
+    assert_near(plain[0], want[0], TOLERANCE[gpu.dtype], 0, "out")
+    assert all(same_bits(call(SPLIT_KV=splits), plain, 0, 2) for splits in (1, 3, 64))
 
 
 def test_a_float8_cache_equals_its_keys_in_a_dense_call(device):

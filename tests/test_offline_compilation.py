@@ -285,7 +285,7 @@ def test_batch_invariant_calls_are_compiled_to_one_arithmetic():
     tokens, keywords = invariance.draw(backend, 600, 600, dim=64), invariance.models(backend, 600)["listed"]
     narrow = invariance.Tokens(tokens.q, *(x.to(torch.float8_e4m3fn) for x in (tokens.k, tokens.v)))
     for layout, own in ((invariance.dense, tokens), (partial(invariance.paged, page_size=24), narrow)):
-        with offline.compiling("sm90", "HOPPER") as kernels:
+        with offline.compiling("sm90", "TRITON") as kernels:
             layout([own.chunk(598, 600)], **keywords, **invariance.INVARIANT)
         (kernel,) = (kernel for kernel in kernels if kernel.name.endswith("attention_decode"))
         assert kernel.metadata.shared <= offline.CARDS["sm90"][2] and not offline.serialises_wgmma(kernel)

@@ -101,10 +101,8 @@ def load_tile(
     the values, and so the weights, have the queries' dtype whatever the cache's is.
     """
     kv = first + tl.arange(0, TILE)
-    inside, present = kv < site.kv_len, tl.full([TILE], True, tl.int1)
-    if has_short_blocks(context):
-        counts, width = KeyCounts(*context[KEY_COUNTS])
-        present &= kv % width < tl.load(counts + kv // width, mask=inside, other=0)
+    inside = kv < site.kv_len
+    present = without_block_padding(tl.full([TILE], True, tl.int1), kv, inside, context)
     if is_given(pages):
         present &= (entries >= 0) & (entries < pages[CACHED_PAGES])
         keys = slot_pointers(key, entries, rows.head, first, pages[PAGE_SIZE])
@@ -116,6 +114,14 @@ def load_tile(
     # float16 holds any float8 and any weight, and takes a third of the instructions to reach.
     IN_FLOAT16: tl.constexpr = ANY_DTYPE and values.dtype.primitive_bitwidth == 8 and DTYPE == tl.bfloat16
     return converted(keys, DTYPE), converted(values, tl.float16 if IN_FLOAT16 else DTYPE), present
+
+
+@triton.jit
+def without_block_padding(present, kv, inside, context):
+    if has_short_blocks(context):
+        counts, width = KeyCounts(*context[KEY_COUNTS])
+        present &= kv % width < tl.load(counts + kv // width, mask=inside, other=0)
+    return present
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from flexattn.templates.caches import cache_arguments, has_float8, page_checks
 from flexattn.templates.decoding import stages
 from flexattn.templates.decoding.attend import attention_decode
 from flexattn.templates.decoding.merging import merge_parts
-from flexattn.templates.decoding.sharing import RESIDENT, QueryCounts, Rule, Sharing, rule_for, share
+from flexattn.templates.decoding.sharing import RESIDENT, QueryCounts, Sharing, rule_for, share
 from flexattn.templates.decoding.step import attention_step
 from flexattn.templates.decoding.tiles import PRODUCT_ROWS
 from flexattn.templates.packing import Placement
@@ -69,7 +69,7 @@ def attend(
     own_rows = count_blocks(rows, sequences) if taken is None else group * taken.most
     tiling, rule = tiling_for(problem, mods, own_rows), rule_for(problem, mods, own_rows, taken)
     pairs = _in_pairs(problem, tiling)
-    template = _STEP if _takes_gluon(problem, tiling, rule, bool(pairs)) else _DECODE
+    template = _STEP if _takes_gluon(problem, own_rows, tiling, bool(pairs)) else _DECODE
     role, rule = _ROLE._replace(gluon=template.gluon), rule._replace(one_wave=rule.one_wave or template.gluon)
     pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
     sharing, bound = share(problem, rows, tiling, pages, taken, rule=rule), mods.for_kernel(role)
@@ -128,14 +128,15 @@ def merge(problem: Problem, sharing: Sharing, arguments: dict[str, Any]) -> None
         _MERGE.launch(problem.steps, programs, None, {"num_warps": warps}, **given)
 
 
-def _takes_gluon(problem: Problem, tiling: tiles.Tiling, rule: Rule, in_pairs: bool) -> bool:
+def _takes_gluon(problem: Problem, rows: int, tiling: tiles.Tiling, in_pairs: bool) -> bool:
     """As `step` describes it."""
     caches = problem.key, problem.value
-    if not problem.invariant or problem.backend != "HOPPER" or rule.may_hide or tiling.rows > PRODUCT_ROWS.value:
+    if not problem.invariant or problem.backend != "HOPPER" or tiling.rows >= tiles.ONE_TILE:
         return False
-    is_alone = bool(rule.in_stages) and all(cache.dtype == problem.query.dtype for cache in caches)
-    fits = all(32 < cache.shape[3] <= 256 and cache.shape[3] % 16 == 0 for cache in caches)
-    return fits and (is_alone or in_pairs) and all(map(stages.has_places, caches))
+    in_16_bits = problem.query.element_size() == 2 and all(cache.dtype == problem.query.dtype for cache in caches)
+    widest = 256 if tiling.rows <= PRODUCT_ROWS.value else 128  # each warp keeps all the queries in registers
+    fits = all(32 < cache.shape[3] <= widest and cache.shape[3] % 16 == 0 for cache in caches)
+    return fits and (in_pairs or (in_16_bits and _has_few_tiles(problem, rows))) and all(map(stages.has_places, caches))
 
 
 def _in_pairs(problem: Problem, tiling: tiles.Tiling) -> dict[str, Any]:

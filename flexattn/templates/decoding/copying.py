@@ -1,16 +1,16 @@
 """How `step` copies its tiles to shared memory, a few turns ahead.
 
 A turn earlier still, each thread finds the places of one key and its value, as `saving` has them, and leaves them for
-the threads that copy those rows. `tiles` are a loop's first, their end and their distance.
+the threads that copy those rows. `tiles` are a loop's first, their end and their distance. Where some are hidden, a
+fourth member counts the visible ones up to each.
 """
 
 from typing import Any, NamedTuple
 
-from flexattn.templates.common.pages import CACHED_PAGES, pages_of
+from flexattn.templates.common.pages import CACHED_PAGES, pages_of, without_block_padding
 from flexattn.templates.common.records import is_given, record
 from flexattn.templates.common.rows import HEAD_DIM, PADDED_DIM, POINTER
 from flexattn.templates.decoding.saving import PLACE_BYTES, places_in
-from flexattn.templates.decoding.tiles import PRODUCT_ROWS
 from flexattn.templates.decoding.values import WARPS, swizzled
 from flexattn.triton_private import async_copy, copy_async, gl, gluon, thread_barrier
 
@@ -43,7 +43,7 @@ class Cache(NamedTuple):
 
 
 @gluon.jit
-def new_tiles(query, key, value, TILE: gl.constexpr):
+def new_tiles(query, key, value, HEIGHT: gl.constexpr, TILE: gl.constexpr):
     DTYPE: gl.constexpr = query[POINTER].dtype.element_ty
     CACHED: gl.constexpr = key[POINTER].dtype.element_ty
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
@@ -52,7 +52,7 @@ def new_tiles(query, key, value, TILE: gl.constexpr):
         gl.allocate_shared_memory(CACHED, [STAGES, TILE, value[PADDED_DIM]], swizzled(value[PADDED_DIM])),
         gl.allocate_shared_memory(gl.int32, [STAGES + 1, TILE], PLAIN),
         gl.allocate_shared_memory(gl.int32, [STAGES + 1, TILE], PLAIN),
-        gl.allocate_shared_memory(DTYPE, [PRODUCT_ROWS, TILE], swizzled(TILE)),
+        gl.allocate_shared_memory(DTYPE, [HEIGHT, TILE], swizzled(TILE)),
     )
 
 
@@ -67,15 +67,27 @@ def present_keys(cache, turn, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def keys_at(cache, tiles, turn):
-    TILE: gl.constexpr = cache.tiles.k.shape[1]
-    return (tiles[0] + turn * tiles[2]) * TILE + gl.arange(0, TILE, FLAT)
+def turns_of(tiles):
+    return gl.max(tiles[3], 0) if len(tiles) > 3 else gl.cdiv(gl.maximum(tiles[1] - tiles[0], 0), tiles[2])
 
 
 @gluon.jit
-def pages_at(cache, site, tiles, turn):
+def tile_of(tiles, turn):
+    """After the last turn, it is no less than their end."""
+    return tiles[0] + (gl.sum((tiles[3] <= turn).to(gl.int32), 0) if len(tiles) > 3 else turn) * tiles[2]
+
+
+@gluon.jit
+def keys_at(cache, tiles, turn):
+    TILE: gl.constexpr = cache.tiles.k.shape[1]
+    return tile_of(tiles, turn) * TILE + gl.arange(0, TILE, FLAT)
+
+
+@gluon.jit
+def pages_at(cache, site, context, tiles, turn):
     kv = keys_at(cache, tiles, turn)
     wanted = kv < gl.minimum(site.kv_len, tiles[1] * kv.shape[0])
+    wanted = without_block_padding(wanted, kv, wanted, context)
     if is_given(cache.pages):
         return pages_of(cache.pages, site.b, kv, wanted)[0]
     else:
@@ -109,11 +121,11 @@ def copy_tile(cache, turn, WITH_VALUES: gl.constexpr):
 
 
 @gluon.jit
-def start_copying(cache, site, tiles, WITH_VALUES: gl.constexpr):
+def start_copying(cache, site, context, tiles, WITH_VALUES: gl.constexpr):
     """Into all stages but one. Returns what `look_ahead` takes."""
     pages = ()
     for turn in gl.static_range(STAGES + 1):
-        pages += (pages_at(cache, site, tiles, turn),)
+        pages += (pages_at(cache, site, context, tiles, turn),)
     async_copy.wait_group(0)  # an earlier loop has filled its spare stages with zeros
     thread_barrier()
     for turn in gl.static_range(STAGES):
@@ -133,7 +145,7 @@ def await_tile(cache, turn, WITH_VALUES: gl.constexpr):
 
 
 @gluon.jit
-def look_ahead(cache, site, tiles, turn, pages):
+def look_ahead(cache, site, context, tiles, turn, pages):
     """Once in each turn, with the pages that the last one returned."""
     leave_places(cache, tiles, turn + STAGES, pages)
-    return pages_at(cache, site, tiles, turn + STAGES + 1)
+    return pages_at(cache, site, context, tiles, turn + STAGES + 1)

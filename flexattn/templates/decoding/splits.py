@@ -231,7 +231,7 @@ def is_spare(number, walk, sequences, FIRST: tl.constexpr):
 @triton.jit
 def with_heads(site, h):
     """`h` has a head for each row."""
-    return Site(site.b, h, site.q_len, site.kv_len, site.shift)
+    return Site(site.b, h, site.q_len, site.kv_len, site.shift, site.first_state)
 
 
 @triton.jit

@@ -39,6 +39,7 @@ from flexattn.templates.common.scores import (
     row_maximum,
     running_weights,
     tile_scores,
+    tile_terms,
     visible_pairs,
 )
 from flexattn.templates.decoding.float8 import (
@@ -85,10 +86,16 @@ class Turns(NamedTuple):
     chosen: Any = None  # a bit for each of a `ROUND` of them, unless they are simply the first `number`
 
 
+@triton.constexpr_function
+def may_hide(context, mask):
+    """Tiles within the rows' range."""
+    return has_states(context) or mask is not None
+
+
 @triton.jit
 def take_range(state, first, end, distance, cache, saved, own, site, context, HOW, MODS):
     """Of key tiles. Given `SavedTiles`, it only fills those in."""
-    MAY_HIDE: tl.constexpr = has_states(context) or MODS[MASK] is not None
+    MAY_HIDE: tl.constexpr = may_hide(context, MODS[MASK])
     if is_given(saved):
         tl.static_assert(is_given(saved.seen) == MAY_HIDE)
     if MAY_HIDE:
@@ -147,10 +154,11 @@ def without_states(context):
 
 
 @triton.jit
-def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.constexpr):
-    """Of this program's next `ROUND` tiles, which have a key that some row may see."""
-    turns = tl.arange(0, ROUND)
-    seen = tl.zeros([ROUND], tl.int32)
+def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.constexpr, turns=None, columns=None):
+    """Of this program's next `ROUND` tiles, which have a key that some row may see. Gluon gives their numbers, and
+    those of a tile's `columns`, in a layout."""
+    turns, columns = (tl.arange(0, ROUND), tl.arange(0, TILE)) if turns is None else (turns, columns)
+    seen = turns * 0
     if has_states(context):
         BLOCK: tl.constexpr = block_width(context)
         first = ((start + turns * splits) * TILE)[None, :]
@@ -160,8 +168,7 @@ def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.conste
             seen |= tl.max(states.to(tl.int32), 0)
     else:
         for turn in range(tl.minimum(tl.cdiv(high - start, splits), ROUND)):
-            kv = across((start + turn * splits) * TILE, tl.arange(0, TILE))
-            tile = Tile(own.terms, place_of(own.q, kv, site, False), own.q.whole)
+            tile = tile_at(across((start + turn * splits) * TILE, columns), own, site, context, MODS)
             visible = visible_pairs(tile, start * 0 + PARTIAL, site, context, MODS, False)
             seen = tl.where(turns == turn, tl.max(visible.to(tl.int32)), seen)
     return tl.where(start + turns * splits < high, tl.minimum(seen, 1), 0)
@@ -184,11 +191,21 @@ def scores_of(queries, keys, present, first, own, site, context, HOW, MODS):
     product = pair_products(queries, parts_of(keys, HOW[PRECISION]), HOW[PRECISION], False)
     product = without_padding(product, own.q.whole.shape[0])
     product = scaled_product(product, own.k_scale) if HOW[INVARIANT] else product * own.k_scale
-    kv = across(first, tl.arange(0, TILE))
-    tile = Tile(own.terms, place_of(own.q, kv, site, False), own.q.whole)
-    visible, states = present[None, :], first * 0 + PARTIAL
+    return modified_scores(product, present, first, tl.arange(0, TILE), own, site, context, MODS)
+
+
+@triton.jit
+def tile_at(kv, own, site, context, MODS):
+    place = place_of(own.q, kv, site, False)
+    return Tile(tile_terms(own.terms, place, context, MODS, True), place, own.q.whole)
+
+
+@triton.jit
+def modified_scores(product, present, first, columns, own, site, context, MODS):
+    kv = across(first, columns)
+    tile, visible, states = tile_at(kv, own, site, context, MODS), present[None, :], first * 0 + PARTIAL
     if has_states(context):  # a state serves as an entry: it is odd where the mod applies
-        probes = kv.whole if block_width(context) % TILE else tl.full([1, 1], first, tl.int32)
+        probes = kv.whole if block_width(context) % product.shape[1] else first
         states = pair_states(own.q.whole, probes, site, context).to(tl.int32)
         visible = visible & (states != 0)
     scores = tile_scores(product, tile, states, site, without_states(context), MODS, True, False)

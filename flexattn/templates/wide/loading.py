@@ -7,12 +7,12 @@ its own. `value` is absent if it is the keys' leading columns.
 from typing import Any, NamedTuple
 
 from flexattn.templates.chosen.lists import BLOCK_SIZE
-from flexattn.templates.common.context import has_states
 from flexattn.templates.common.pages import PAGE_SIZE, pages_of
 from flexattn.templates.common.records import is_given
 from flexattn.templates.common.rows import COLUMN_STRIDE, HEAD_DIM, HEAD_STRIDE, POINTER, ROW_STRIDE, SLAB_STRIDE
 from flexattn.templates.common.scores import MASK
 from flexattn.templates.decoding.splits import HeadRows
+from flexattn.templates.decoding.tiles import may_hide
 from flexattn.templates.hopper.ring import Ring, await_empty, new_barriers, slot_of
 from flexattn.templates.wide.shares import (
     DISTANCE,
@@ -102,7 +102,7 @@ def row_starts(tensor, slab, row, h):
 @gluon.jit
 def next_visible(share, turn, lists, context, MODS):
     """From this turn on. There must be one."""
-    if not is_given(lists) and (has_states(context) or MODS[MASK] is not None):
+    if not is_given(lists) and may_hide(context, MODS[MASK]):
         while (gl.load(share.visible + (turn >> 6)) >> (turn & 63).to(gl.int64)) & 1 == 0:
             turn += 1
     return turn

@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from flexattn.templates.chosen.lists import ListWalk, entries_at, keys_of, locate_heads
-from flexattn.templates.common.context import has_states
 from flexattn.templates.common.key_ranges import tiles_in_range
 from flexattn.templates.common.pages import check_pages
 from flexattn.templates.common.records import is_given
@@ -26,7 +25,7 @@ from flexattn.templates.decoding.splits import (
     rows_at,
     with_heads,
 )
-from flexattn.templates.decoding.tiles import ROUND, OwnRows, counted, visible_tiles
+from flexattn.templates.decoding.tiles import ROUND, OwnRows, counted, may_hide, visible_tiles
 
 #: The rows of a tile, and its keys
 TILE = tl.constexpr(64)
@@ -71,7 +70,7 @@ def describe_shares(shares, pages, sizes, walk, placement, few, context, MODS):
     first = low + share.split
     turns = tl.cdiv(tl.maximum(high - first, 0), share.splits)
     visits = turns
-    if has_states(context) or MODS[MASK] is not None:
+    if may_hide(context, MODS[MASK]):
         visits = turns * 0
         for word in range(tl.cdiv(turns, ROUND)):
             start, own = first + word * ROUND * share.splits, OwnRows(terms, q, 0, 0)
