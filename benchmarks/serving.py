@@ -100,6 +100,13 @@ def invariant_paged(
 #: Sequences, and thousands of keys
 _STEPS = [(32, 8), (8, 2), (1, 128), (1, 9), (1, 4), (1, 1)]
 
+_WINDOW = flexattn.masks.sliding_window(4096)
+_MASKED_STEPS = [
+    ("window", 128, _WINDOW),
+    ("window-and-first-keys", 128, flexattn.or_masks(_WINDOW, lambda b, h, q, kv: kv < 4)),
+    ("stripes", 9, lambda b, h, q, kv: kv // 1000 % 4 != 1),
+]
+
 
 PAIRS: dict[str, Callable[[str], Pair]] = {
     **{f"prefill-pages-of-{page}": functools.partial(prefill, page=page) for page in (16, 256, 528, 1)},
@@ -114,9 +121,10 @@ PAIRS: dict[str, Callable[[str], Pair]] = {
         for name, dtype in (("step", torch.bfloat16), ("float8-step", torch.float8_e4m3fn))
         for n, k in _STEPS
     },
-    "invariant-window-step": functools.partial(
-        invariant_paged, sequences=1, length=1 << 17, mask_mod=flexattn.masks.sliding_window(4096)
-    ),
+    **{
+        f"invariant-{name}-step": functools.partial(invariant_paged, sequences=1, length=1024 * k, mask_mod=mask_mod)
+        for name, k, mask_mod in _MASKED_STEPS
+    },
 }
 
 

@@ -175,8 +175,10 @@ def test_the_hopper_forward_and_the_decoding_kernel_agree(kind, dim, dtype):
         ((80, 48), torch.bfloat16, torch.float8_e4m3fn, masks.sliding_window(2500)),
         ((256, 256), torch.float16, torch.float8_e4m3fn, lambda b, h, q, kv: kv // 300 % 3 > h // 4),
         ((256, 256), torch.float16, torch.float8_e4m3fn, None),
+        ((128, 128), torch.bfloat16, torch.bfloat16, or_masks(masks.sliding_window(2500), lambda b, h, q, kv: kv < 4)),
+        ((64, 112), torch.float16, torch.float16, lambda b, h, q, kv: kv // 300 % 5 > 0),
     ],
-    ids=["causal", "window", "stripes", "none"],
+    ids=["causal", "window", "stripes", "none", "first keys", "most keys"],
 )
 def test_two_stages_give_the_bits_of_one(dims, dtype, cached, mask_mod):
     """As the lengths change, a sequence takes one program, two stages, or a program for each chunk. The longest has
@@ -196,8 +198,8 @@ def test_two_stages_give_the_bits_of_one(dims, dtype, cached, mask_mod):
         offsets.copy_(cumulative(gpu, rows))
         graph.replay()
         alone = flex_attention_paged(query, *cache, **keywords, kernel_options={"SPLIT_KV": 1})
-        many = flex_attention_paged(query, *cache, **keywords, kernel_options={"SPLIT_KV": 3})
-        assert all(same_bits(got, alone, 0, 6) for got in (results, many)), lengths
+        many = [flex_attention_paged(query, *cache, **keywords, kernel_options={"SPLIT_KV": n}) for n in range(2, 12)]
+        assert all(same_bits(got, alone, 0, 6) for got in (results, *many)), lengths
     judge_paged(results, query, cache, keywords)
 
 
@@ -289,11 +291,17 @@ def invariant(*args, **kwargs):
     return flex_attention(*args, **kwargs, batch_invariant=True)
 
 
-def test_an_int_is_never_compiled_in(monkeypatch):
-    """Or the bits would go by whether another call has had another."""
-    monkeypatch.setattr(spec, "constants_of", None)
-    factor = 3
-    check(CPU.qkv(), lambda s, *_: s * factor, attention=invariant)
+@pytest.mark.parametrize("reads", [False, True])
+def test_only_the_ints_of_a_plain_mask_are_compiled_in(monkeypatch, reads):
+    """Or the bits would go by whether another call has had others."""
+    found, bound_mods, shown = set(), spec.bound_mods, torch.ones(70, dtype=torch.bool)
+    monkeypatch.setattr(spec, "_steady_ints", {})
+    monkeypatch.setattr(spec, "bound_mods", lambda *given: found.update(given[1]) or bound_mods(*given))
+    factor, width = 3, 7
+    mask_mod = lambda b, h, q, kv: (q // width >= kv // width) & (shown[kv] if reads else kv <= q)
+    with torch.no_grad():
+        invariant(*CPU.qkv(1, 1, 1, 70), lambda s, *_: s * factor, mask_mod=mask_mod)
+    assert found == ({None} if reads else {None, width})
 
 
 @pytest.mark.parametrize("kind", ["blocks", "map", "extreme"])

@@ -1,5 +1,6 @@
 """A call as two values: its `Spec`, which keys its plans, and its `Operands`, which a plan takes at run time."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from flexattn.runtime.options import INVARIANT, LISTS_KEYS
 from flexattn.sparsity.chosen import ChosenKeys
 from flexattn.sparsity.offsets import Offsets
-from flexattn.tracing.program import Mods
+from flexattn.tracing.program import READ, Mods, Step, parse, references
 
 Tensor = torch.Tensor
 
@@ -111,9 +112,28 @@ def spec_of(operands: Operands, program: str, block_size: Sequence[int], bottom_
         sparsity = LISTS if operands.offsets is None else STATES
     else:
         sparsity = MAP if mask[0].dtype is torch.bool else STATES
-    # What is compiled in goes by the process's earlier calls, and a constant can change how a mod is regrouped.
-    constants = (None,) * len(operands.ints) if INVARIANT in options else constants_of(program, operands.ints)
+    constants = constants_of(program, operands.ints)
+    if INVARIANT in options:  # what is compiled in goes by the process's earlier calls
+        constants = tuple([x if slot in _ints_without_rounding(program) else None for slot, x in enumerate(constants)])
     return Spec(program, constants, layout, sparsity, (block_size[0], block_size[1]), bottom_right, options)
+
+
+@functools.lru_cache(maxsize=256)
+def _ints_without_rounding(text: str) -> frozenset[int]:
+    """Those that can be compiled in without changing a bit. A constant may change how floats are regrouped, or remove
+    a read, by which some cards choose their tiles. So these are only a mask's that has neither."""
+    program = parse(text)
+    of_score, of_mask = (
+        [program.steps[number] for number in program.steps_behind([root])] for root in (program.score, program.mask)
+    )
+    if any(step.function == READ or step.dtype is None or step.dtype.is_floating_point for step in of_mask):
+        return frozenset()
+    return _ints_of(of_mask) - _ints_of(of_score)
+
+
+def _ints_of(steps: Sequence[Step]) -> frozenset[int]:
+    arguments = [argument for step in steps for argument in (*step.args, *step.kwargs.values())]
+    return frozenset(ref.index for ref in references(arguments) if ref.kind == "i")
 
 
 def constants_of(program: str, ints: Sequence[Any]) -> Constants:

@@ -101,7 +101,7 @@ def attend(
     own = own_rows(query, key, value, k_scales, rows, share, site, context, HOW, MODS)
     low, high = tiles_in_range(own.terms, own.q, site, context, MODS, TILE)
     if is_given(saved):
-        staged = is_staged(saved, share.splits, high - low)
+        staged = is_staged(saved, share.splits, low, high, high - low)
         if share.split == 0:
             words = tl.arange(0, RECORD)
             record_share(saved, share, site, sizes, walk, (low, high, staged), own.terms[GAIN], words, ROWS, PACKED)

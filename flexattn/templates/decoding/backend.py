@@ -11,6 +11,7 @@ from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import read_checks, row_passes, scheduling, tabulation
 from flexattn.templates.caches import cache_arguments, has_float8, page_checks
+from flexattn.templates.common.invariance import most_chunks
 from flexattn.templates.decoding import stages
 from flexattn.templates.decoding.attend import attention_decode
 from flexattn.templates.decoding.merging import merge_parts
@@ -28,6 +29,9 @@ _STEP = Template(attention_step, aligned=_DECODE.aligned, gluon=True, asserts=Tr
 _MERGE = Template(merge_parts, aligned=("out", "parts"))
 
 _ROLE = codegen.Kernel(key_rows=False)
+
+#: The rows of a tile of `step`
+_TALLEST_STEP = 32
 
 #: The merge's programs for each processor, at most
 _MERGING = 16
@@ -49,9 +53,17 @@ def tiling_for(problem: Problem, mods: CallMods, rows: int) -> tiles.Tiling:
     """For sequences that have so many for each key head."""
     demand, is_float8 = demand_of(problem, mods, _ROLE), problem.key.element_size() == 1
     if problem.invariant:
+        if problem.backend == "HOPPER" and _has_few_chunks(problem, rows):
+            rows = _TALLEST_STEP
         is_alone = is_float8 or _has_few_tiles(problem, rows)
         return tiles.choose_for_invariance(rows, is_alone, problem.query.element_size(), problem.target, demand)
     return tiles.choose_for_decoding(rows, problem.is_paged, is_float8, problem.target, demand, problem.tuning)
+
+
+def _has_few_chunks(problem: Problem, rows: int) -> bool:
+    """So few that tiles of half the height, which read the cache twice, would all run at once."""
+    count = problem.extent.batch * problem.key.shape[1] * count_blocks(rows, _TALLEST_STEP)
+    return rows > _TALLEST_STEP and count * most_chunks(problem.extent.kv_len) <= problem.target.processors
 
 
 def _has_few_tiles(problem: Problem, rows: int) -> bool:
@@ -131,7 +143,7 @@ def merge(problem: Problem, sharing: Sharing, arguments: dict[str, Any]) -> None
 def _takes_gluon(problem: Problem, rows: int, tiling: tiles.Tiling, in_pairs: bool) -> bool:
     """As `step` describes it."""
     caches = problem.key, problem.value
-    if not problem.invariant or problem.backend != "HOPPER" or tiling.rows >= tiles.ONE_TILE:
+    if not problem.invariant or problem.backend != "HOPPER" or tiling.rows > _TALLEST_STEP:
         return False
     in_16_bits = problem.query.element_size() == 2 and all(cache.dtype == problem.query.dtype for cache in caches)
     widest = 256 if tiling.rows <= PRODUCT_ROWS.value else 128  # each warp keeps all the queries in registers

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from flexattn.templates.common.invariance import chunk_count, chunk_of
 from flexattn.templates.common.pages import PAGE_SIZE
 from flexattn.templates.common.records import is_given, record
 from flexattn.templates.common.rows import HEAD_DIM, HEAD_STRIDE, POINTER, ROW_STRIDE, SLAB_STRIDE
@@ -31,6 +32,9 @@ PLACE_BYTES = tl.constexpr(16)
 #: The most key tiles that a program scores. With more, the chunks alone keep enough processors busy.
 MOST_SCORED = tl.constexpr(4)
 
+#: Where a mask may hide tiles, `values` looks for the visible ones among so many tiles and chunks at once.
+MOST_HELD, MOST_CHUNKS = tl.constexpr(1024), tl.constexpr(64)
+
 #: The rows of a program of `values`
 GROUP = tl.constexpr(8)
 
@@ -39,7 +43,7 @@ PARTS, STAGED, LOW, HIGH, GAIN_BITS, KV_HEAD, ROW_TILE, FIRST_PART, Q_SLAB, Q_LE
 ARRIVALS = tl.constexpr(16)
 RECORD = tl.constexpr(256)
 
-_PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.s32 p, $2, -1; @p prefetch.global.L2 [$1]; }")
+_PREFETCH = tl.constexpr("@$2 prefetch.global.L2 [$1];")
 
 
 @record
@@ -53,8 +57,12 @@ class SavedTiles(NamedTuple):
 
 
 @triton.jit
-def is_staged(saved, splits, tiles):
-    return (splits > 1) & (tiles <= tl.minimum(MOST_SCORED * splits, saved[HELD_TILES]))
+def is_staged(saved, splits, low, high, visible):
+    """All its programs must decide alike, but `visible` may be an estimate."""
+    fits = high - low <= saved[HELD_TILES]
+    if is_given(saved[SEEN]):
+        fits &= chunk_count(high, saved[SAVED_KEYS]) - chunk_of(low, saved[SAVED_KEYS]) <= MOST_CHUNKS
+    return (splits > 1) & (visible <= MOST_SCORED * splits) & fits
 
 
 @triton.jit
@@ -131,5 +139,5 @@ def store_places(saved, value, kv, places):
     BYTES: tl.constexpr = value[HEAD_DIM] * value[POINTER].dtype.element_ty.primitive_bitwidth // 8
     starts = value[POINTER].to(tl.int64) + places.to(tl.uint32).to(tl.int64) * PLACE_BYTES
     for line in tl.static_range(0, BYTES, 128):
-        tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [starts + line, places], tl.int32, False, 1)
+        tl.inline_asm_elementwise(_PREFETCH, "=r,l,b", [starts + line, places != -1], tl.int32, False, 1)
     tl.store(saved.places + kv, places)

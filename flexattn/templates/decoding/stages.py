@@ -24,6 +24,9 @@ _SHARED = ("out", "stats", "parts", "saved", "scales", "sizes", "ROWS", "PACKED"
 #: Groups of rows, over all key heads. More of them keep the processors busy in one stage.
 _MOST_GROUPS = 64
 
+#: That there is room for, where a mask may leave a few tiles of a long range
+_MOST_SCORES = 1 << 23
+
 #: A program takes so many bytes of each value, if they divide it. Narrower ones would repeat more of the softmax.
 _SLICE_BYTES, _FEWEST_COLUMNS = 64, 16
 
@@ -54,8 +57,10 @@ def new_saved(problem: Problem, row_tiles: int, height: int, tiling: Tiling, may
     """As `saving` describes it."""
     new, kv_heads, processors = problem.steps.new, problem.key.shape[1], problem.target.processors
     most = saving.MOST_SCORED.value * larger(1, 2 * processors // kv_heads // cost_of_scoring(problem))
-    held = smaller(count_blocks(problem.extras.key_room(problem.key), tiling.columns), most)
     count, height = row_tiles * kv_heads, int(count_blocks(height, saving.GROUP.value)) * saving.GROUP.value
+    if may_hide:
+        most = smaller(larger(most, _MOST_SCORES // (count * height * tiling.columns)), saving.MOST_HELD.value)
+    held = smaller(count_blocks(problem.extras.key_room(problem.key), tiling.columns), most)
     keys = count * held * tiling.columns
     by_key = Aligned(new((keys * height,), torch.float32)), Aligned(new((keys,), torch.int32))
     seen = new((count * held,), torch.int32) if may_hide else ()

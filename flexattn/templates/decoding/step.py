@@ -44,7 +44,16 @@ from flexattn.templates.decoding.copying import (
     turns_of,
 )
 from flexattn.templates.decoding.float8 import SUMMED, even_columns_first, is_in_pairs, one_of_each
-from flexattn.templates.decoding.saving import RECORD, is_staged, record_share, save_scores, saved_tiles, store_places
+from flexattn.templates.decoding.saving import (
+    MOST_SCORED,
+    RECORD,
+    is_staged,
+    record_share,
+    save_scores,
+    saved_tiles,
+    store_places,
+)
+from flexattn.templates.decoding.searching import SCORE_COLUMNS, SCORE_ROWS, estimate_visible, visible_among
 from flexattn.templates.decoding.splits import (
     FEW,
     FIRST_PROGRAM,
@@ -70,17 +79,20 @@ from flexattn.templates.decoding.tiles import (
     may_hide,
     modified_scores,
     part_of,
-    visible_tiles,
     without_padding,
 )
-from flexattn.templates.decoding.values import PRODUCT, WARPS, add_products, in_one_tile, no_part
+from flexattn.templates.decoding.values import (
+    PRODUCT,
+    WARPS,
+    add_products,
+    in_one_tile,
+    no_part,
+)
 from flexattn.templates.hopper.softmax import for_rows
 from flexattn.triton_private import gl, gluon, mma_v2
 
-SCORE_ROWS, SCORE_COLUMNS = (gl.constexpr(gl.SliceLayout(axis, PRODUCT.value)) for axis in (1, 0))
 LEFT, RIGHT = (gl.constexpr(gl.DotOperandLayout(side, PRODUCT.value, 2)) for side in (0, 1))
 QUERIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0]))
-IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([ROUND.value // 32], [32], [WARPS], [0]))
 
 
 @gluon.jit
@@ -118,7 +130,11 @@ def attend(
     low, high = tiles_in_range(own.terms, q, site, context, MODS, TILE)
     tiles = new_tiles(query, key, value, queries.shape[0], TILE)
     if is_given(saved):
-        staged, words = is_staged(saved, share.splits, high - low), gl.arange(0, RECORD, FLAT)
+        visible, words = high - low, gl.arange(0, RECORD, FLAT)
+        if may_hide(context, MODS[MASK]):
+            if (share.splits > 1) & (visible > MOST_SCORED * share.splits):
+                visible = estimate_visible(low, high, own, site, context, MODS, TILE)
+        staged = is_staged(saved, share.splits, low, high, visible)
         if share.split == 0:
             record_share(saved, share, site, sizes, walk, (low, high, staged), own.terms[GAIN], words, ROWS, PACKED)
         if staged:
@@ -169,22 +185,11 @@ def scores_of(turn, tile, cache, own, site, context, MODS):
 
 
 @gluon.jit
-def visible_among(start, end, distance, saved, own, site, context, MODS, TILE: gl.constexpr):
-    """A `ROUND` of tiles, as `copying` takes them."""
-    turns, columns = gl.arange(0, ROUND, SCORE_COLUMNS), gl.arange(0, TILE, SCORE_COLUMNS)
-    seen = visible_tiles(start, distance, end, own, site, context, MODS, TILE, turns, columns)
-    if is_given(saved):
-        gl.store(saved.seen + (start + turns * distance), seen, mask=start + turns * distance < end)
-    counts = tl.cumsum(gl.convert_layout(seen, IN_EACH_WARP), 0)
-    return start, gl.minimum(end, start + ROUND * distance), distance, counts
-
-
-@gluon.jit
 def score_range(saved, tiles, cache, own, site, context, MODS):
     """The first of two stages."""
     if may_hide(context, MODS[MASK]):
         first, end, distance = tiles
-        for start in range(first, end, distance * ROUND):
+        for start in tl.range(first, end, distance * ROUND, disable_licm=True):
             visible = visible_among(start, end, distance, saved, own, site, context, MODS, cache.tiles.k.shape[1])
             score_tiles(saved, visible, cache, own, site, context, MODS)
     else:

@@ -154,10 +154,9 @@ def without_states(context):
 
 
 @triton.jit
-def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.constexpr, turns=None, columns=None):
-    """Of this program's next `ROUND` tiles, which have a key that some row may see. Gluon gives their numbers, and
-    those of a tile's `columns`, in a layout."""
-    turns, columns = (tl.arange(0, ROUND), tl.arange(0, TILE)) if turns is None else (turns, columns)
+def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.constexpr, turns=None):
+    """Of this program's next `ROUND` tiles, which have a key that some row may see. Gluon gives their numbers."""
+    turns = tl.arange(0, ROUND) if turns is None else turns
     seen = turns * 0
     if has_states(context):
         BLOCK: tl.constexpr = block_width(context)
@@ -168,7 +167,7 @@ def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.conste
             seen |= tl.max(states.to(tl.int32), 0)
     else:
         for turn in range(tl.minimum(tl.cdiv(high - start, splits), ROUND)):
-            tile = tile_at(across((start + turn * splits) * TILE, columns), own, site, context, MODS)
+            tile = tile_at(across((start + turn * splits) * TILE, tl.arange(0, TILE)), own, site, context, MODS)
             visible = visible_pairs(tile, start * 0 + PARTIAL, site, context, MODS, False)
             seen = tl.where(turns == turn, tl.max(visible.to(tl.int32)), seen)
     return tl.where(start + turns * splits < high, tl.minimum(seen, 1), 0)

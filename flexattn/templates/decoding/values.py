@@ -6,6 +6,8 @@ its weights all at once. Only the products are then left to be summed in order. 
 
 from typing import Any, NamedTuple
 
+import triton.language as tl
+
 from flexattn.templates.common.invariance import (
     CHUNK_KEYS,
     SUM_PARTS,
@@ -34,6 +36,8 @@ from flexattn.templates.decoding.saving import (
     HIGH,
     KV_HEAD,
     LOW,
+    MOST_CHUNKS,
+    MOST_HELD,
     PARTS,
     PLACE_BYTES,
     Q_LEN,
@@ -61,6 +65,9 @@ from flexattn.triton_private import async_copy, copy_async, gl, gluon, mma_v2, r
 WARPS = 4
 
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, WARPS], [16, 8]))
+
+#: For 64 numbers, which a warp then sums by itself
+IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [WARPS], [0]))
 
 #: (rows, columns), without the copies that `PRODUCT` has of so few rows
 RESULT = gl.constexpr(gl.BlockedLayout([1, 1], [2, 16], [WARPS, 1], [1, 0]))
@@ -106,7 +113,12 @@ def attention_values(
     share = Share(fields[KV_HEAD], fields[ROW_TILE], 0, 0, fields[PARTS], fields[FIRST_PART], fields[Q_SLAB], 0)
     site, low, high = Site(0, 0, fields[Q_LEN], 0, 0), fields[LOW], fields[HIGH]
     first, end = chunk_of(low, saved[SAVED_KEYS]), chunk_count(high, saved[SAVED_KEYS])
-    lanes = gl.where(fields[STAGED] != 0, gl.maximum(gl.minimum(end - first, walk.lanes), 1), 1)
+    tiles, count = tiles_at(saved, number.to(gl.int64), low), end - first
+    if is_given(tiles.seen):
+        held = gl.where((share.parts > 0) & (fields[STAGED] != 0), high - low, 0)
+        counts = count_filled_chunks(tiles.seen, low, held, saved[SAVED_KEYS])
+        count = gl.where(fields[STAGED] != 0, gl.max(counts, 0), count)
+    lanes = gl.where(fields[STAGED] != 0, gl.maximum(gl.minimum(count, walk.lanes), 1), 1)
     real_rows = site.q_len * sizes.group - share.row_tile * ROWS - first_row
     if (share.parts == 0) | (lane >= lanes) | (real_rows <= 0):
         return
@@ -119,24 +131,39 @@ def attention_values(
         gain = fields[GAIN_BITS].to(gl.float32, bitcast=True)
         WIDTH: gl.constexpr = COLUMNS // 2 if value.dtype.element_ty == gl.int16 else COLUMNS
         own_values = value + piece % SLICES * WIDTH
-        source = Source(tiles_at(saved, number.to(gl.int64), low), own_values, first_row, real_rows, gain)
+        source = Source(tiles, own_values, first_row, real_rows, gain)
         v_scale, shared = head_scale(scales[1], share.kv_h), new_shared(value, out, saved[SAVED_KEYS], WIDTH)
-        for chunk in range(first + lane, end, lanes):
+        for turn in range(lane, count, lanes):
+            chunk = first + (gl.sum((counts <= turn).to(gl.int32), 0) if is_given(tiles.seen) else turn)
             start, stop = tiles_of_chunk(chunk, low, high, saved[SAVED_KEYS])
             part = merged(part, part_of(*take_chunk(shared, source, start, stop, MODS), gain, v_scale, HOW, MODS))
             if lanes > 1:
-                store_columns(parts, part, places + chunk - first, real, columns, out[PADDED_DIM])
+                store_columns(parts, part, places + turn, real, columns, out[PADDED_DIM])
                 part = no_part(GROUP, COLUMNS, RESULT)
     if lanes > 1:  # the last to arrive merges
         thread_barrier()
         if gl.atomic_add(record + ARRIVALS + piece, 1, sem="acq_rel") < lanes - 1:
             return
     if (lanes > 1) | (fields[STAGED] == 0):
-        part = merged_in_order(
-            no_part(GROUP, COLUMNS, RESULT), parts, places, end - first, real, columns, out[PADDED_DIM]
-        )
+        part = merged_in_order(no_part(GROUP, COLUMNS, RESULT), parts, places, count, real, columns, out[PADDED_DIM])
     rows = rows_at(offsets, share, site, sizes, ROWS)
     finish_columns(out, stats, part, rows, columns, share.q_slab, site, sizes, PACKED)
+
+
+@gluon.jit
+def count_filled_chunks(seen, low, held, TILE: gl.constexpr):
+    """For each of `MOST_CHUNKS` from the first, how many up to it have a visible tile."""
+    each = gl.arange(0, MOST_HELD, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    is_seen = gl.load(seen + low + each, mask=each < held, other=0).to(gl.int64)
+    bits = tl.reduce_or(is_seen << gl.minimum(chunk_of(low + each, TILE) - chunk_of(low, TILE), MOST_CHUNKS - 1), 0)
+    return running_counts(bits)
+
+
+@gluon.jit
+def running_counts(bits):
+    """For each of 64, how many are set up to it. A scan's predicates would stay, and ptxas would overlap nothing."""
+    lower = bits << (63 - gl.arange(0, 64, IN_EACH_WARP)).to(gl.int64)
+    return gl.inline_asm_elementwise("popc.b64 $0, $1;", "=r,l", [lower], gl.int32, True, 1)
 
 
 @gluon.constexpr_function
@@ -192,7 +219,7 @@ def take_chunk(shared, source, start, end, MODS):
         largest = find_weights(shared, scores, largest, source.gain, MODS)
         async_copy.wait_group(0)
         thread_barrier()
-        # Two at a time, so that the second is read during the first's products. One past the end changes nothing.
+        # In twos, so that the second is read during the first's products. One past the end changes nothing.
         for tile in range(0, gl.minimum(end - first, TILES), 2):
             result, sums = add_tile(*add_tile(result, sums, shared, tile), shared, tile + 1)
     maxima = gl.convert_layout(gl.max(largest.reshape([TILES, GROUP]), 0), RESULT_ROWS)
