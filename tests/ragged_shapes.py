@@ -6,6 +6,7 @@ inside its tensors until one has tripped. Name groups as arguments to run only t
 
 import itertools
 import sys
+from unittest import mock
 
 import torch
 
@@ -151,7 +152,7 @@ def two_stages(backend):
     table, q = torch.tensor(PAGES * 150, dtype=torch.int32).view(3, 350).cuda(), torch.randn(7, 6, 80).cuda().bfloat16()
     keywords = {"enable_gqa": True, "batch_invariant": True, "kernel_options": {"BACKEND": backend, "SPLIT_KV": 6}}
     narrow, stripes = torch.float8_e4m3fn, lambda b, h, q, kv: kv // 300 % 2 == h % 2
-    for dtype, mask_mod in ((q.dtype, None), (narrow, None), (narrow, stripes)):
+    for dtype, mask_mod in ((q.dtype, None), (narrow, None), (narrow, stripes), (q.dtype, stripes)):
         k, v = (torch.randn(5, 21, 1, dim).cuda().to(dtype) for dim in (80, 48))
         for lengths, offsets in itertools.product(
             ([7350, 0, 2100], [7351, -5, 2**31 - 1], [300, 1, 4100]), ([0, 1, 1, 7], [5, 99, -3, 6])
@@ -197,6 +198,18 @@ def chosen(backend):
     for offsets in (right, wrong):
         lengths = torch.tensor([50, -5, 2**31 - 1], dtype=torch.int32).cuda()
         assert flex_attention_paged(q, k, v, table, lengths, cu_seqlens_q=offsets, **keywords).isfinite().all()
+
+
+def chosen_backwards(backend):
+    """The same for the other kinds: by spans, with inverted lists, and by slices."""
+    entries = torch.tensor([0, 1, 2, 66, 67, -1, -2, 2**31 - 1, -(2**31), 2**40, 1]).cuda()
+    right, wrong = (torch.tensor(row).cuda() for row in (RIGHT_OFFSETS, WRONG_OFFSETS))
+    with mock.patch.multiple("flexattn.templates.chosen.differentiation", _SPAN_BYTES=4000, _FEWEST_SLOTS=30):
+        for (size, dims), (q, k) in itertools.product(
+            ((2, (80, 40)), (40, (80, 40)), (1, (336, 272))), ((right, wrong), (wrong, right), (right, right * 3))
+        ):
+            given = {"cu_seqlens_q": q, "cu_seqlens_k": k, "key_indices": entries[torch.randint(11, (19, 1, 137))]}
+            run(("chosen", size), flex_attention_varlen, (19, 2), (67, 1), backend, dims, key_block_size=size, **given)
 
 
 def wide_heads(backend):
@@ -252,6 +265,7 @@ if __name__ == "__main__":
         two_stages,
         paged_prefill,
         chosen,
+        chosen_backwards,
         wide_heads,
         regularised,
         tangents,

@@ -262,6 +262,23 @@ def test_the_kernels_for_chosen_keys(card, dims, demands):
     assert not demands or all("cp.async" in x.asm["ptx"] for x in kernels if "attention_chosen" in x.name)
 
 
+@pytest.mark.parametrize(
+    ("dim", "size", "has_bias", "limit"),
+    [(128, 64, False, 227), (128, 64, True, 227), (512, 1, False, 113)],
+    ids=["inverted", "inverted_with_a_bias", "sliced"],
+)
+def test_the_other_backwards_for_chosen_keys_fit(dim, size, has_bias, limit):
+    """Two of the sliced one's programs share a processor."""
+    qkv, bias = Backend("TRITON", "cpu", torch.bfloat16).qkv(1, 64, 2, 999, dim, kv_heads=1), torch.zeros(2, 64, 2, 999)
+    score_mod = (lambda s, b, h, q, kv: s * bias[0, h, q, kv] + bias[1, h, q, kv]) if has_bias else None
+    keywords = {"key_indices": torch.zeros(1, 1, 2, 300, dtype=torch.int32), "key_block_size": size}
+    with offline.compiling("sm90", "TRITON") as kernels:
+        flex_attention(*qkv, score_mod, enable_gqa=True, **keywords).backward(torch.zeros_like(qkv[0]))
+    assert kernels[-1].name.endswith(("chosen_inverted", "chosen_sliced")) and not offline.serialises_wgmma(kernels[-1])
+    assert kernels[-1].metadata.shared <= limit * 1024
+    assert max(kernel.metadata.shared for kernel in kernels) <= offline.CARDS["sm90"][2]
+
+
 @pytest.mark.parametrize(("card", "name"), [("sm80", "TRITON"), ("sm86", "TORCH")])
 def test_the_widest_heads_go_to_torch_on_a_card_without_room_for_them(card, name):
     choose = selection.choose

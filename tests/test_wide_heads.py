@@ -19,7 +19,7 @@ def latent_cache(lengths, page_size=64, dims=(576, 512)):
     return [cache, cache[..., : dims[1]], table, kv_lens]
 
 
-@pytest.mark.parametrize(("heads", "splits"), [(128, None), (16, 5), (24, 1)])
+@pytest.mark.parametrize(("heads", "splits"), [(128, None), (16, 5), (24, 1), (8, None), (3, 5)])
 def test_a_latent_step(heads, splits):
     cache = latent_cache([3000, 0, 64, 1, 700])
     cache[2][0, 3] = -1
@@ -53,7 +53,7 @@ def test_a_packed_batch():
     check_packed(batch, block_mask=batch.mask(lambda b, h, q, kv: (q >= kv) & (kv % 90 < 20 + b), BLOCK_SIZE=64))
 
 
-@pytest.mark.parametrize(("heads", "q_len", "size"), [(64, 200, 1), (80, 1, 3)])
+@pytest.mark.parametrize(("heads", "q_len", "size"), [(64, 200, 1), (80, 1, 3), (12, 300, 2)])
 def test_chosen_keys(heads, q_len, size):
     table, lists = GPU.learnable(heads, 2000), lists_of(GPU, 1, 1, q_len, 300, blocks=-(-700 // size))
     keywords = {"key_indices": lists, "key_block_size": size, "enable_gqa": True, "learnable": [table]}
@@ -65,6 +65,15 @@ def test_chosen_keys_in_a_latent_cache():
     cache, lists = latent_cache([900, 900], 16), lists_of(GPU, 5, 1, 200, blocks=900)
     cache[2][1, 7] = -1
     check_paged(queries(GPU, 5, 16, 576), cache, cu_seqlens_q=cumulative(GPU, [1, 3]), key_indices=lists)
+
+
+@pytest.mark.parametrize("heads", [8, 64])
+def test_programs_that_take_several_lists_in_a_latent_cache(heads):
+    cache, lists = latent_cache([900, 900], 16), lists_of(GPU, 700, 1, 200, blocks=900)
+    lists[torch.arange(200, device="cuda") > torch.randint(200, (700, 1, 1), device="cuda")] = -1
+    check_paged(
+        queries(GPU, 700, heads, 576), cache, splits=None, cu_seqlens_q=cumulative(GPU, [300, 250]), key_indices=lists
+    )
 
 
 def test_a_view_of_other_columns_is_not_taken_for_the_leading_ones():

@@ -47,6 +47,7 @@ class Kernel(NamedTuple):
     over_batch: bool = False  # it is the pass for the gradients of that kind
     head_rows: bool = False  # a tile's rows are one query's heads, and its backward sums every kind of gradient
     measures: bool = False  # it is such a backward's first pass, for sums in fixed point
+    gathers_queries: bool = False  # it is such a backward, but with the heads of several queries in a tile
 
     @property
     def gradient_kinds(self) -> tuple[str, ...]:
@@ -295,5 +296,5 @@ class _Stages:
         if self.scope.dialect.fixed_point and measures and self.mods.gradients:
             return gradient_code.measuring(self.mods, writer)
         if self.kernel.head_rows:
-            return gradient_code.adding_by_head(self.mods, writer)
+            return gradient_code.adding_by_head(self.mods, writer, self.kernel.gathers_queries)
         return gradient_code.adding(self.mods, self.kernel.gradient_kinds, writer, self.proofs)

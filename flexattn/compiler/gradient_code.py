@@ -51,8 +51,9 @@ def adding(mods: simplify.Simplified, kinds: Sequence[str], writer: Writer, proo
     return Summing(in_loop, _after_loop(writer.scope, carried, columns), len(carried), columns)
 
 
-def adding_by_head(mods: simplify.Simplified, writer: Writer) -> Summing:
-    """For a kernel whose rows are one query's heads, and whose columns are any keys. Every tile of it is masked."""
+def adding_by_head(mods: simplify.Simplified, writer: Writer, gathers_queries: bool) -> Summing:
+    """For a kernel whose rows are heads, of one query or of several, and whose columns are any keys. Every tile of it
+    is masked."""
     steady = [x for x in mods.gradients if not any("kv" in index.axes for index in x.indices)]
     carried = [x for x in steady if steady.count(x) == 1][:_MOST_CARRIED]
     sums = [f"sums[{n}]" for n in range(max(1, len(carried)))]
@@ -61,22 +62,22 @@ def adding_by_head(mods: simplify.Simplified, writer: Writer) -> Summing:
         if gradient in carried:
             sums[carried.index(gradient)] += f" + tl.sum({value}, 1)[:, None]"
         else:
-            _add_heads(writer, gradient, value, gradient not in steady)
+            _add_heads(writer, gradient, value, gradient not in steady, gathers_queries)
     last = Writer(writer.scope, _exact_indices(carried))
     last.lines.append(PLACE)
     for number, gradient in enumerate(carried):
-        _add_heads(last, gradient, f"sums[{number}]", False)
+        _add_heads(last, gradient, f"sums[{number}]", False, gathers_queries)
     in_loop = writer.function(_CAPTURE_GRADIENTS, f"({', '.join(sums)},)") if mods.gradients else ""
     return Summing(in_loop, last.function(_CARRIED_GRADIENTS) if carried else "", len(carried))
 
 
-def _add_heads(writer: Writer, gradient: Gradient, value: str, by_key: bool) -> None:
+def _add_heads(writer: Writer, gradient: Gradient, value: str, by_key: bool, gathers_queries: bool) -> None:
     """First sum along an axis on which the index stays the same."""
     offset, _, check, _ = _locate(writer, gradient)
     offset = writer.assign(f"{offset} + tl.zeros({value}.shape, tl.int32)")
     offset = writer.assign(f"tl.where({writer.mask(check, offset)}, {offset}, -1)") if check else offset
-    by_head = any(index.inputs & {"h", *COMPUTED} for index in gradient.indices)
-    if not (by_head and by_key):
+    by_row = any(x.inputs & {"h", *COMPUTED} or (gathers_queries and "q" in x.axes) for x in gradient.indices)
+    if not (by_row and by_key):
         axis = int(not by_key)
         value, offset = writer.assign(f"tl.sum({value}, {axis})"), writer.assign(f"tl.max({offset}, {axis})")
     counts, amount = f"({offset} >= 0) & ({value} != 0.0)", value + ".to(tl.int64)" * writer.dialect.fixed_point

@@ -52,14 +52,14 @@ def taken_apart(spec: Spec, operands: Operands) -> tuple[tuple[Tensor | None, ..
 
 class _Attention(torch_private.OneLevelFunction):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Forward, Spec, Operands], *_: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: tuple[Forward, Spec, Operands], *inputs: Tensor | None) -> tuple[Tensor, ...]:
         forward, spec, operands = call
         out, lse, max_scores, log_sums = forward(spec, operands, True)
         ctx.mark_non_differentiable(max_scores, log_sums)
         ctx.set_materialize_grads(False)
         tensors, ctx.rest = taken_apart(spec, operands)
         ctx.save_for_backward(out, max_scores, log_sums, *tensors)
-        ctx.spec = spec
+        ctx.spec, ctx.value_is_key = spec, inputs[2] is inputs[3]
         return out, lse, max_scores, log_sums
 
     @staticmethod
@@ -67,11 +67,12 @@ class _Attention(torch_private.OneLevelFunction):
         out, max_scores, log_sums, *tensors = ctx.saved_tensors
         operands, learnable = put_together(tensors, ctx.rest), ctx.needs_input_grad[5:]
         given = Given(out, max_scores, log_sums, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse)
+        spec = ctx.spec.with_value_as_key() if ctx.value_is_key and not torch.is_grad_enabled() else ctx.spec
         is_direct = not torch.is_grad_enabled() and are_plain((grad_out, grad_lse, *operands.differentiable()))
         if is_direct and torch_private.have_memory(out, grad_out, grad_lse):
-            gradients = _backward(ctx.spec, learnable, operands, given)
+            gradients = _backward(spec, learnable, operands, given)
         else:
-            flat = flat_call(ctx.spec, operands)
+            flat = flat_call(spec, operands)
             gradients = torch.ops.flexattn.attention_backward.default(*given, list(learnable), *flat)
         return None, *tangents.for_inputs(gradients, learnable)
 

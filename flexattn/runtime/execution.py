@@ -153,6 +153,7 @@ def plan_backward(
         _attend(steps, choice, spec, environment, operands, again := empty_results(steps, operands))
         given = given._replace(max_scores=again.max_scores, log_sums=again.log_sums)
     gradients = new_gradients(steps, operands, given, learnable, is_empty)
+    gradients = gradients._replace(may_join=options.VALUE_IS_KEY in spec.options)
     if not is_empty:
         backend = choice.load()
         if choice.name == "TORCH":
@@ -203,6 +204,7 @@ def sink_gradient(sink: Tensor, maxima: Tensor, log_sums: Tensor, overlap: Tenso
 
 
 def _usual_backward(spec: Spec, operands: tuple[Operands]) -> tuple[plans.Planner, BackwardSpec]:
+    spec = spec.with_value_as_key() if operands[0].key is operands[0].value else spec
     return _plan_usual_backward, (spec, tuple(capture.requires_grad for capture in operands[0].captures))
 
 

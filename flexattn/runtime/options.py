@@ -11,6 +11,7 @@ PRESCALED = "prescaled=1"
 BUILT = "built=1"  # the blocks were built from the mod as it now is
 NUMERIC = "numeric=1"  # by this very call, from no tensor; so an operator that gets none can find them again
 INVARIANT = "invariant=1"
+VALUE_IS_KEY = "same=1"  # of a backward, whose dk and dv autograd will add up
 LISTS_KEYS = "chosen=1"  # the mask is `key_indices`, and the blocks' width `key_block_size`
 SUMS_HEADS = "sum_heads=1"  # of the weights of chosen keys
 SHARDED = "sharded=1"  # it is one rank's part of a call

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flexattn.runtime.options import INVARIANT, LISTS_KEYS
+from flexattn.runtime.options import INVARIANT, LISTS_KEYS, VALUE_IS_KEY
 from flexattn.sparsity.chosen import ChosenKeys
 from flexattn.sparsity.offsets import Offsets
 from flexattn.tracing.program import READ, Mods, Step, parse, references
@@ -97,6 +97,10 @@ class Spec(NamedTuple):
 
     def without_invariance(self) -> "Spec":
         return self._replace(options=self.options.replace(INVARIANT, ""))
+
+    def with_value_as_key(self) -> "Spec":
+        """For a backward. Only one over chosen keys has a use for it."""
+        return self._replace(options=f"{self.options} {VALUE_IS_KEY}") if self.sparsity == CHOSEN else self
 
     def chosen(self, operands: Operands) -> ChosenKeys | None:
         return ChosenKeys(operands.mask[0], self.block_size[1]) if self.sparsity == CHOSEN else None

@@ -35,3 +35,9 @@ def cache_arguments(problem: Problem) -> dict[str, Any]:
         readable = cache.view(torch.uint8) if cache.element_size() == 1 and not has_float8(target) else cache
         arguments[name] = strided(readable, problem.is_packed and page_table is None)
     return arguments
+
+
+def is_latent(key: Any, value: Any) -> bool:
+    """Whether one `Buffer` is the other's leading columns."""
+    same_layout = all(a == b or size == 1 for a, b, size in zip(key.stride(), value.stride(), value.shape, strict=True))
+    return bool(key.start == value.start and same_layout and value.shape[3] <= key.shape[3])

@@ -219,6 +219,7 @@ class Gradients(NamedTuple):
     dv: torch.Tensor
     captures: Mapping[int, torch.Tensor]  # by slot: contiguous, zeroed, of lse's dtype
     overlap: torch.Tensor | None = None  # like lse, zeroed: each row's out · grad_out, which a sink's gradient needs
+    may_join: bool = False  # only the sum of dk and dv counts
 
 
 class ResultTangents(NamedTuple):

@@ -18,6 +18,7 @@ from flexattn.templates.chosen.lists import (
     locate_query,
     pages_of,
     tile_of,
+    up_to_last_entry,
 )
 from flexattn.templates.common.dropout import drop_out, with_gain
 from flexattn.templates.common.invariance import Part, pinned_if_converted
@@ -52,6 +53,8 @@ def attention_chosen(
     at, first_head = locate_heads(number, sizes, walk, Sequences(*placement), ROWS, PACKED)
     if at.slots == 0:
         return
+    if walk.splits == 1:  # a step would wait longer for this than it could gain
+        at = up_to_last_entry(lists, at)
     k_scales, v_scales = scales
     heads, k_scale = heads_of(at, first_head, sizes, context, MODS, ROWS), head_scale(k_scales, at.site.h)
     DTYPE: tl.constexpr = query[POINTER].dtype.element_ty

@@ -12,7 +12,15 @@ import triton.language as tl
 from flexattn.templates.common.context import OPERANDS, SCALE
 from flexattn.templates.common.pages import CACHED_PAGES, PAGE_SIZE, PAGE_TABLE, PAGE_TABLE_STRIDE, check_pages
 from flexattn.templates.common.records import is_given, record
-from flexattn.templates.common.rows import COLUMN_STRIDE, HEAD_STRIDE, POINTER, ROW_STRIDE, SLAB_STRIDE, whole_rows
+from flexattn.templates.common.rows import (
+    COLUMN_STRIDE,
+    HEAD_DIM,
+    HEAD_STRIDE,
+    POINTER,
+    ROW_STRIDE,
+    SLAB_STRIDE,
+    whole_rows,
+)
 from flexattn.templates.common.scores import (
     FAULTY_SCORE,
     MASK_FAULT,
@@ -26,10 +34,13 @@ from flexattn.templates.common.scores import (
     tile_scores,
 )
 from flexattn.templates.common.sequences import KV_START, Q_START, field, lay_out, lengths_of, sequence_at
-from flexattn.templates.decoding.splits import HeadRows, head_pointers
+from flexattn.templates.decoding.splits import HeadRows, column_pointers, head_pointers
 
 # `lists` starts as a tensor of `common.rows` does, and ends with this.
 BLOCK_SIZE = tl.constexpr(5)
+
+#: The slots that a pass over a list alone takes at once
+SCANNED = tl.constexpr(512)
 
 
 @record
@@ -104,9 +115,14 @@ def locate_heads(number, sizes, walk, sequences, ROWS: tl.constexpr, PACKED: tl.
     """The query of a tile of heads, and its first head within the group. Adjacent queries tend to share keys, so
     they run side by side."""
     tiles = tl.cdiv(sizes.group, ROWS)
-    row, whose = number // tiles % sizes.q_len, number // tiles // sizes.q_len
-    at = locate_query(whose // walk.kv_heads, row, whose % walk.kv_heads, sizes, walk, sequences, PACKED)
-    return at, number % tiles * ROWS
+    return locate_list(number // tiles, sizes, walk, sequences, PACKED), number % tiles * ROWS
+
+
+@triton.jit
+def locate_list(number, sizes, walk, sequences, PACKED: tl.constexpr):
+    """They are numbered by batch entry, key head and query."""
+    row, whose = number % sizes.q_len, number // sizes.q_len
+    return locate_query(whose // walk.kv_heads, row, whose % walk.kv_heads, sizes, walk, sequences, PACKED)
 
 
 @triton.jit
@@ -118,15 +134,34 @@ def head_rows(at, places, sizes):
 
 @triton.jit
 def heads_of(at, first, sizes, context, MODS, ROWS: tl.constexpr):
-    rows = head_rows(at, first + tl.arange(0, ROWS), sizes)
+    return heads_in(head_rows(at, first + tl.arange(0, ROWS), sizes), at, context, MODS)
+
+
+@triton.jit
+def heads_in(rows, at, context, MODS):
     site = Site(at.site.b, rows.h[:, None], at.site.q_len, at.site.kv_len, at.site.shift)
-    q = Positions(rows.q[:, None], rows.q[:, None], tl.zeros([ROWS, 1], tl.int32))
+    q = Positions(rows.q[:, None], rows.q[:, None], tl.zeros([rows.q.shape[0], 1], tl.int32))
     return Heads(rows, site, q, steady_terms(q, site, context, MODS, False))
 
 
 @triton.jit
 def load_heads(tensor, at, rows, wanted):
     return tl.load(head_pointers(tensor, at.q_slab, rows.q, rows.h), mask=whole_rows(tensor, wanted), other=0.0)
+
+
+@triton.jit
+def slice_of(tensor, slab, row, h, wanted, column, COLUMNS: tl.constexpr):
+    """Some columns of some rows: their pointers, and which of them to use."""
+    columns, wanted = column + tl.arange(0, COLUMNS), wanted[:, None] & (column < tensor[HEAD_DIM])
+    if tl.constexpr(tensor[HEAD_DIM]) % COLUMNS:
+        wanted = wanted & (columns < tensor[HEAD_DIM])[None, :]
+    return column_pointers(tensor, slab, row, h, columns), wanted
+
+
+@triton.jit
+def load_head_slice(tensor, at, rows, wanted, column, COLUMNS: tl.constexpr):
+    pointers, wanted = slice_of(tensor, at.q_slab, rows.q, rows.h, wanted, column, COLUMNS)
+    return tl.load(pointers, mask=wanted, other=0.0)
 
 
 @triton.jit
@@ -137,6 +172,20 @@ def entries_at(first, lists, at, TILE: tl.constexpr):
     start += at.q.to(tl.int64) * lists[ROW_STRIDE]
     places = lists[POINTER] + start + (slots // lists[BLOCK_SIZE]).to(tl.int64) * lists[COLUMN_STRIDE]
     return tl.load(places, mask=slots < at.slots, other=-1)
+
+
+@triton.jit
+def with_slots(at, slots):
+    return Query(at.site, at.q, at.q_slab, at.kv_slab, slots)
+
+
+@triton.jit
+def up_to_last_entry(lists, at):
+    """Without the -1 that pads the list of an early query."""
+    ends = tl.zeros([SCANNED], tl.int32)
+    for first in range(0, at.slots, SCANNED):
+        ends = tl.where(entries_at(first, lists, at, SCANNED) != -1, first + tl.arange(1, SCANNED + 1), ends)
+    return with_slots(at, tl.max(ends, 0))
 
 
 @triton.jit

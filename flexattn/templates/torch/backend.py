@@ -40,7 +40,7 @@ def backward(problem: Problem, gradients: Gradients) -> None:
 def gradients_within(gradients: Gradients, span: Span) -> Gradients:
     rows: list[Any] = [None if x is None else x[:, :, span.queries] for x in (*gradients[:6], gradients.overlap)]
     keys = [tensor[:, :, span.keys] for tensor in (gradients.dk, gradients.dv)]
-    return Gradients._make([*rows[:6], *keys, gradients.captures, rows[6]])
+    return Gradients._make([*rows[:6], *keys, gradients.captures, rows[6], gradients.may_join])
 
 
 def tiles_of(problem: Problem, lowered: LoweredMods, dtype: torch.dtype) -> Tiles:

@@ -202,11 +202,11 @@ def choose_for_lists(
 ) -> Tiling:
     """For chosen keys, where the rows are a `group` of heads. `tuning` is None under `batch_invariant`.
 
-    These are the decoding kernel's tiles, and unmeasured here. The backward turns its tiles for dk and dv, so both
+    These are the decoding kernel's tiles for a paged cache. The backward turns its tiles for dk and dv, so both
     their sides stay too short for wgmma.
     """
     demand = demand._replace(length=None, may_transpose=demand.may_transpose or tuning is None)
-    forward = choose_for_decoding(smaller(group, ONE_TILE), False, False, target, demand, tuning or {})
+    forward = choose_for_decoding(smaller(group, ONE_TILE), True, False, target, demand, tuning or {})
     if kernel == FORWARD:
         return forward
     sizes = {"BLOCK_M2": min(forward.rows, _WITHOUT_WGMMA), "BLOCK_N2": min(forward.columns, _WITHOUT_WGMMA)}

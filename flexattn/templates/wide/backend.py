@@ -10,10 +10,12 @@ from flexattn.compiler.binding import CallMods
 from flexattn.errors import warn_once
 from flexattn.runtime.launcher import Template
 from flexattn.runtime.selection import wide_cut
+from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import read_checks, row_passes, scheduling, tabulation
-from flexattn.templates.caches import cache_arguments, page_checks
+from flexattn.templates.caches import cache_arguments, is_latent, page_checks
 from flexattn.templates.chosen import backend as chosen
+from flexattn.templates.chosen.launching import lists_of
 from flexattn.templates.decoding import backend as decoding
 from flexattn.templates.decoding.sharing import may_hide_tiles, share
 from flexattn.templates.decoding.tiles import ROUND
@@ -24,13 +26,13 @@ from flexattn.templates.problem import Problem, Results
 from flexattn.templates.row_passes import strided
 from flexattn.templates.triton.tiles import Tiling
 from flexattn.templates.wide.forward import LAUNCH_REGISTERS, wide_forward
+from flexattn.templates.wide.products import SHORT, TALL
 from flexattn.templates.wide.shares import FIELDS, TILE, describe_lists, describe_shares
 
 _SHARES = Template(describe_shares, aligned=(), asserts=True)
 _LISTS = Template(describe_lists, aligned=(), asserts=True)
 _FORWARD = Template(wide_forward, aligned=("query", "key", "value", "out", "parts"), gluon=True)
 
-_TILING = Tiling(key_rows=False, rows=TILE.value, columns=TILE.value, warps=4, stages=2)
 _ROLE = codegen.Kernel(key_rows=False, gluon=True, spare_tiles=1)
 
 #: Programs that a processor runs at once
@@ -58,10 +60,18 @@ def forward(problem: Problem, results: Results) -> None:
     read_checks.after_forward(problem.steps, mods, results)
 
 
+def _tiling(rows: int) -> Tiling:
+    """For so many rows that share their keys."""
+    return Tiling(False, (SHORT if rows <= SHORT.value else TALL).value, TILE.value, warps=4, stages=2)
+
+
 def _over_ranges(problem: Problem, mods: CallMods, results: Results, cache: dict[str, Any]) -> Placement:
     pages, (_, heads, queries, _), kv_heads = cache["pages"], problem.query.shape, problem.key.shape[1]
-    sharing = share(problem, queries * (heads // kv_heads), _TILING, pages, None, _RESIDENT)
-    shared, count = decoding.merge_arguments(problem, results, sharing, _TILING), sharing.programs * kv_heads
+    rows = queries * (heads // kv_heads)
+    own_rows = count_blocks(rows, larger(1, problem.extent.batch)) if problem.is_packed else rows
+    tiling = _tiling(own_rows)
+    sharing = share(problem, rows, tiling, pages, None, _RESIDENT)
+    shared, count = decoding.merge_arguments(problem, results, sharing, tiling), sharing.programs * kv_heads
     has_bits = may_hide_tiles(problem, mods)
     words = count_blocks(problem.extent.kv_len, TILE.value * ROUND.value) if has_bits else 0
     shares, bound = _new_shares(problem, count, words), mods.for_kernel(codegen.Kernel(key_rows=False))
@@ -74,58 +84,59 @@ def _over_ranges(problem: Problem, mods: CallMods, results: Results, cache: dict
         pages=pages,
         walk=decoding.walk_of(problem, sharing, count, count),
         context=scheduling.context_of(problem, bound.operands, looks_up_states=True),
-        **{name: shared[name] for name in ("sizes", "placement", "few")},
+        **{name: shared[name] for name in ("sizes", "placement", "few", "ROWS")},
     )
-    _launch(problem, mods, (*shares, 0), (), cache | shared)
+    _launch(problem, mods, count, shares, (), cache | shared, streams=bool(own_rows <= TALL.value))
     decoding.merge(problem, sharing, shared)
     return sharing.placement
 
 
 def _over_lists(problem: Problem, mods: CallMods, results: Results, cache: dict[str, Any]) -> Placement:
-    assert problem.chosen is not None
-    programs, shared = chosen.share(problem, results, _TILING, cache["pages"], _RESIDENT)
-    shares, lists = _new_shares(problem, programs, 0), chosen.lists_of(problem)
-    given = {name: shared[name] for name in ("sizes", "walk", "placement", "PACKED")}
-    _LISTS.launch(problem.steps, programs, None, {"num_warps": 1}, shares=shares, lists=lists, **given)
-    _launch(problem, mods, (*shares, problem.chosen.slots), lists, cache | shared)
-    chosen.merge(problem, _TILING, shared)
+    tiling = _tiling(problem.query.shape[1] // problem.key.shape[1])
+    count, shared = chosen.share(problem, results, tiling, cache["pages"], _RESIDENT)
+    shares, lists = _new_shares(problem, count, 0), lists_of(problem)
+    given = {name: shared[name] for name in ("sizes", "walk", "placement", "ROWS", "PACKED")}
+    _LISTS.launch(problem.steps, count, None, {"num_warps": 1}, shares=shares, lists=lists, **given)
+    programs = smaller(count, problem.target.processors)  # the shares are short, and about equal
+    _launch(problem, mods, programs, shares, lists, cache | shared)
+    chosen.merge(problem, tiling, shared)
     return shared["placement"]
 
 
 def _new_shares(problem: Problem, count: int, words: int) -> tuple[Any, ...]:
-    records = problem.steps.new((count, FIELDS.value), torch.int64)
-    return records, problem.steps.new((count * words + 1,), torch.int64), words
+    records, visible = (problem.steps.new((count * each + 1,), torch.int64) for each in (FIELDS.value, words))
+    return records, visible, words, count, problem.chosen.slots if problem.chosen else 0
 
 
 def _launch(
-    problem: Problem, mods: CallMods, shares: tuple[Any, ...], lists: tuple[Any, ...], given: dict[str, Any]
+    problem: Problem,
+    mods: CallMods,
+    programs: int,
+    shares: tuple[Any, ...],
+    lists: tuple[Any, ...],
+    given: dict[str, Any],
+    streams: bool = False,
 ) -> None:
+    """A call that `streams` reads each key once, and so waits on memory."""
     bound = mods.for_kernel(_ROLE._replace(head_rows=bool(lists)))
     half, rest = wide_cut(int(problem.key.shape[3]), int(problem.value.shape[3])) or (0, 0)
-    keys_are_packed = problem.is_packed and not problem.is_paged
+    keys_are_packed, in_keys = problem.is_packed and not problem.is_paged, is_latent(problem.key, problem.value)
     _FORWARD.launch(
         problem.steps,
-        shares[0].shape[0],
+        programs,
         bound.source,
         {"num_warps": 4, "maxnreg": LAUNCH_REGISTERS},
         query=strided(_aligned(problem, problem.query), problem.is_packed),
         key=strided(_aligned(problem, problem.key), keys_are_packed),
-        value=()
-        if _is_latent(problem.key, problem.value)
-        else strided(_aligned(problem, problem.value), keys_are_packed),
+        value=() if in_keys else strided(_aligned(problem, problem.value), keys_are_packed),
         shares=shares,
         lists=lists,
         context=scheduling.context_of(problem, bound.operands, looks_up_states=True),
         HALF=half,
         REST=rest,
-        **{name: given[name] for name in ("pages", "scales", "out", "stats", "parts", "sizes", "PACKED")},
+        **{name: given[name] for name in ("pages", "scales", "out", "stats", "parts", "sizes", "ROWS", "PACKED")},
+        STAGGERS=in_keys and given["ROWS"] == TALL.value and not streams,
     )
-
-
-def _is_latent(key: Any, value: Any) -> bool:
-    """Whether one `Buffer` is the other's leading columns."""
-    same_layout = all(a == b or size == 1 for a, b, size in zip(key.stride(), value.stride(), value.shape, strict=True))
-    return bool(key.start == value.start and same_layout and value.shape[3] <= key.shape[3])
 
 
 def _aligned(problem: Problem, tensor: torch.Tensor) -> torch.Tensor:

@@ -6,16 +6,27 @@ its own. `value` is absent if it is the keys' leading columns.
 
 from typing import Any, NamedTuple
 
+import triton.language as tl
+
 from flexattn.templates.chosen.lists import BLOCK_SIZE
-from flexattn.templates.common.pages import PAGE_SIZE, pages_of
+from flexattn.templates.common.pages import CACHED_PAGES, PAGE_SIZE, pages_of
 from flexattn.templates.common.records import is_given
-from flexattn.templates.common.rows import COLUMN_STRIDE, HEAD_DIM, HEAD_STRIDE, POINTER, ROW_STRIDE, SLAB_STRIDE
+from flexattn.templates.common.rows import (
+    COLUMN_STRIDE,
+    HEAD_DIM,
+    HEAD_STRIDE,
+    POINTER,
+    ROW_STRIDE,
+    SLAB_STRIDE,
+)
 from flexattn.templates.common.scores import MASK
 from flexattn.templates.decoding.splits import HeadRows
 from flexattn.templates.decoding.tiles import may_hide
 from flexattn.templates.hopper.ring import Ring, await_empty, new_barriers, slot_of
 from flexattn.templates.wide.shares import (
+    COUNT,
     DISTANCE,
+    FIELDS,
     FIRST_HEAD,
     FIRST_QUERY,
     FIRST_TILE,
@@ -38,6 +49,13 @@ class Share(NamedTuple):
     visible: Any  # its first word
     group: Any
     slots: Any  # of a list of chosen keys
+    # These are the record's. Read in a loop, each would wait behind the producer's copies.
+    first_tile: Any
+    distance: Any
+    kv_len: Any
+    b: Any
+    kv_h: Any
+    kv_slab: Any
 
 
 class Keys(NamedTuple):
@@ -50,23 +68,32 @@ class Keys(NamedTuple):
 
 
 @gluon.jit
+def share_at(shares, number, sizes):
+    """They go backwards, which under a causal mask has the heaviest first."""
+    records, visible, words, count, slots = shares
+    place = (count - 1 - number).to(gl.int64)
+    record, fields = records + place * FIELDS, ()
+    for field in gl.static_range(6):
+        fields += (gl.load(record + (FIRST_TILE, DISTANCE, KV_LEN, SEQUENCE, KV_HEAD, KV_SLAB)[field]).to(gl.int32),)
+    return Share(record, visible + place * words, sizes.group, slots, *fields)
+
+
+@gluon.jit
 def recorded(share, FIELD: gl.constexpr):
     return gl.load(share.record + FIELD).to(gl.int32)
 
 
 @gluon.jit
-def new_ring(DTYPE: gl.constexpr, COLUMNS: gl.constexpr, STAGES: gl.constexpr):
+def new_ring(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, STAGES: gl.constexpr):
     """Each of the producer's threads reports its copies. One group has a slice's last use, and releases it."""
-    tiles = gl.allocate_shared_memory(DTYPE, [STAGES, TILE, COLUMNS], gl.NVMMASharedLayout(128, 16, rank=2))
+    tiles = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], gl.NVMMASharedLayout(128, 16, rank=2))
     return Ring(tiles, new_barriers(STAGES, 128), new_barriers(STAGES, 1))
 
 
 @gluon.jit
-def new_rings(DTYPE: gl.constexpr, HALF: gl.constexpr, REST: gl.constexpr, STAGES: gl.constexpr):
-    if REST > 0:
-        return new_ring(DTYPE, HALF, STAGES), new_ring(DTYPE, HALF, STAGES), new_ring(DTYPE, REST, STAGES)
-    else:
-        return new_ring(DTYPE, HALF, STAGES), new_ring(DTYPE, HALF, STAGES)
+def new_rings(DTYPE: gl.constexpr, ROWS: gl.constexpr, HALF: gl.constexpr, REST: gl.constexpr, STAGES: gl.constexpr):
+    left, right = new_ring(DTYPE, ROWS, HALF, STAGES), new_ring(DTYPE, ROWS, HALF, STAGES)
+    return (left, right, new_ring(DTYPE, ROWS, REST, STAGES)) if REST > 0 else (left, right)
 
 
 @gluon.jit
@@ -86,10 +113,10 @@ def publish(shared, step, keys):
 
 
 @gluon.jit
-def rows_of(share, LAYOUT: gl.constexpr):
-    offsets, count = gl.arange(0, TILE, LAYOUT), recorded(share, REAL_ROWS)
+def rows_of(share, offsets):
+    count = recorded(share, REAL_ROWS)
     places = recorded(share, FIRST_HEAD) + gl.minimum(offsets, count - 1)
-    h = recorded(share, KV_HEAD) * share.group + places % share.group
+    h = share.kv_h * share.group + places % share.group
     return HeadRows(recorded(share, FIRST_QUERY) + places // share.group, h, offsets < count)
 
 
@@ -106,29 +133,6 @@ def next_visible(share, turn, lists, context, MODS):
         while (gl.load(share.visible + (turn >> 6)) >> (turn & 63).to(gl.int64)) & 1 == 0:
             turn += 1
     return turn
-
-
-@gluon.jit
-def first_column(share, turn):
-    return (recorded(share, FIRST_TILE) + turn * recorded(share, DISTANCE)) * TILE
-
-
-@gluon.jit
-def keys_at(share, first, lists, pages, LAYOUT: gl.constexpr):
-    """A wrong entry or page holds no key."""
-    kv, kv_len = first + gl.arange(0, TILE, LAYOUT), recorded(share, KV_LEN)
-    present = kv < kv_len
-    if is_given(lists):
-        SIZE: gl.constexpr = lists[BLOCK_SIZE]
-        own = row_starts(lists, recorded(share, Q_SLAB), recorded(share, FIRST_QUERY), recorded(share, KV_HEAD))
-        entries = gl.load(own + (kv // SIZE).to(gl.int64) * lists[COLUMN_STRIDE], mask=kv < share.slots, other=-1)
-        kv = entries.to(gl.int32) * SIZE + kv % SIZE
-        present = (entries >= 0) & (entries < gl.cdiv(kv_len, SIZE)) & (kv < kv_len)
-    if is_given(pages):
-        page, present = pages_of(pages, recorded(share, SEQUENCE), kv, present)
-        return Keys(kv, present, page, kv.to(gl.uint32) % pages[PAGE_SIZE])
-    else:
-        return Keys(kv, present, recorded(share, KV_SLAB), kv)
 
 
 @gluon.jit
@@ -151,20 +155,84 @@ def copy_rows(rings, step, tensor, slab, row, h, wanted):
 
 
 @gluon.jit
-def producer(shared, share, query, key, value, lists, pages, context, MODS):
-    ROWS: gl.constexpr = gl.SliceLayout(1, ROW_LAYOUT)
-    rows, kv_h, turn = rows_of(share, ROWS), recorded(share, KV_HEAD), gl.to_tensor(0)
-    copy_rows(shared.q, 0, query, recorded(share, Q_SLAB), rows.q, rows.h, rows.real)
-    for step in range(recorded(share, VISITS)):
+def first_column(share, turn):
+    return (share.first_tile + turn * share.distance) * TILE
+
+
+@gluon.jit
+def columns_at(share, turn):
+    return first_column(share, turn) + gl.arange(0, TILE, gl.SliceLayout(1, ROW_LAYOUT))
+
+
+@gluon.jit
+def look_up(share, turn, own_list, lists, pages):
+    """A tile's entries in the list, or else in the page table."""
+    kv = columns_at(share, turn)
+    if is_given(lists):
+        places = own_list + (kv // lists[BLOCK_SIZE]).to(gl.int64) * lists[COLUMN_STRIDE]
+        return gl.load(places, mask=kv < share.slots, other=-1)
+    elif is_given(pages):
+        return pages_of(pages, share.b, kv, kv < share.kv_len)[0]
+    else:
+        return kv
+
+
+@gluon.jit
+def keys_at(share, turn, entries, lists, pages):
+    """A wrong entry or page holds no key."""
+    kv = columns_at(share, turn)
+    present = kv < share.kv_len
+    if is_given(lists):
+        SIZE: gl.constexpr = lists[BLOCK_SIZE]
+        kv = entries.to(gl.int32) * SIZE + kv % SIZE
+        present = (entries >= 0) & (entries < gl.cdiv(share.kv_len, SIZE)) & (kv < share.kv_len)
+    if is_given(pages):
+        page = pages_of(pages, share.b, kv, present)[0] if is_given(lists) else entries
+        return Keys(kv, (page >= 0) & (page < pages[CACHED_PAGES]), page, kv.to(gl.uint32) % pages[PAGE_SIZE])
+    else:
+        return Keys(kv, present, share.kv_slab, kv)
+
+
+@gluon.jit
+def copy_tile(shared, step, keys, kv_h, key, value, HAS_HOLES: gl.constexpr):
+    starts = row_starts(key, keys.slab, keys.row, kv_h)
+    if len(shared.k) == 3:  # this slice is the first to be free
+        copy_slice(shared.k, step, starts, keys.present, key[HEAD_DIM], 2)
+    if HAS_HOLES:
+        publish(shared, step, keys)
+    for side in gl.static_range(2):
+        copy_slice(shared.k, step, starts, keys.present, key[HEAD_DIM], side)
+    if is_given(value):
+        copy_rows(shared.v, step, value, keys.slab, keys.row, kv_h, keys.present)
+
+
+@gluon.jit
+def copy_tiles(shared, share, first, done, query, key, value, lists, pages, context, MODS):
+    """Each tile is looked up before the copies of the last one, behind which that load would wait."""
+    visits, own_list, turn = recorded(share, VISITS), 0, gl.to_tensor(0)
+    if is_given(lists):
+        own_list = row_starts(lists, recorded(share, Q_SLAB), recorded(share, FIRST_QUERY), share.kv_h)
+    if visits > 0:
         turn = next_visible(share, turn, lists, context, MODS)
-        keys = keys_at(share, first_column(share, turn), lists, pages, ROWS)
-        starts = row_starts(key, keys.slab, keys.row, kv_h)
-        if len(shared.k) == 3:  # this slice is the first to be free
-            copy_slice(shared.k, step, starts, keys.present, key[HEAD_DIM], 2)
-        if is_given(lists) or is_given(pages):
-            publish(shared, step, keys)
-        for side in gl.static_range(2):
-            copy_slice(shared.k, step, starts, keys.present, key[HEAD_DIM], side)
-        if is_given(value):
-            copy_rows(shared.v, step, value, keys.slab, keys.row, kv_h, keys.present)
+    entries = look_up(share, turn, own_list, lists, pages)
+    rows = rows_of(share, gl.arange(0, shared.factors.shape[0], gl.SliceLayout(1, ROW_LAYOUT)))
+    copy_rows(shared.q, done, query, recorded(share, Q_SLAB), rows.q, rows.h, rows.real)
+    # Triton 3.6 takes `first` for unused if it only bounds this loop, and then stops advancing it.
+    for visit in range(visits):
+        keys = keys_at(share, turn, entries, lists, pages)
         turn += 1
+        if visit + 1 < visits:
+            turn = next_visible(share, turn, lists, context, MODS)
+        entries = look_up(share, turn, own_list, lists, pages)
+        copy_tile(shared, first + visit, keys, share.kv_h, key, value, is_given(lists) or is_given(pages))
+
+
+@gluon.jit
+def producer(shared, shares, sizes, query, key, value, lists, pages, context, MODS):
+    first, done = gl.to_tensor(0), gl.to_tensor(0)
+    for number in tl.range(gl.program_id(0), shares[COUNT], gl.num_programs(0), disable_licm=True):
+        share = share_at(shares, number, sizes)
+        if recorded(share, REAL_ROWS) > 0:
+            end = first + recorded(share, VISITS)
+            copy_tiles(shared, share, first, done, query, key, value, lists, pages, context, MODS)
+            first, done = end, done + 1
