@@ -41,9 +41,10 @@ def causal_lists(device: str, length: int, count: int, size: int) -> Tensor:
 
 
 def training(device: str, heads: int, length: int, dim: int, keys: int | None, size: int = 1) -> Sequence[Timed]:
-    """Causal, on one key head, with so many chosen keys or with all. Heads of 512 take their keys as values."""
+    """Causal, on one key head, with so many chosen keys or with all. Heads of 512 take their keys as values, and
+    wider ones a view of those."""
     query, key = (random_bfloat16(device, 1, count, length, dim).requires_grad_() for count in (heads, 1))
-    value = key if dim == 512 else torch.randn_like(key).requires_grad_()
+    value = key if dim == 512 else key[..., :512] if dim > 512 else torch.randn_like(key).requires_grad_()
     lists = None if keys is None else causal_lists(device, length, keys // size, size)
     keywords = {"mask_mod": causal, "enable_gqa": True, "align": "bottom_right", "key_block_size": size}
     forward = functools.partial(flexattn.flex_attention, query, key, value, key_indices=lists, **keywords)
@@ -53,7 +54,8 @@ def training(device: str, heads: int, length: int, dim: int, keys: int | None, s
     pairs = heads * int(torch.arange(1, length + 1).clamp(max=keys or length).sum())
     grad = torch.randn_like(out)
     backward = lambda: torch.autograd.grad(out, (query, key, value), grad, retain_graph=True)
-    return Timed(forward, 4 * dim * pairs), Timed(backward, 10 * dim * pairs)
+    both = dim + value.shape[3]
+    return Timed(forward, 2 * both * pairs), Timed(backward, (4 * both + 2 * dim) * pairs)
 
 
 def wide_training(device: str, length: int = 4096) -> Sequence[Timed]:
@@ -78,6 +80,8 @@ CASES: dict[str, Callable[[str], Sequence[Timed]]] = {
     **{f"latent-step-{heads}-heads": functools.partial(latent_step, heads=heads) for heads in (128, 16)},
     "causal-4k-d512": wide_training,
     "512-of-8k-d512": functools.partial(training, heads=64, length=8192, dim=512, keys=512),
+    "512-of-8k-d512-16-heads": functools.partial(training, heads=16, length=8192, dim=512, keys=512),
+    "512-of-8k-d576": functools.partial(training, heads=64, length=8192, dim=576, keys=512),
     **{
         f"{name}-of-{length >> 10}k": functools.partial(
             training, heads=16, length=length, dim=128, keys=keys, size=size
