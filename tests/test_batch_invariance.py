@@ -236,8 +236,10 @@ def test_a_float8_step_is_the_training_forward(rows, dim, dtype, model):
     for start, splits in itertools.product(range(104, 4400, 416), (1, 2, 40)):
         step = paged([tokens.chunk(start, start + rows)], **keywords, kernel_options={"SPLIT_KV": splits})[0]
         assert same_bits(step, whole, start, start + rows), (start, splits)
-    many = paged([tokens.chunk(3000 + n, 3001 + n) for n in range(40)], **keywords, kernel_options={"SPLIT_KV": 2})
-    assert all(same_bits(step, whole, 3000 + n, 3001 + n) for n, step in enumerate(many))
+    for count in (1, rows):  # so many sequences keep their tiles' full height
+        batch = [tokens.chunk(3000 + n, 3000 + n + count) for n in range(40)]
+        many = paged(batch, **keywords, kernel_options={"SPLIT_KV": 2})
+        assert all(same_bits(step, whole, 3000 + n, 3000 + n + count) for n, step in enumerate(many))
 
 
 @pytest.mark.hopper

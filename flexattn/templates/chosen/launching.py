@@ -27,8 +27,10 @@ _PLACING_WARPS = 4
 
 
 def tiling_for(kernel: str, problem: Problem, mods: CallMods, *others: Tensor) -> tiles.Tiling:
+    assert problem.chosen is not None
     group, demand = problem.query.shape[1] // problem.key.shape[1], demand_of(problem, mods, ROLE, *others)
-    return tiles.choose_for_lists(kernel, group, problem.target, demand, None if problem.invariant else problem.tuning)
+    tuning, in_blocks = None if problem.invariant else problem.tuning, problem.chosen.block_size > 1
+    return tiles.choose_for_lists(kernel, group, in_blocks, problem.target, demand, tuning)
 
 
 def count_head_tiles(problem: Problem, tiling: tiles.Tiling) -> int:

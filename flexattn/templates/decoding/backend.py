@@ -53,17 +53,18 @@ def tiling_for(problem: Problem, mods: CallMods, rows: int) -> tiles.Tiling:
     """For sequences that have so many for each key head."""
     demand, is_float8 = demand_of(problem, mods, _ROLE), problem.key.element_size() == 1
     if problem.invariant:
-        if problem.backend == "HOPPER" and _has_few_chunks(problem, rows):
-            rows = _TALLEST_STEP
+        if problem.backend == "HOPPER":
+            heights = (PRODUCT_ROWS.value, _TALLEST_STEP) if is_float8 else (_TALLEST_STEP,)
+            rows = next((height for height in heights if _has_few_chunks(problem, rows, height)), rows)
         is_alone = is_float8 or _has_few_tiles(problem, rows)
         return tiles.choose_for_invariance(rows, is_alone, problem.query.element_size(), problem.target, demand)
     return tiles.choose_for_decoding(rows, problem.is_paged, is_float8, problem.target, demand, problem.tuning)
 
 
-def _has_few_chunks(problem: Problem, rows: int) -> bool:
-    """So few that tiles of half the height, which read the cache twice, would all run at once."""
-    count = problem.extent.batch * problem.key.shape[1] * count_blocks(rows, _TALLEST_STEP)
-    return rows > _TALLEST_STEP and count * most_chunks(problem.extent.kv_len) <= problem.target.processors
+def _has_few_chunks(problem: Problem, rows: int, height: int) -> bool:
+    """So few that shorter tiles of that height, each of which reads the cache again, would all run at once."""
+    count = problem.extent.batch * problem.key.shape[1] * count_blocks(rows, height)
+    return rows > height and count * most_chunks(problem.extent.kv_len) <= problem.target.processors
 
 
 def _has_few_tiles(problem: Problem, rows: int) -> bool:

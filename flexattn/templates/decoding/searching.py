@@ -57,14 +57,14 @@ def estimate_visible(low, high, own, site, context, MODS, TILE: gl.constexpr):
 
 @gluon.jit
 def visible_bits(start, end, distance, own, site, context, MODS, TILE: gl.constexpr):
-    """For 32 tiles. A program here has many, so it first tries each one's first key, and its threads join their bits
-    only twice."""
+    """For 32 tiles. Where there are many, it first tries each one's first key."""
     ROWS: gl.constexpr = own.q.whole.shape[0]
-    count, turns = gl.minimum(gl.cdiv(end - start, distance), 32), gl.arange(0, 32, SCORE_COLUMNS)[None, :]
-    turns = gl.minimum(turns, count - 1)
-    firsts = (start + turns * distance) * TILE
-    visible = is_visible(Positions(firsts, firsts, gl.zeros_like(firsts)), own, site, context, MODS)
-    known = joined(gl.where(visible, 1 << turns, gl.zeros([ROWS, 32], gl.int32, PRODUCT)))
+    count, known = gl.minimum(gl.cdiv(end - start, distance), 32), start * 0
+    if count > 4:
+        turns = gl.minimum(gl.arange(0, 32, SCORE_COLUMNS)[None, :], count - 1)
+        firsts = (start + turns * distance) * TILE
+        visible = is_visible(Positions(firsts, firsts, gl.zeros_like(firsts)), own, site, context, MODS)
+        known = joined(gl.where(visible, 1 << turns, gl.zeros([ROWS, 32], gl.int32, PRODUCT)))
     bits = gl.zeros([ROWS, TILE], gl.int32, PRODUCT)
     for turn in range(count):
         if known >> turn & 1 == 0:

@@ -64,6 +64,9 @@ from flexattn.triton_private import async_copy, copy_async, gl, gluon, mma_v2, r
 
 WARPS = 4
 
+#: So many all run at once, so it does not pay to look for empty ones.
+FEW_CHUNKS = gl.constexpr(4)
+
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, WARPS], [16, 8]))
 
 #: For 64 numbers, which a warp then sums by itself
@@ -115,9 +118,10 @@ def attention_values(
     first, end = chunk_of(low, saved[SAVED_KEYS]), chunk_count(high, saved[SAVED_KEYS])
     tiles, count = tiles_at(saved, number.to(gl.int64), low), end - first
     if is_given(tiles.seen):
-        held = gl.where((share.parts > 0) & (fields[STAGED] != 0), high - low, 0)
-        counts = count_filled_chunks(tiles.seen, low, held, saved[SAVED_KEYS])
-        count = gl.where(fields[STAGED] != 0, gl.max(counts, 0), count)
+        counts = gl.arange(1, MOST_CHUNKS + 1, IN_EACH_WARP)
+        if (share.parts > 0) & (fields[STAGED] != 0) & (count > FEW_CHUNKS):
+            counts = count_filled_chunks(tiles.seen, low, high - low, saved[SAVED_KEYS])
+            count = gl.max(counts, 0)
     lanes = gl.where(fields[STAGED] != 0, gl.maximum(gl.minimum(count, walk.lanes), 1), 1)
     real_rows = site.q_len * sizes.group - share.row_tile * ROWS - first_row
     if (share.parts == 0) | (lane >= lanes) | (real_rows <= 0):

@@ -198,15 +198,15 @@ def choose_for_invariance(rows: int, is_alone: bool, itemsize: int, target: Targ
 
 
 def choose_for_lists(
-    kernel: str, group: int, target: Target, demand: Demand, tuning: Mapping[str, Any] | None
+    kernel: str, group: int, in_blocks: bool, target: Target, demand: Demand, tuning: Mapping[str, Any] | None
 ) -> Tiling:
     """For chosen keys, where the rows are a `group` of heads. `tuning` is None under `batch_invariant`.
 
-    These are the decoding kernel's tiles for a paged cache. The backward turns its tiles for dk and dv, so both
+    These are the decoding kernel's tiles, with blocks for pages. The backward turns its tiles for dk and dv, so both
     their sides stay too short for wgmma.
     """
     demand = demand._replace(length=None, may_transpose=demand.may_transpose or tuning is None)
-    forward = choose_for_decoding(smaller(group, ONE_TILE), True, False, target, demand, tuning or {})
+    forward = choose_for_decoding(smaller(group, ONE_TILE), in_blocks, False, target, demand, tuning or {})
     if kernel == FORWARD:
         return forward
     sizes = {"BLOCK_M2": min(forward.rows, _WITHOUT_WGMMA), "BLOCK_N2": min(forward.columns, _WITHOUT_WGMMA)}
