@@ -73,6 +73,13 @@ def chosen_keys(backend):
     flexattn.attention_weights(*batch.qkv[:2], **batch.offsets, key_indices=lists)
 
 
+def other_backwards_over_chosen_keys(backend):
+    """By spans, with inverted lists, and by slices."""
+    for length, dim, count, size in ((70_000, 64, 512, 1), (100, 64, 2, 50), (100, 272, 9, 1)):
+        lists = backend.tensor(torch.randint(length // size, (1, 1, 1, count)))
+        check(backend.qkv(1, 1, 1, length, dim, dtype=torch.float16), key_indices=lists, key_block_size=size)
+
+
 def latent_heads(backend):
     cache, query = make_cache(backend, [70], heads=1, dims=(320, 256)), queries(backend, 1, 2, 1, 320)
     check_paged(query, cache)
@@ -89,7 +96,7 @@ def tangents(backend):
 
 CALLS = [documents_with_a_learned_bias, wide_heads_under_lists, small_blocks_and_a_checked_read]
 CALLS += [shared_biases, packed, paged, mixed_batch, invariant, chosen_keys, latent_heads, tangents]
-CALLS += [sliced_heads]
+CALLS += [sliced_heads, other_backwards_over_chosen_keys]
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -204,7 +204,7 @@ def modified_scores(product, present, first, columns, own, site, context, MODS):
     kv = across(first, columns)
     tile, visible, states = tile_at(kv, own, site, context, MODS), present[None, :], first * 0 + PARTIAL
     if has_states(context):  # a state serves as an entry: it is odd where the mod applies
-        probes = kv.whole if block_width(context) % product.shape[1] else first
+        probes = kv.whole if block_width(context) % int(product.shape[1]) else first
         states = pair_states(own.q.whole, probes, site, context).to(tl.int32)
         visible = visible & (states != 0)
     scores = tile_scores(product, tile, states, site, without_states(context), MODS, True, False)
