@@ -259,8 +259,10 @@ def test_a_model_that_computes_on_its_mask():
     sizes |= SMALL | dict(num_key_value_heads=1, o_groups=2, sliding_window=5)
     config = transformers.DeepseekV4Config(**sizes, experts_implementation="eager")
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    inputs = batch("cpu", "right", length=20)
-    assert_same(*(step(one, inputs, inputs["attention_mask"]) for one in beside_eager(model, "cpu")))
+    models, inputs = beside_eager(model, "cpu"), batch("cpu", "right", length=20)
+    assert_same(*(step(one, inputs, inputs["attention_mask"]) for one in models))
+    prompts = batch("cpu", "left", length=20)
+    assert torch.equal(*(one.generate(**prompts, max_new_tokens=5, do_sample=False) for one in models))
 
 
 def test_a_model_that_drops_block_masks_is_refused():
