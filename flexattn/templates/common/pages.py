@@ -104,7 +104,7 @@ def load_tile(
     inside = kv < site.kv_len
     present = without_block_padding(tl.full([TILE], True, tl.int1), kv, inside, context)
     if is_given(pages):
-        present &= (entries >= 0) & (entries < pages[CACHED_PAGES])
+        present &= is_cached(pages, entries)
         keys = slot_pointers(key, entries, rows.head, first, pages[PAGE_SIZE])
         values = slot_pointers(value, entries, rows.head, first, pages[PAGE_SIZE])
     else:
@@ -172,7 +172,12 @@ def pages_of(pages, b, kv, wanted):
     """The page of each of these keys, and whether it is `wanted` and in the cache."""
     row = pages[PAGE_TABLE] + b.to(tl.int64) * pages[PAGE_TABLE_STRIDE]
     page = tl.load(row + kv.to(tl.uint32) // pages[PAGE_SIZE], mask=wanted, other=-1)
-    return page, (page >= 0) & (page < pages[CACHED_PAGES])
+    return page, is_cached(pages, page)
+
+
+@triton.jit
+def is_cached(pages, page):
+    return (page >= 0) & (page < pages[CACHED_PAGES])
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from flexattn.templates.caches import cache_arguments, has_float8, page_checks
 from flexattn.templates.common.invariance import most_chunks
 from flexattn.templates.decoding import stages
 from flexattn.templates.decoding.attend import attention_decode
+from flexattn.templates.decoding.layouts import LAUNCH_OPTIONS
 from flexattn.templates.decoding.merging import merge_parts
 from flexattn.templates.decoding.sharing import RESIDENT, QueryCounts, Sharing, rule_for, share
 from flexattn.templates.decoding.step import attention_step
@@ -67,9 +68,10 @@ def _has_few_chunks(problem: Problem, rows: int, height: int) -> bool:
     return rows > height and count * most_chunks(problem.extent.kv_len) <= problem.target.processors
 
 
-def _has_few_tiles(problem: Problem, rows: int) -> bool:
+def _has_few_tiles(problem: Problem, rows: int, each: int = 1) -> bool:
+    """So few that there are so many processors for `each`."""
     count = problem.extent.batch * problem.key.shape[1] * count_blocks(rows, tiles.ONE_TILE)
-    return bool(count <= problem.target.processors)
+    return bool(count * each <= problem.target.processors)
 
 
 def attend(
@@ -83,9 +85,12 @@ def attend(
     tiling, rule = tiling_for(problem, mods, own_rows), rule_for(problem, mods, own_rows, taken)
     pairs = _in_pairs(problem, tiling)
     template = _STEP if _takes_gluon(problem, own_rows, tiling, bool(pairs)) else _DECODE
+    two_groups = template.gluon and (not pairs or _pays_to_be_alone(problem, own_rows, tiling))
     role, rule = _ROLE._replace(gluon=template.gluon), rule._replace(one_wave=rule.one_wave or template.gluon)
     pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
-    sharing, bound = share(problem, rows, tiling, pages, taken, rule=rule), mods.for_kernel(role)
+    # Even idle, a second wave of programs would hold up the second stage.
+    resident = 1 if rule.in_stages and (two_groups or problem.key.element_size() > 1) else RESIDENT
+    sharing, bound = share(problem, rows, tiling, pages, taken, resident, rule), mods.for_kernel(role)
     programs = shares = sharing.programs * kv_heads
     if problem.invariant and template is _DECODE:  # whole waves, with a program for each tile of rows
         wave = problem.target.processors * (1 if tiling.stages > 2 and problem.key.element_size() > 1 else RESIDENT)
@@ -93,12 +98,12 @@ def attend(
     pins, divides = problem.invariant and problem.target.nvidia, mods.faults is not None and mods.faults.divides
     shared = merge_arguments(problem, results, sharing, tiling)
     given = shared | cache | pairs | {"saved": sharing.saved}
-    given["HOW"] = (tiling.columns, precision_of(problem), problem.invariant, pins, divides)
+    given["HOW"] = (tiling.columns, precision_of(problem), problem.invariant, pins, divides, two_groups)
     template.launch(
         problem.steps,
         programs + (page_checks(problem) if sharing.few else 0),
         bound.source,
-        {"num_warps": tiling.warps, "num_stages": tiling.stages},
+        LAUNCH_OPTIONS if two_groups else {"num_warps": tiling.warps, "num_stages": tiling.stages},
         query=strided(problem.query, packed),
         context=scheduling.context_of(problem, bound.operands, looks_up_states=True),
         walk=walk_of(problem, sharing, shares, programs),
@@ -150,6 +155,11 @@ def _takes_gluon(problem: Problem, rows: int, tiling: tiles.Tiling, in_pairs: bo
     widest = 256 if tiling.rows <= PRODUCT_ROWS.value else 128  # each warp keeps all the queries in registers
     fits = all(32 < cache.shape[3] <= widest and cache.shape[3] % 16 == 0 for cache in caches)
     return fits and (in_pairs or (in_16_bits and _has_few_tiles(problem, rows))) and all(map(stages.has_places, caches))
+
+
+def _pays_to_be_alone(problem: Problem, rows: int, tiling: tiles.Tiling) -> bool:
+    """In float8, two programs of one group fit on a processor. If all are busy, they get more done than one of two."""
+    return tiling.rows <= PRODUCT_ROWS.value and _has_few_tiles(problem, rows, 2)
 
 
 def _in_pairs(problem: Problem, tiling: tiles.Tiling) -> dict[str, Any]:

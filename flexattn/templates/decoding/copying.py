@@ -1,151 +1,157 @@
 """How `step` copies its tiles to shared memory, a few turns ahead.
 
-A turn earlier still, each thread finds the places of one key and its value, as `saving` has them, and leaves them for
-the threads that copy those rows. `tiles` are a loop's first, their end and their distance. Where some are hidden, a
-fourth member counts the visible ones up to each.
+A turn earlier still, each thread finds the place of one key or value, as `saving` has it, and leaves it for the threads
+that copy that row. `tiles` are a loop's first, their end and their distance. Where some are hidden, a fourth member has
+a bit for each that is not. `stages` are the keys' and the values', of which a loop may lack one.
 """
 
 from typing import Any, NamedTuple
 
-from flexattn.templates.common.pages import CACHED_PAGES, pages_of, without_block_padding
+from flexattn.templates.common.pages import is_cached, pages_of, without_block_padding
 from flexattn.templates.common.records import is_given, record
 from flexattn.templates.common.rows import HEAD_DIM, PADDED_DIM, POINTER
+from flexattn.templates.decoding.layouts import FLAT, WARPS, running_counts, swizzled
 from flexattn.templates.decoding.saving import PLACE_BYTES, places_in
-from flexattn.templates.decoding.values import WARPS, swizzled
 from flexattn.triton_private import async_copy, copy_async, gl, gluon, thread_barrier
 
-#: Two programs then fit on a processor in float8, and else one.
+#: As many as fit in 16 bits. In float8, more are slower.
 STAGES = gl.constexpr(3)
-
-FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [WARPS], [0]))
 
 #: A thread takes 16 bytes each of some adjacent rows, whose places it reads at once.
 COPY = gl.constexpr(gl.BlockedLayout([4, 8], [4, 8], [WARPS, 1], [1, 0]))
 
+KEYS, VALUES = gl.constexpr(0), gl.constexpr(1)
 
-class Tiles(NamedTuple):
-    k: Any
-    v: Any
-    key_places: Any  # these two have one more stage
-    value_places: Any
-    weights: Any
+
+class Stages(NamedTuple):
+    tiles: Any
+    places: Any  # these have one more
 
 
 @record
-class Cache(NamedTuple):
-    """As `common.pages` has it. Beside a member that is no tuple, Triton 3.6 would lose the others' constants."""
+class Source(NamedTuple):
+    """Of one sequence and head. It is built where it is passed: assigned to a name, it would lose its constants."""
 
-    key: Any
-    value: Any
+    caches: Any  # the keys and the values
     pages: Any
     rows: Any
-    tiles: Any
+    sequence: Any  # its number, its length and the keys of a tile
+    context: Any
 
 
 @gluon.jit
-def new_tiles(query, key, value, HEIGHT: gl.constexpr, TILE: gl.constexpr):
-    DTYPE: gl.constexpr = query[POINTER].dtype.element_ty
-    CACHED: gl.constexpr = key[POINTER].dtype.element_ty
-    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    return Tiles(
-        gl.allocate_shared_memory(CACHED, [STAGES, TILE, key[PADDED_DIM]], swizzled(key[PADDED_DIM])),
-        gl.allocate_shared_memory(CACHED, [STAGES, TILE, value[PADDED_DIM]], swizzled(value[PADDED_DIM])),
-        gl.allocate_shared_memory(gl.int32, [STAGES + 1, TILE], PLAIN),
-        gl.allocate_shared_memory(gl.int32, [STAGES + 1, TILE], PLAIN),
-        gl.allocate_shared_memory(DTYPE, [HEIGHT, TILE], swizzled(TILE)),
+def new_stages(source, SIDE: gl.constexpr):
+    TILE: gl.constexpr = source.sequence[2]
+    WIDTH: gl.constexpr = source.caches[SIDE][PADDED_DIM]
+    DTYPE: gl.constexpr = source.caches[SIDE][POINTER].dtype.element_ty
+    return Stages(
+        gl.allocate_shared_memory(DTYPE, [STAGES, TILE, WIDTH], swizzled(WIDTH)),
+        gl.allocate_shared_memory(gl.int32, [STAGES + 1, TILE], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
 
 
 @gluon.jit
 def stage_of(ring, turn):
-    return ring.index(gl.to_tensor(turn % ring.shape[0]))
-
-
-@gluon.jit
-def present_keys(cache, turn, LAYOUT: gl.constexpr):
-    return stage_of(cache.tiles.key_places, turn).load(LAYOUT) != -1
+    return ring.index((gl.to_tensor(turn).to(gl.uint32) % ring.shape[0]).to(gl.int32))
 
 
 @gluon.jit
 def turns_of(tiles):
-    return gl.max(tiles[3], 0) if len(tiles) > 3 else gl.cdiv(gl.maximum(tiles[1] - tiles[0], 0), tiles[2])
+    if len(tiles) > 3:
+        return gl.max(running_counts(tiles[3]), 0)
+    else:
+        return gl.cdiv(gl.maximum(tiles[1] - tiles[0], 0), tiles[2])
 
 
 @gluon.jit
 def tile_of(tiles, turn):
     """After the last turn, it is no less than their end."""
-    return tiles[0] + (gl.sum((tiles[3] <= turn).to(gl.int32), 0) if len(tiles) > 3 else turn) * tiles[2]
+    if len(tiles) > 3:
+        turn = gl.sum((running_counts(tiles[3]) <= turn).to(gl.int32), 0)
+    return tiles[0] + turn * tiles[2]
 
 
 @gluon.jit
-def keys_at(cache, tiles, turn):
-    TILE: gl.constexpr = cache.tiles.k.shape[1]
+def keys_at(source, tiles, turn):
+    TILE: gl.constexpr = source.sequence[2]
     return tile_of(tiles, turn) * TILE + gl.arange(0, TILE, FLAT)
 
 
 @gluon.jit
-def pages_at(cache, site, context, tiles, turn):
-    kv = keys_at(cache, tiles, turn)
-    wanted = kv < gl.minimum(site.kv_len, tiles[1] * kv.shape[0])
-    wanted = without_block_padding(wanted, kv, wanted, context)
-    if is_given(cache.pages):
-        return pages_of(cache.pages, site.b, kv, wanted)[0]
+def pages_at(source, tiles, turn):
+    kv = keys_at(source, tiles, turn)
+    wanted = kv < gl.minimum(source.sequence[1], tiles[1] * kv.shape[0])
+    wanted = without_block_padding(wanted, kv, wanted, source.context)
+    if is_given(source.pages):
+        return pages_of(source.pages, source.sequence[0], kv, wanted)[0]
     else:
         return wanted.to(gl.int32) - 1
 
 
 @gluon.jit
-def leave_places(cache, tiles, turn, pages):
-    kv, present = keys_at(cache, tiles, turn), pages >= 0
-    if is_given(cache.pages):
-        present &= pages < cache.pages[CACHED_PAGES]
-    stage_of(cache.tiles.key_places, turn).store(places_in(cache.key, cache.pages, cache.rows, pages, kv, present))
-    stage_of(cache.tiles.value_places, turn).store(places_in(cache.value, cache.pages, cache.rows, pages, kv, present))
+def places_at(source, SIDE: gl.constexpr, kv, pages):
+    present = is_cached(source.pages, pages) if is_given(source.pages) else pages >= 0
+    return places_in(source.caches[SIDE], source.pages, source.rows, pages, kv, present)
 
 
 @gluon.jit
-def copy_rows(tile, tensor, places):
-    columns = gl.arange(0, tensor[PADDED_DIM], gl.SliceLayout(0, COPY))[None, :]
-    pointers = tensor[POINTER] + columns + places[:, None].to(gl.uint32).to(gl.int64) * (PLACE_BYTES // 2)
-    copy_async(tile, gl.multiple_of(pointers, [1, 16]), (places[:, None] != -1) & (columns < tensor[HEAD_DIM]))
+def leave_places(stages, source, tiles, turn, pages):
+    for side in gl.static_range(2):
+        if is_given(stages[side]):
+            stage_of(stages[side].places, turn).store(places_at(source, side, keys_at(source, tiles, turn), pages))
 
 
 @gluon.jit
-def copy_tile(cache, turn, WITH_VALUES: gl.constexpr):
-    key_places = stage_of(cache.tiles.key_places, turn).load(gl.SliceLayout(1, COPY))
-    value_places = stage_of(cache.tiles.value_places, turn).load(gl.SliceLayout(1, COPY))
-    copy_rows(stage_of(cache.tiles.k, turn), cache.key, key_places)
-    if WITH_VALUES:
-        copy_rows(stage_of(cache.tiles.v, turn), cache.value, value_places)
+def copy_tile(stages, source, turn):
+    places = ()
+    for side in gl.static_range(2):  # first, or the second would wait behind the copies
+        places += (stage_of(stages[side].places, turn).load(gl.SliceLayout(1, COPY)) if is_given(stages[side]) else 0,)
+    for side in gl.static_range(2):
+        if is_given(stages[side]):
+            columns = gl.arange(0, source.caches[side][PADDED_DIM], gl.SliceLayout(0, COPY))[None, :]
+            first_row, wanted = source.caches[side][POINTER] + columns, columns < source.caches[side][HEAD_DIM]
+            copy_rows(stage_of(stages[side].tiles, turn), first_row, places[side][:, None], wanted)
     async_copy.commit_group()
 
 
 @gluon.jit
-def start_copying(cache, site, context, tiles, WITH_VALUES: gl.constexpr):
-    """Into all stages but one. Returns what `look_ahead` takes."""
-    pages = ()
-    for turn in gl.static_range(STAGES + 1):
-        pages += (pages_at(cache, site, context, tiles, turn),)
-    async_copy.wait_group(0)  # an earlier loop has filled its spare stages with zeros
-    thread_barrier()
-    for turn in gl.static_range(STAGES):
-        leave_places(cache, tiles, turn, pages[turn])
-    thread_barrier()
-    for turn in gl.static_range(STAGES - 1):
-        copy_tile(cache, turn, WITH_VALUES)
-    return pages[STAGES]
+def copy_rows(tile, first_row, places, wanted):
+    """Of 16-bit elements. `first_row` points to the cache's. A row that has no place is zeros."""
+    pointers = first_row + places.to(gl.uint32).to(gl.int64) * (PLACE_BYTES // 2)
+    copy_async(tile, gl.multiple_of(pointers, [1, 16]), (places != -1) & wanted)
 
 
 @gluon.jit
-def await_tile(cache, turn, WITH_VALUES: gl.constexpr):
+def start_copying(stages, source, tiles):
+    """Into all stages but one. Returns the pages of this turn and the next ones, for `look_ahead`."""
+    pages = ()
+    for turn in gl.static_range(STAGES + 1):
+        pages += (pages_at(source, tiles, turn),)
+    for turn in gl.static_range(STAGES):
+        leave_places(stages, source, tiles, turn, pages[turn])
+    thread_barrier()
+    for turn in gl.static_range(STAGES - 1):
+        copy_tile(stages, source, turn)
+    return pages
+
+
+@gluon.jit
+def await_tile(stages, source, turn):
     """The stage before it is then free, and is filled again."""
     async_copy.wait_group(STAGES - 2)
     thread_barrier()
-    copy_tile(cache, turn + STAGES - 1, WITH_VALUES)
+    copy_tile(stages, source, turn + STAGES - 1)
 
 
 @gluon.jit
-def look_ahead(cache, site, context, tiles, turn, pages):
+def look_ahead(stages, source, tiles, turn, pages):
     """Once in each turn, with the pages that the last one returned."""
-    leave_places(cache, tiles, turn + STAGES, pages)
-    return pages_at(cache, site, context, tiles, turn + STAGES + 1)
+    leave_places(stages, source, tiles, turn + STAGES, pages[STAGES])
+    return pages[1:] + (pages_at(source, tiles, turn + STAGES + 1),)
+
+
+@gluon.jit
+def stop_copying():
+    """The last turns have filled spare stages with zeros."""
+    async_copy.wait_group(0)
+    thread_barrier()

@@ -24,20 +24,23 @@ from flexattn.templates.decoding.splits import (
     rows_at,
 )
 
+#: The parts whose loads are under way together
+_IN_FLIGHT = tl.constexpr(16)
+
 
 @triton.jit
 def merged_in_order(part, parts, places, splits, real, columns, DIM: tl.constexpr):
     """Each row's parts lie from its place on. Another program of this launch may have left them."""
-    for first in range(0, splits, 8):
+    for first in range(0, splits, _IN_FLIGHT):
         later = ()
-        for step in tl.static_range(8):  # so that their loads are under way together
+        for step in tl.static_range(_IN_FLIGHT):
             own, there = places + first + step, real & (first + step < splits)
             pointers = parts.results + own[:, None] * DIM + columns[None, :]
             result = tl.load(pointers, mask=there[:, None], other=0.0, cache_modifier=".cg")
             maximum = tl.load(parts.statistics + 2 * own, mask=there, other=float("-inf"), cache_modifier=".cg")
             row_sum = tl.load(parts.statistics + 2 * own + 1, mask=there, other=0.0, cache_modifier=".cg")
             later += ((result, maximum, row_sum),)
-        for step in tl.static_range(8):
+        for step in tl.static_range(_IN_FLIGHT):
             part = merged(part, Part(*later[step]))
     return part
 

@@ -26,11 +26,9 @@ RECORDS = tl.constexpr(3)
 HELD_TILES = tl.constexpr(4)
 SAVED_KEYS = tl.constexpr(5)  # of each of those tiles
 HEIGHT = tl.constexpr(6)  # the most rows that a tile really has, in whole `GROUP`s
+MOST_SCORED = tl.constexpr(7)  # the key tiles of a program. With more, the chunks alone keep enough processors busy.
 
 PLACE_BYTES = tl.constexpr(16)
-
-#: The most key tiles that a program scores. With more, the chunks alone keep enough processors busy.
-MOST_SCORED = tl.constexpr(4)
 
 #: Where a mask may hide tiles, `values` looks for the visible ones among so many tiles and chunks at once.
 MOST_HELD, MOST_CHUNKS = tl.constexpr(1024), tl.constexpr(64)
@@ -62,7 +60,7 @@ def is_staged(saved, splits, low, high, visible):
     fits = high - low <= saved[HELD_TILES]
     if is_given(saved[SEEN]):
         fits &= chunk_count(high, saved[SAVED_KEYS]) - chunk_of(low, saved[SAVED_KEYS]) <= MOST_CHUNKS
-    return (splits > 1) & (visible <= MOST_SCORED * splits) & fits
+    return (splits > 1) & (visible <= saved[MOST_SCORED] * splits) & fits
 
 
 @triton.jit

@@ -11,7 +11,6 @@ from flexattn.templates import packing
 from flexattn.templates.caches import page_checks
 from flexattn.templates.common.invariance import most_chunks
 from flexattn.templates.decoding import stages
-from flexattn.templates.decoding.saving import MOST_SCORED
 from flexattn.templates.decoding.splits import FEW, PARTS_SHIFT, share_out
 from flexattn.templates.packing import Placement
 from flexattn.templates.problem import Problem
@@ -19,7 +18,7 @@ from flexattn.templates.triton import tiles
 
 _SHARE_OUT = Template(share_out, aligned=(), asserts=True)
 
-#: Programs that a processor runs at once. To start each kernel early, as a dependent launch, gains little or loses.
+#: Programs that a processor runs at once
 RESIDENT = 2
 
 #: A split of fewer keys costs more to merge than it saves.
@@ -70,7 +69,7 @@ def rule_for(problem: Problem, mods: CallMods, rows: int, taken: QueryCounts | N
     """`rows` is how many a sequence has for each key head, on average."""
     if not problem.invariant:
         return EVENLY
-    in_stages = stages.cost_of_scoring(problem) if taken is None and stages.may_stage(problem, rows) else 0
+    in_stages = stages.most_scored(problem) if taken is None and stages.may_stage(problem, rows) else 0
     may_hide = may_hide_tiles(problem, mods)
     may_skip = may_hide or mods.simplified.masks["kv"].first is not None  # so most chunks' programs might be idle
     return Rule(True, may_skip, in_stages, may_skip, may_hide)
@@ -109,7 +108,7 @@ def share(
     if rule.in_chunks:  # each tile of rows that is split has taken at least 2 of the budget
         chunks = most_chunks(room)
         parts = smaller(budget // 2, row_tiles) * chunks * (bool(rule.in_stages) or chunks > 1)
-        programs = budget if rule.one_wave else parts + (rule.in_stages and budget // rule.in_stages)
+        programs = budget if rule.one_wave else parts + (rule.in_stages and budget)
     counts, sides = (height, row_tiles, row_tiles + programs, parts, 2), packing.sides_of_problem(problem)
     if not problem.is_packed and sequences <= FEW.value:
         constants = Literal(fewest), Literal(tiling.columns), Literal(rule[:4])
@@ -126,11 +125,10 @@ def _dense_splits(keys: int, tile: int, due: int, fewest_tiles: int, rule: Rule)
     """As `splits.splits_for`."""
     columns = count_blocks(keys, tile)
     most = smaller(columns // fewest_tiles, MOST_SPLITS)
-    splits = parts = larger(1, smaller(due, most))
+    splits = parts = scorers = larger(1, smaller(due, most))
     if rule.in_chunks and splits > 1:
         parts = most_chunks(keys)
         splits = smaller(parts, splits) if rule.one_wave else parts
-        if rule.in_stages:
-            scorers = larger(1, smaller(due // rule.in_stages, most))
-            splits = scorers if rule.may_skip or columns <= MOST_SCORED.value * scorers else splits
+        if rule.in_stages and (rule.may_skip or columns <= rule.in_stages * scorers):
+            splits = scorers
     return splits, parts * (splits > 1)

@@ -42,7 +42,7 @@ from flexattn.templates.common.sequences import (
     sequence_at,
     span_of,
 )
-from flexattn.templates.decoding.saving import MOST_SCORED, clear_records
+from flexattn.templates.decoding.saving import clear_records
 
 # These take the place of the last three fields of `common.sequences`.
 FIRST_PART = tl.constexpr(5)
@@ -61,7 +61,7 @@ KV_LENS, ROOM, BUDGET, FEWEST_TILES, KEY_TILE, SPLIT_RULE = (tl.constexpr(number
 # The fields of a `RULE`
 IN_CHUNKS = tl.constexpr(0)  # a tile of rows that is due several programs has a part and a program for each chunk
 ONE_WAVE = tl.constexpr(1)  # but no more programs than it is due
-IN_STAGES = tl.constexpr(2)  # unless 0, a short one has a program for every so many that it is due: see `saving`
+IN_STAGES = tl.constexpr(2)  # unless 0, a short one has all the programs that it is due. This is its `MOST_SCORED`.
 MAY_SKIP = tl.constexpr(3)  # the mask may hide most tiles, so any may be short
 
 
@@ -122,13 +122,12 @@ def splits_for(columns, work, budget, fewest_tiles, TILE: tl.constexpr, RULE):
     """The programs and the parts of a tile of rows. Sequences get the `budget` in proportion to their work."""
     due, most = columns * budget // tl.maximum(work, 1), tl.minimum(columns // fewest_tiles, MOST)
     splits = tl.maximum(tl.minimum(due, most), 1)
-    parts = splits
+    parts, scorers = splits, splits
     if RULE[IN_CHUNKS]:
         parts = tl.where(splits > 1, chunk_count(columns, TILE), 1).to(tl.int64)
         splits = tl.minimum(parts, splits) if RULE[ONE_WAVE] else parts
         if RULE[IN_STAGES]:
-            scorers = tl.maximum(tl.minimum(due // RULE[IN_STAGES], most), 1)
-            splits = tl.where((columns <= MOST_SCORED * scorers) | RULE[MAY_SKIP], scorers, splits)
+            splits = tl.where((columns <= RULE[IN_STAGES] * scorers) | RULE[MAY_SKIP], scorers, splits)
     return splits, tl.where(splits > 1, parts, 0)
 
 

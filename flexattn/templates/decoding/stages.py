@@ -11,7 +11,8 @@ from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates.common.invariance import most_chunks
 from flexattn.templates.decoding import saving
-from flexattn.templates.decoding.values import WARPS, attention_values
+from flexattn.templates.decoding.layouts import LAUNCH_OPTIONS
+from flexattn.templates.decoding.values import attention_values
 from flexattn.templates.hopper.descriptors import is_aligned
 from flexattn.templates.problem import Problem
 from flexattn.templates.triton.tiles import Tiling
@@ -21,8 +22,8 @@ _VALUES = Template(attention_values, aligned=("value", "out", "parts"), gluon=Tr
 #: The arguments that both stages take
 _SHARED = ("out", "stats", "parts", "saved", "scales", "sizes", "ROWS", "PACKED", "HOW")
 
-#: Groups of rows, over all key heads. More of them keep the processors busy in one stage.
-_MOST_GROUPS = 64
+#: The key heads of all sequences, and their groups of rows. More of either keep the processors busy in one stage.
+_MOST_HEADS, _MOST_GROUPS = 32, 64
 
 #: That there is room for, where a mask may leave a few tiles of a long range
 _MOST_SCORES = 1 << 23
@@ -36,9 +37,10 @@ def may_stage(problem: Problem, rows: int) -> bool:
     value, dim = problem.value, problem.value.shape[3]
     if problem.backend != "HOPPER" or larger(dim, problem.key.shape[3]) > 256:
         return False
-    groups = problem.extent.batch * problem.key.shape[1] * count_blocks(rows, saving.GROUP.value)
+    heads = problem.extent.batch * problem.key.shape[1]
+    are_few = heads <= _MOST_HEADS and 0 < heads * count_blocks(rows, saving.GROUP.value) <= _MOST_GROUPS
     suits = problem.query.element_size() == 2 and value.dtype in (problem.query.dtype, torch.float8_e4m3fn)
-    return bool(suits and 0 < groups <= _MOST_GROUPS and dim % _FEWEST_COLUMNS == 0 and has_places(value))
+    return bool(suits and are_few and dim % _FEWEST_COLUMNS == 0 and has_places(value))
 
 
 def has_places(cache: Any) -> bool:
@@ -47,16 +49,15 @@ def has_places(cache: Any) -> bool:
     return is_aligned(cache) and bool(last * cache.element_size() < (2**32 - 1) * saving.PLACE_BYTES.value)
 
 
-def cost_of_scoring(problem: Problem) -> int:
-    """How much of the budget a program takes that scores, so that the second stage is one wave. With float8
-    values that stage has half as many programs."""
-    return problem.value.element_size()
+def most_scored(problem: Problem) -> int:
+    """Key tiles for each program, so that the second stage is one wave. With float8 values it has fewer programs."""
+    return 6 if problem.value.element_size() == 1 else 4
 
 
 def new_saved(problem: Problem, row_tiles: int, height: int, tiling: Tiling, may_hide: bool) -> tuple[Any, ...]:
     """As `saving` describes it."""
     new, kv_heads, processors = problem.steps.new, problem.key.shape[1], problem.target.processors
-    most = saving.MOST_SCORED.value * larger(1, 2 * processors // kv_heads // cost_of_scoring(problem))
+    most = most_scored(problem) * larger(1, processors // kv_heads)
     count, height = row_tiles * kv_heads, int(count_blocks(height, saving.GROUP.value)) * saving.GROUP.value
     if may_hide:
         most = smaller(larger(most, _MOST_SCORES // (count * height * tiling.columns)), saving.MOST_HELD.value)
@@ -65,7 +66,7 @@ def new_saved(problem: Problem, row_tiles: int, height: int, tiling: Tiling, may
     by_key = Aligned(new((keys * height,), torch.float32)), Aligned(new((keys,), torch.int32))
     seen = new((count * held,), torch.int32) if may_hide else ()
     records = new((count, saving.RECORD.value), torch.int64)
-    return *by_key, seen, records, held, Literal(tiling.columns), Literal(height)
+    return *by_key, seen, records, held, Literal(tiling.columns), Literal(height), Literal(most_scored(problem))
 
 
 def records_of(saved: tuple[Any, ...]) -> tuple[torch.Tensor, int]:
@@ -83,7 +84,7 @@ def finish(problem: Problem, source: ModSource, arguments: dict[str, Any]) -> No
         problem.steps,
         lanes * count * groups * (dim // columns),
         source,
-        {"num_warps": WARPS},
+        LAUNCH_OPTIONS | {"launch_pdl": True},
         value=value.view(torch.int16) if value.element_size() == 1 else value,
         COLUMNS=columns,
         walk=(problem.key.shape[1], 0, 0, lanes, count, 0),

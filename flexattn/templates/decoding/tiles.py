@@ -56,7 +56,8 @@ ROUND = tl.constexpr(64)
 PRODUCT_ROWS = tl.constexpr(16)
 
 # The fields of `HOW`. `PINS` is as `pinned` takes it, and `DIVIDES` says that a divisor is among what is checked.
-TILE_KEYS, PRECISION, INVARIANT, PINS, DIVIDES = (tl.constexpr(number) for number in range(5))
+# `TWO_GROUPS` is for `step`.
+TILE_KEYS, PRECISION, INVARIANT, PINS, DIVIDES, TWO_GROUPS = (tl.constexpr(number) for number in range(6))
 
 
 @record
@@ -167,8 +168,7 @@ def visible_tiles(start, splits, high, own, site, context, MODS, TILE: tl.conste
             seen |= tl.max(states.to(tl.int32), 0)
     else:
         for turn in range(tl.minimum(tl.cdiv(high - start, splits), ROUND)):
-            tile = tile_at(across((start + turn * splits) * TILE, tl.arange(0, TILE)), own, site, context, MODS)
-            visible = visible_pairs(tile, start * 0 + PARTIAL, site, context, MODS, False)
+            visible = is_visible(across((start + turn * splits) * TILE, tl.arange(0, TILE)), own, site, context, MODS)
             seen = tl.where(turns == turn, tl.max(visible.to(tl.int32)), seen)
     return tl.where(start + turns * splits < high, tl.minimum(seen, 1), 0)
 
@@ -197,6 +197,11 @@ def scores_of(queries, keys, present, first, own, site, context, HOW, MODS):
 def tile_at(kv, own, site, context, MODS):
     place = place_of(own.q, kv, site, False)
     return Tile(tile_terms(own.terms, place, context, MODS, True), place, own.q.whole)
+
+
+@triton.jit
+def is_visible(kv, own, site, context, MODS):
+    return visible_pairs(tile_at(kv, own, site, context, MODS), site.q_len * 0 + PARTIAL, site, context, MODS, False)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ its weights all at once. Only the products are then left to be summed in order. 
 from typing import Any, NamedTuple
 
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 from flexattn.templates.common.invariance import (
     CHUNK_KEYS,
@@ -25,7 +26,21 @@ from flexattn.templates.common.records import is_given
 from flexattn.templates.common.rows import HEAD_DIM, PADDED_DIM, POINTER
 from flexattn.templates.common.schedule import Sizes
 from flexattn.templates.common.scores import Site, Statistics, no_scores_yet, raise_maximum
+from flexattn.templates.decoding.copying import copy_rows
 from flexattn.templates.decoding.float8 import one_of_each
+from flexattn.templates.decoding.layouts import (
+    FLAT,
+    GROUP_WARPS,
+    IN_EACH_WARP,
+    LEFT,
+    PRODUCT,
+    REGISTERS,
+    RIGHT,
+    SCORE_ROWS,
+    WARPS,
+    running_counts,
+    swizzled,
+)
 from flexattn.templates.decoding.merging import merged_in_order
 from flexattn.templates.decoding.saving import (
     ARRIVALS,
@@ -39,7 +54,6 @@ from flexattn.templates.decoding.saving import (
     MOST_CHUNKS,
     MOST_HELD,
     PARTS,
-    PLACE_BYTES,
     Q_LEN,
     Q_SLAB,
     RECORD,
@@ -59,18 +73,11 @@ from flexattn.templates.decoding.splits import (
     rows_at,
     store_columns,
 )
-from flexattn.templates.decoding.tiles import part_of
-from flexattn.triton_private import async_copy, copy_async, gl, gluon, mma_v2, reinterpreted, thread_barrier
-
-WARPS = 4
+from flexattn.templates.decoding.tiles import part_of, without_padding
+from flexattn.triton_private import async_copy, gl, gluon, mma_v2, reinterpreted, thread_barrier
 
 #: So many all run at once, so it does not pay to look for empty ones.
 FEW_CHUNKS = gl.constexpr(4)
-
-PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, WARPS], [16, 8]))
-
-#: For 64 numbers, which a warp then sums by itself
-IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [WARPS], [0]))
 
 #: (rows, columns), without the copies that `PRODUCT` has of so few rows
 RESULT = gl.constexpr(gl.BlockedLayout([1, 1], [2, 16], [WARPS, 1], [1, 0]))
@@ -110,6 +117,7 @@ def attention_values(
     piece, place = gl.program_id(0) % PIECES, gl.program_id(0) // PIECES
     number, lane = place % walk.shares, place // walk.shares  # the later lanes, which may be idle, start last
     first_row, first_column = piece // SLICES * GROUP, piece % SLICES * COLUMNS
+    gdc_wait()  # for the end of the first stage, during which this one is launched
     record, fields = saved[RECORDS] + number * RECORD, ()
     for field in gl.static_range(Q_LEN + 1):  # volatile, or half of them would wait for the test below
         fields += (gl.load(record + field, volatile=True).to(gl.int32),)
@@ -157,24 +165,10 @@ def attention_values(
 @gluon.jit
 def count_filled_chunks(seen, low, held, TILE: gl.constexpr):
     """For each of `MOST_CHUNKS` from the first, how many up to it have a visible tile."""
-    each = gl.arange(0, MOST_HELD, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    is_seen = gl.load(seen + low + each, mask=each < held, other=0).to(gl.int64)
-    bits = tl.reduce_or(is_seen << gl.minimum(chunk_of(low + each, TILE) - chunk_of(low, TILE), MOST_CHUNKS - 1), 0)
+    each = gl.arange(0, MOST_HELD, FLAT)
+    found = gl.load(seen + low + each, mask=each < held, other=0).to(gl.int64)
+    bits = tl.reduce_or(found << gl.minimum(chunk_of(low + each, TILE) - chunk_of(low, TILE), MOST_CHUNKS - 1), 0)
     return running_counts(bits)
-
-
-@gluon.jit
-def running_counts(bits):
-    """For each of 64, how many are set up to it. A scan's predicates would stay, and ptxas would overlap nothing."""
-    lower = bits << (63 - gl.arange(0, 64, IN_EACH_WARP)).to(gl.int64)
-    return gl.inline_asm_elementwise("popc.b64 $0, $1;", "=r,l", [lower], gl.int32, True, 1)
-
-
-@gluon.constexpr_function
-def swizzled(columns):
-    """Of 16-bit elements, so that eight rows' pieces of 16 bytes lie in different banks."""
-    pieces = min(8, columns // 8)
-    return gl.SwizzledSharedLayout(8, 8 // pieces, pieces, [1, 0])
 
 
 @gluon.jit
@@ -184,9 +178,9 @@ def new_shared(value, out, TILE: gl.constexpr, COLUMNS: gl.constexpr):
     WEIGHTS: gl.constexpr = out[POINTER].dtype.element_ty
     return Shared(
         gl.allocate_shared_memory(VALUES, [TILES, TILE, COLUMNS], swizzled(COLUMNS)),
-        gl.allocate_shared_memory(WEIGHTS, [TILES, GROUP, TILE], swizzled(TILE)),
+        gl.allocate_shared_memory(WEIGHTS, [TILES // 2, 2 * GROUP, TILE], swizzled(TILE)),
         gl.allocate_shared_memory(gl.float32, [TILES, GROUP, SUM_PARTS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
-        gl.allocate_shared_memory(gl.float32, [TILES, GROUP], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.float32, [TILES // 2, 2 * GROUP], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
 
 
@@ -211,24 +205,23 @@ def take_chunk(shared, source, start, end, MODS):
     COLUMNS: gl.constexpr = shared.v.shape[2]
     TILES: gl.constexpr = shared.v.shape[0]
     result, sums = (
-        gl.zeros([GROUP, COLUMNS], gl.float32, PRODUCT),
+        gl.zeros([2 * GROUP, COLUMNS], gl.float32, PRODUCT),
         gl.zeros([GROUP, SUM_PARTS], gl.float32, RESULT),
     )
     result = (result, result) if shared.v.dtype == gl.int16 else (result,)
     largest = gl.full([TILES * GROUP], float("-inf"), gl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
     for first in range(start, end, TILES):
-        places, scores = places_of(shared, source, first, end), scores_of(shared, source, first, end)
-        thread_barrier()
-        copy_values(shared, source, places)
-        largest = find_weights(shared, scores, largest, source.gain, MODS)
-        async_copy.wait_group(0)
-        thread_barrier()
-        # In twos, so that the second is read during the first's products. One past the end changes nothing.
-        for tile in range(0, gl.minimum(end - first, TILES), 2):
-            result, sums = add_tile(*add_tile(result, sums, shared, tile), shared, tile + 1)
+        largest = gl.warp_specialize(
+            [(find_weights, (shared, source, first, end, largest, MODS)), (copy_values, (shared, source, first, end))],
+            [GROUP_WARPS],
+            [REGISTERS],
+        )[0]
+        for pair in range(gl.cdiv(gl.minimum(end - first, TILES), 2)):  # a tile past the end changes nothing
+            result, sums = add_two_tiles(result, sums, shared, pair)
     maxima = gl.convert_layout(gl.max(largest.reshape([TILES, GROUP]), 0), RESULT_ROWS)
     row_sums = gl.convert_layout(whole_sums(sums), RESULT_ROWS)
-    return gl.convert_layout(in_one_tile(result), RESULT), running_at(maxima, source.gain, MODS), row_sums
+    result = gl.convert_layout(without_padding(in_one_tile(result), GROUP), RESULT)
+    return result, running_at(maxima, source.gain, MODS), row_sums
 
 
 @gluon.jit
@@ -237,57 +230,55 @@ def running_at(maxima, gain, MODS):
 
 
 @gluon.jit
-def is_saved(source, tiles, end):
+def is_seen(source, tiles, end):
+    """What is saved for a hidden tile may be anything. It is loaded all the same, which spares waiting for this."""
     if is_given(source.tiles.seen):
         return gl.load(source.tiles.seen + tiles, mask=tiles < end, other=0) != 0
     else:
-        return tiles < end
+        return gl.zeros_like(tiles) == 0
 
 
 @gluon.jit
-def places_of(shared, source, first, end):
+def copy_values(shared, source, first, end):
+    """The second group's work."""
     TILE: gl.constexpr = shared.v.shape[1]
     COLUMNS: gl.constexpr = shared.v.shape[2]
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // COLUMNS, COLUMNS // 8], [gl.num_warps(), 1], [1, 0])
-    keys = gl.arange(0, CHUNK_KEYS, gl.SliceLayout(1, LAYOUT))
-    wanted = is_saved(source, first + keys // TILE, end)
-    return gl.load(source.tiles.places + first.to(gl.int64) * TILE + keys, mask=wanted, other=-1)[:, None]
-
-
-@gluon.jit
-def copy_values(shared, source, places):
-    columns = gl.arange(0, shared.v.shape[2], gl.SliceLayout(0, places.type.layout))[None, :]
-    starts = source.v + places.to(gl.uint32).to(gl.int64) * (PLACE_BYTES // 2)
-    copy_async(whole(shared.v), gl.multiple_of(starts + columns, [1, 16]), places != -1)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // COLUMNS, COLUMNS // 8], [GROUP_WARPS, 1], [1, 0])
+    keys = gl.arange(0, CHUNK_KEYS, gl.BlockedLayout([4], [32], [GROUP_WARPS], [0]))
+    tiles, columns = first + keys // TILE, gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+    places = gl.load(source.tiles.places + first.to(gl.int64) * TILE + keys, mask=tiles < end, other=-1)
+    places = gl.convert_layout(gl.where(is_seen(source, tiles, end), places, -1), gl.SliceLayout(1, LAYOUT))
+    copy_rows(whole(shared.v), source.v + columns[None, :], places[:, None], True)
     async_copy.commit_group()
+    async_copy.wait_group(0)
 
 
 @gluon.jit
-def scores_of(shared, source, first, end):
-    TILE: gl.constexpr = shared.v.shape[1]
-    each = gl.arange(0, shared.v.shape[0] * GROUP, gl.SliceLayout(1, SCORE_LAYOUT))[:, None]
-    tiles, columns = first + each // GROUP, gl.arange(0, TILE, gl.SliceLayout(0, SCORE_LAYOUT))[None, :]
-    pointers = score_pointers(source.tiles, tiles * TILE, source.first_row + each % GROUP, columns)
-    wanted = is_saved(source, tiles, end) & (each % GROUP < source.rows)
-    return gl.load(gl.multiple_of(pointers, [1, 16]), mask=wanted, other=float("-inf"))
+def scores_of(source, tiles, rows, end, TILE: gl.constexpr):
+    columns = gl.arange(0, TILE, gl.SliceLayout(0, SCORE_LAYOUT))[None, :]
+    pointers = score_pointers(source.tiles, tiles * TILE, source.first_row + rows, columns)
+    return gl.load(gl.multiple_of(pointers, [1, 16]), mask=(tiles < end) & (rows < source.rows), other=float("-inf"))
 
 
 @gluon.jit
-def find_weights(shared, scores, earlier, gain, MODS):
+def find_weights(shared, source, first, end, earlier, MODS):
     """`earlier` is each row's largest score before the span. Returns that after it."""
     TILES: gl.constexpr = shared.v.shape[0]
-    largest = gl.max(scores, 1)
+    each, gain = gl.arange(0, TILES * GROUP, gl.SliceLayout(1, SCORE_LAYOUT)), source.gain
+    seen = is_seen(source, first + each // GROUP, end)
+    scores = scores_of(source, (first + each // GROUP)[:, None], (each % GROUP)[:, None], end, shared.v.shape[1])
+    largest = gl.where(seen, gl.max(scores, 1), float("-inf"))
     turned = gl.permute(largest.reshape([TILES, GROUP]), (1, 0))
     others = gl.convert_layout(turned, gl.SliceLayout(0, BY_TILE))[None, :, :]
     own = gl.arange(0, TILES, gl.SliceLayout(1, gl.SliceLayout(2, BY_TILE)))[:, None][:, :, None]
     other = gl.arange(0, TILES, gl.SliceLayout(0, gl.SliceLayout(0, BY_TILE)))[None, :][None, :, :]
     before = gl.maximum(earlier, largest_of(gl.where(other < own, others, float("-inf"))))
     running, rescale = raise_maximum(largest, running_at(before, gain, MODS), gain, MODS)
-    weights = invariant_weights(scores, running, gain, MODS)
+    weights = gl.where(seen[:, None], invariant_weights(scores, running, gain, MODS), 0.0)
     whole(shared.rescales).store(rescale)
     whole(shared.weights).store(weights.to(shared.weights.dtype))
     whole(shared.sums).store(partial_sums(weights))
-    return gl.maximum(earlier, largest_of(gl.broadcast(others, own)[0]))
+    return (gl.maximum(earlier, largest_of(gl.broadcast(others, own)[0])),)
 
 
 @gluon.jit
@@ -297,11 +288,25 @@ def largest_of(maxima):
 
 
 @gluon.jit
-def add_tile(result, sums, shared, tile):
-    weights = shared.weights.index(tile).load(gl.DotOperandLayout(0, PRODUCT, 2))
-    values, rescales = shared.v.index(tile).load(gl.DotOperandLayout(1, PRODUCT, 2)), shared.rescales.index(tile)
-    result = add_products(result, rescales.load(gl.SliceLayout(1, PRODUCT)), weights, values)
-    return result, gl.fma(sums, rescales.load(RESULT_ROWS)[:, None], shared.sums.index(tile).load(RESULT))
+def add_two_tiles(result, sums, shared, pair):
+    """A product has twice a `GROUP` of rows, so each tile's weights pad the other's. The result starts on top."""
+    weights, rescales = shared.weights.index(pair).load(LEFT), shared.rescales.index(pair)
+    for half in gl.static_range(2):
+        values = shared.v.index(2 * pair + half).load(RIGHT)
+        result = with_halves_swapped(add_products(result, rescales.load(SCORE_ROWS), weights, values))
+        rescale = rescales.slice(half * GROUP, GROUP).load(RESULT_ROWS)
+        sums = gl.fma(sums, rescale[:, None], shared.sums.index(2 * pair + half).load(RESULT))
+    return result, sums
+
+
+@gluon.jit
+def with_halves_swapped(result):
+    swapped = ()
+    for side in gl.static_range(len(result)):
+        top, bottom = gl.split(gl.permute(result[side].reshape([2, GROUP, result[side].shape[1]]), (1, 2, 0)))
+        both = gl.permute(gl.join(bottom, top), (2, 0, 1)).reshape(result[side].shape)
+        swapped += (gl.convert_layout(both, PRODUCT, assert_trivial=True),)
+    return swapped
 
 
 @gluon.jit

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from flexattn.templates.chosen.lists import BLOCK_SIZE
-from flexattn.templates.common.pages import CACHED_PAGES, PAGE_SIZE, pages_of
+from flexattn.templates.common.pages import PAGE_SIZE, is_cached, pages_of
 from flexattn.templates.common.records import is_given
 from flexattn.templates.common.rows import (
     COLUMN_STRIDE,
@@ -188,7 +188,7 @@ def keys_at(share, turn, entries, lists, pages):
         present = (entries >= 0) & (entries < gl.cdiv(share.kv_len, SIZE)) & (kv < share.kv_len)
     if is_given(pages):
         page = pages_of(pages, share.b, kv, present)[0] if is_given(lists) else entries
-        return Keys(kv, (page >= 0) & (page < pages[CACHED_PAGES]), page, kv.to(gl.uint32) % pages[PAGE_SIZE])
+        return Keys(kv, is_cached(pages, page), page, kv.to(gl.uint32) % pages[PAGE_SIZE])
     else:
         return Keys(kv, present, share.kv_slab, kv)
 

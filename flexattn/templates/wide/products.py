@@ -1,6 +1,7 @@
 """The two heights of a tile. A tall one takes wgmma. A short one, for up to 16 heads, takes the older instruction, with
 the warps side by side, and so reads a quarter as much of the queries and weights from shared memory."""
 
+from flexattn.templates.decoding.layouts import LEFT, PRODUCT, RIGHT
 from flexattn.templates.hopper.products import accumulator_layout, new_accumulator
 from flexattn.templates.hopper.ring import await_full, opaque, slot_of, unforeseen_zero, width_of
 from flexattn.templates.wide.shares import TILE
@@ -11,13 +12,10 @@ TALL, SHORT = gl.constexpr(64), gl.constexpr(16)
 #: The columns of one product with the values. ptxas refuses a wider one where the launch has so few registers.
 PIECE = gl.constexpr(128)
 
-SIDE_BY_SIDE = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 4], [16, 8]))
-LEFT, RIGHT = (gl.constexpr(gl.DotOperandLayout(side, SIDE_BY_SIDE.value, 2)) for side in (0, 1))
-
 
 @gluon.constexpr_function
 def product_layout(rows, columns):
-    return accumulator_layout(columns) if rows == TALL.value else SIDE_BY_SIDE.value
+    return accumulator_layout(columns) if rows == TALL.value else PRODUCT.value
 
 
 @gluon.jit
@@ -37,7 +35,7 @@ def start_scores(shared, queries, step):
     """The slices go in their order, so that the backward finds the same bits."""
     if len(queries):
         HALF: gl.constexpr = shared.k[0].tiles.shape[2]
-        product = gl.zeros([SHORT, TILE], gl.float32, SIDE_BY_SIDE)
+        product = gl.zeros([SHORT, TILE], gl.float32, PRODUCT)
         for number in gl.static_range(len(shared.k)):
             await_full(shared.k[number], step)
             tile = shared.k[number].tiles.index(slot_of(shared.k[number], step))

@@ -1,0 +1,41 @@
+"""The layouts of Gluon's short tiles, whose four warps lie side by side and take the older matrix instruction."""
+
+from flexattn.triton_private import gl, gluon
+
+WARPS = 4
+
+#: A program has two such groups, and its processor to itself. With fewer registers ptxas overlaps nothing in a loop.
+GROUP_WARPS, REGISTERS = gl.constexpr(WARPS), gl.constexpr(248)
+LAUNCH_OPTIONS = {"num_warps": WARPS, "maxnreg": REGISTERS.value}
+
+PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, WARPS], [16, 8]))
+LEFT, RIGHT = (gl.constexpr(gl.DotOperandLayout(side, PRODUCT.value, 2)) for side in (0, 1))
+SCORE_ROWS, SCORE_COLUMNS = (gl.constexpr(gl.SliceLayout(axis, PRODUCT.value)) for axis in (1, 0))
+
+_WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, WARPS], [8, 4], [1, WARPS], [1, 0]))
+
+FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [WARPS], [0]))
+
+#: For 64 numbers, which a warp then sums by itself
+IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [WARPS], [0]))
+
+
+@gluon.constexpr_function
+def swizzled(columns):
+    """Of 16-bit elements, so that eight rows' pieces of 16 bytes lie in different banks."""
+    pieces = min(8, columns // 8)
+    return gl.SwizzledSharedLayout(8, 8 // pieces, pieces, [1, 0])
+
+
+@gluon.jit
+def running_counts(bits):
+    """For each of 64, how many are set up to it. A scan's predicates would stay, and ptxas would overlap nothing."""
+    lower = bits << (63 - gl.arange(0, 64, IN_EACH_WARP)).to(gl.int64)
+    return gl.inline_asm_elementwise("popc.b64 $0, $1;", "=r,l", [lower], gl.int32, True, 1)
+
+
+@gluon.jit
+def reduce_rows(tile, reduce: gl.constexpr):
+    """Of a `PRODUCT`, in no order. Triton's own way across warps takes another barrier, and keeps predicates."""
+    by_warp = reduce(reduce(tile.reshape([tile.shape[0], tile.shape[1] // 32, 4, 8]), 1), 2)
+    return gl.convert_layout(reduce(gl.convert_layout(by_warp, _WHOLE_ROWS), 1), SCORE_ROWS, assert_trivial=True)

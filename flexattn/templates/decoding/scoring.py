@@ -1,0 +1,147 @@
+"""The loops of `step` over some `tiles`, as `copying` has them."""
+
+import triton.language as tl
+
+from flexattn.templates.common.invariance import (
+    invariant_weights,
+    partial_sums,
+)
+from flexattn.templates.common.pages import scaled_product
+from flexattn.templates.common.scores import (
+    GAIN,
+    raise_maximum,
+)
+from flexattn.templates.decoding.copying import (
+    KEYS,
+    VALUES,
+    await_tile,
+    keys_at,
+    look_ahead,
+    new_stages,
+    places_at,
+    stage_of,
+    start_copying,
+    stop_copying,
+    tile_of,
+    turns_of,
+)
+from flexattn.templates.decoding.float8 import SUMMED, one_of_each
+from flexattn.templates.decoding.layouts import (
+    GROUP_WARPS,
+    LEFT,
+    PRODUCT,
+    REGISTERS,
+    RIGHT,
+    SCORE_COLUMNS,
+    SCORE_ROWS,
+    reduce_rows,
+    swizzled,
+)
+from flexattn.templates.decoding.saving import (
+    save_scores,
+    store_places,
+)
+from flexattn.templates.decoding.summing import add_values, leave_result, new_weights, pass_weights, retire, take_result
+from flexattn.templates.decoding.tiles import (
+    PRODUCT_ROWS,
+    Accumulator,
+    modified_scores,
+    without_padding,
+)
+from flexattn.templates.decoding.values import (
+    add_products,
+)
+from flexattn.templates.hopper.softmax import for_rows
+from flexattn.triton_private import gl, gluon, mma_v2
+
+
+@gluon.jit
+def scores_of(stages, turn, tile, own, site, context, MODS):
+    TILE: gl.constexpr = stages.tiles.shape[1]
+    DIM: gl.constexpr = own.queries.shape[1]
+    present = stage_of(stages.places, turn).load(SCORE_COLUMNS) != -1
+    keys = stage_of(stages.tiles, turn).permute((1, 0)).load(RIGHT)
+    if keys.dtype == gl.int16:
+        both = gl.join(one_of_each(keys, 0, own.queries.dtype), one_of_each(keys, 1, own.queries.dtype))
+        keys = gl.permute(both.reshape([DIM // SUMMED, SUMMED // 2, TILE, 2]), (0, 3, 1, 2)).reshape([DIM, TILE])
+    zeros = gl.zeros([own.queries.shape[0], TILE], gl.float32, PRODUCT)
+    product = mma_v2(own.queries, gl.convert_layout(keys, RIGHT, assert_trivial=True), zeros)
+    product = scaled_product(gl.convert_layout(without_padding(product, own.q.whole.shape[0]), PRODUCT), own.k_scale)
+    return modified_scores(product, present, tile * TILE, gl.arange(0, TILE, SCORE_COLUMNS), own, site, context, MODS)
+
+
+@gluon.jit
+def score_tiles(saved, tiles, source, own, site, MODS):
+    """The first of two stages."""
+    ROWS: gl.constexpr = own.q.whole.shape[0]
+    stages = new_stages(source, KEYS), (0,)
+    pages = start_copying(stages, source, tiles)
+    for turn in range(turns_of(tiles)):
+        tile, kv = tile_of(tiles, turn), keys_at(source, tiles, turn)
+        await_tile(stages, source, turn)  # first, or the keys would wait behind the values' prefetch
+        store_places(saved, source.caches[VALUES], kv, places_at(source, VALUES, kv, pages[0]))
+        scores = scores_of(stages[KEYS], turn, tile, own, site, source.context, MODS)
+        save_scores(
+            saved, tile * kv.shape[0], scores, gl.arange(0, ROWS, SCORE_ROWS), gl.arange(0, kv.shape[0], SCORE_COLUMNS)
+        )
+        pages = look_ahead(stages, source, tiles, turn, pages)
+    stop_copying()
+
+
+@gluon.jit
+def next_weights(running, sums, stages, source, tiles, turn, own, site, MODS):
+    """Also returns what the result is to be rescaled by, and the new `running` and `sums`."""
+    await_tile(stages, source, turn)
+    scores = scores_of(stages[KEYS], turn, tile_of(tiles, turn), own, site, source.context, MODS)
+    running, rescale = raise_maximum(reduce_rows(scores, tl.max), running, own.terms[GAIN], MODS)
+    weights = invariant_weights(scores, running, own.terms[GAIN], MODS)
+    return weights, rescale, running, gl.fma(sums, for_rows(rescale, sums), partial_sums(weights))
+
+
+@gluon.jit
+def take_in_one_group(state, tiles, source, own, site, MODS):
+    ROWS: gl.constexpr = own.q.whole.shape[0]
+    TILE: gl.constexpr = source.sequence[2]
+    stages = new_stages(source, KEYS), new_stages(source, VALUES)
+    rounded = gl.allocate_shared_memory(own.queries.dtype, [own.queries.shape[0], TILE], swizzled(TILE))
+    result, running, sums = state
+    pages = start_copying(stages, source, tiles)
+    for turn in range(turns_of(tiles)):
+        weights, rescale, running, sums = next_weights(running, sums, stages, source, tiles, turn, own, site, MODS)
+        rounded.slice(0, ROWS).store(weights.to(rounded.dtype))  # the padding may hold anything
+        pages = look_ahead(stages, source, tiles, turn, pages)
+        values = stage_of(stages[VALUES].tiles, turn).load(RIGHT)
+        if ROWS < PRODUCT_ROWS:
+            rescale = gl.permute(gl.join(rescale, rescale), (1, 0)).reshape([PRODUCT_ROWS])
+        result = add_products(result, gl.convert_layout(rescale, SCORE_ROWS), rounded.load(LEFT), values)
+    stop_copying()
+    return Accumulator(result, running, sums)
+
+
+@gluon.jit
+def take_in_two_groups(state, tiles, source, own, site, MODS):
+    keys, values = new_stages(source, KEYS), new_stages(source, VALUES)
+    ring = new_weights(own.queries.dtype, own.queries.shape[0], source.sequence[2])
+    leave_result(values, state.result)
+    running, sums = gl.warp_specialize(
+        [
+            (weigh, (state.running, state.sums, ring, (keys, (0,)), source, tiles, own, site, MODS)),
+            (add_values, (ring, ((0,), values), source, tiles)),
+        ],
+        [GROUP_WARPS],
+        [REGISTERS],
+    )
+    retire(ring)
+    return Accumulator(take_result(values, own.queries.shape[0]), running, sums)
+
+
+@gluon.jit
+def weigh(running, sums, ring, stages, source, tiles, own, site, MODS):
+    """The first group's loop. `summing` has the second's."""
+    pages = start_copying(stages, source, tiles)
+    for turn in range(turns_of(tiles)):
+        weights, rescale, running, sums = next_weights(running, sums, stages, source, tiles, turn, own, site, MODS)
+        pass_weights(ring, turn, weights, rescale)
+        pages = look_ahead(stages, source, tiles, turn, pages)
+    stop_copying()
+    return running, sums
