@@ -16,7 +16,7 @@ from flexattn.templates.chosen.lists import (
     load_heads,
     locate_heads,
     locate_query,
-    pages_of,
+    slot_pages,
     tile_of,
     up_to_last_entry,
 )
@@ -67,11 +67,11 @@ def attention_chosen(
     # from the pages in their place crashes Triton's pipeliner.
     start, step = split * TILE, walk.splits * TILE
     entries = entries_at(start, lists, at, TILE)
-    page = pages_of(entries, start, lists, pages, at)
+    page = slot_pages(entries, start, lists, pages, at)
     for first in range(start, at.slots, step):
         chosen = in_pages(keys_of(entries, first, lists, at), page, pages)
         entries = entries_at(first + step, lists, at, TILE)
-        page = pages_of(entries, first + step, lists, pages, at)
+        page = slot_pages(entries, first + step, lists, pages, at)
         keys, values = converted(gather(key, chosen, at), DTYPE), converted(gather(value, chosen, at), DTYPE)
         keys, values = pinned_if_converted(keys, key, PINS), pinned_if_converted(values, value, PINS)
         product = pair_products(queries, parts_of(keys, PRECISION), PRECISION, False) * k_scale

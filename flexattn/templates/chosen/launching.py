@@ -12,7 +12,7 @@ from flexattn.sparsity.chosen import ChosenKeys
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing, scheduling
 from flexattn.templates.caches import page_checks
-from flexattn.templates.chosen.lists import place_sequences
+from flexattn.templates.paged.states import place_sequences
 from flexattn.templates.problem import Problem
 from flexattn.templates.triton import tiles
 from flexattn.templates.triton.backend import demand_of, precision_of
@@ -45,9 +45,8 @@ def places_of(problem: Problem, tiling: tiles.Tiling, pages: tuple[Any, ...] = (
     if problem.is_packed or problem.is_paged:
         sides, sequences = packing.sides_of_problem(problem), problem.extent.batch
         given = packing.placement_arguments(problem.steps, sides, sequences, None, _PLACING_WARPS)
-        _PLACE.launch(
-            problem.steps, 1 + page_checks(problem), None, {"num_warps": _PLACING_WARPS}, **given, pages=pages
-        )
+        given |= {"pages": pages, "taken": (), "TILES": (64, 64)}
+        _PLACE.launch(problem.steps, 1 + page_checks(problem), None, {"num_warps": _PLACING_WARPS}, **given)
         placement = given["placement"]
     return {
         "sizes": scheduling.sizes_of(problem),

@@ -10,7 +10,11 @@ import triton
 import triton.language as tl
 
 from flexattn.templates.common.context import OPERANDS, SCALE
-from flexattn.templates.common.pages import CACHED_PAGES, PAGE_SIZE, PAGE_TABLE, PAGE_TABLE_STRIDE, check_pages
+from flexattn.templates.common.pages import (
+    PAGE_SIZE,
+    is_cached,
+    pages_of,
+)
 from flexattn.templates.common.records import is_given, record
 from flexattn.templates.common.rows import (
     COLUMN_STRIDE,
@@ -33,7 +37,7 @@ from flexattn.templates.common.scores import (
     steady_terms,
     tile_scores,
 )
-from flexattn.templates.common.sequences import KV_START, Q_START, field, lay_out, lengths_of, sequence_at
+from flexattn.templates.common.sequences import KV_START, Q_START, field, lengths_of, sequence_at
 from flexattn.templates.decoding.splits import HeadRows, column_pointers, head_pointers
 
 # `lists` starts as a tensor of `common.rows` does, and ends with this.
@@ -83,16 +87,6 @@ class Keys(NamedTuple):
     slab: Any  # these two place it in the keys and the values
     row: Any
     wrong: Any  # its entry is out of range
-
-
-@triton.jit
-def place_sequences(placement, queries, keys, built, pages, CHUNK: tl.constexpr):
-    """The first program fills in the sequences, and meanwhile any others check the `pages`."""
-    if is_given(pages):
-        if tl.program_id(0) > 0:
-            check_pages(tl.program_id(0) - 1, pages, keys)
-            return
-    lay_out(placement, queries, keys, built, (64, 64), False, CHUNK)
 
 
 @triton.jit
@@ -159,9 +153,14 @@ def slice_of(tensor, slab, row, h, wanted, column, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def load_head_slice(tensor, at, rows, wanted, column, COLUMNS: tl.constexpr):
-    pointers, wanted = slice_of(tensor, at.q_slab, rows.q, rows.h, wanted, column, COLUMNS)
+def load_slice(tensor, slab, row, h, wanted, column, COLUMNS: tl.constexpr):
+    pointers, wanted = slice_of(tensor, slab, row, h, wanted, column, COLUMNS)
     return tl.load(pointers, mask=wanted, other=0.0)
+
+
+@triton.jit
+def load_head_slice(tensor, at, rows, wanted, column, COLUMNS: tl.constexpr):
+    return load_slice(tensor, at.q_slab, rows.q, rows.h, wanted, column, COLUMNS)
 
 
 @triton.jit
@@ -204,12 +203,11 @@ def keys_of(entries, first, lists, at):
 
 
 @triton.jit
-def pages_of(entries, first, lists, pages, at):
+def slot_pages(entries, first, lists, pages, at):
     """Each slot's entry in the page table."""
     if is_given(pages):
-        keys, table = keys_of(entries, first, lists, at), pages[PAGE_TABLE]
-        row = table + at.site.b.to(tl.int64) * pages[PAGE_TABLE_STRIDE]
-        return tl.load(row + keys.kv // pages[PAGE_SIZE], mask=keys.listed, other=-1)
+        keys = keys_of(entries, first, lists, at)
+        return pages_of(pages, at.site.b, keys.kv, keys.listed)[0]
     else:
         return first
 
@@ -218,7 +216,7 @@ def pages_of(entries, first, lists, pages, at):
 def in_pages(keys, page, pages):
     """A page that is -1 or wrong holds no key."""
     if is_given(pages):
-        return Keys(keys.kv, (page >= 0) & (page < pages[CACHED_PAGES]), page, keys.kv % pages[PAGE_SIZE], keys.wrong)
+        return Keys(keys.kv, is_cached(pages, page), page, keys.kv % pages[PAGE_SIZE], keys.wrong)
     else:
         return keys
 

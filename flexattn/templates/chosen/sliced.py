@@ -17,8 +17,8 @@ from flexattn.templates.chosen.lists import (
     heads_of,
     keys_of,
     load_head_slice,
+    load_slice,
     locate_heads,
-    slice_of,
     up_to_last_entry,
 )
 from flexattn.templates.common.records import is_given
@@ -95,8 +95,7 @@ def own_slices(query, grad_out, at, rows, live, column):
 
 @triton.jit
 def gather_slice(tensor, keys, at, column, COLUMNS: tl.constexpr):
-    pointers, wanted = slice_of(tensor, keys.slab, keys.row, at.site.h, keys.listed, column, COLUMNS)
-    return tl.load(pointers, mask=wanted, other=0.0)
+    return load_slice(tensor, keys.slab, keys.row, at.site.h, keys.listed, column, COLUMNS)
 
 
 @triton.jit

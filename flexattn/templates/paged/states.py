@@ -40,7 +40,7 @@ WORD = tl.constexpr(32)
 
 
 @triton.jit
-def place_prefills(placement, queries, keys, built, pages, taken, TILES, CHUNK: tl.constexpr):
+def place_sequences(placement, queries, keys, built, pages, taken, TILES, CHUNK: tl.constexpr):
     """The first program fills in the sequences, and meanwhile any others check the `pages`."""
     if is_given(pages):
         if tl.program_id(0) > 0:

@@ -11,11 +11,11 @@ from flexattn.runtime.symbols import smaller
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates import packing, scheduling
 from flexattn.templates.caches import page_checks
-from flexattn.templates.paged.states import GROUP, WORD, judge_tiles, place_prefills
+from flexattn.templates.paged.states import GROUP, WORD, judge_tiles, place_sequences
 from flexattn.templates.problem import Blocks, Problem
 from flexattn.templates.scheduling import Work
 
-_PLACE = Template(place_prefills, aligned=(), asserts=True)
+_PLACE = Template(place_sequences, aligned=(), asserts=True)
 _JUDGE = Template(judge_tiles, aligned=())
 
 _WARPS = 4
