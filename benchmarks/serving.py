@@ -98,15 +98,19 @@ def invariant_paged(
 
 
 #: Sequences, and thousands of keys
-_STEPS = [(32, 8), (8, 2), (1, 128), (1, 9), (1, 4), (1, 1)]
+_STEPS = [(32, 8), (8, 2), (1, 128), (1, 17), (1, 9), (1, 3), (1, 2), (1, 1)]
 
 _WINDOW = flexattn.masks.sliding_window(4096)
-_MASKED_STEPS = [
-    ("window", 128, _WINDOW),
-    ("window-and-first-keys", 128, flexattn.or_masks(_WINDOW, lambda b, h, q, kv: kv < 4)),
-    ("stripes", 9, lambda b, h, q, kv: kv // 1000 % 4 != 1),
-]
+_WINDOWS = {"window": _WINDOW, "window-and-first-keys": flexattn.or_masks(_WINDOW, lambda b, h, q, kv: kv < 4)}
 
+_STRIPES = {"mask_mod": lambda b, h, q, kv: kv // 1000 % 4 != 1}
+_FLOAT8 = {"dtype": torch.float8_e4m3fn}
+_KINDS: dict[str, dict[str, Any]] = {
+    "step": {},
+    "float8-step": _FLOAT8,
+    "stripes-step": _STRIPES,
+    "float8-stripes-step": _FLOAT8 | _STRIPES,
+}
 
 PAIRS: dict[str, Callable[[str], Pair]] = {
     **{f"prefill-pages-of-{page}": functools.partial(prefill, page=page) for page in (16, 256, 528, 1)},
@@ -117,13 +121,13 @@ PAIRS: dict[str, Callable[[str], Pair]] = {
     "invariant-training": invariant_training,
     "invariant-prefill": functools.partial(invariant_paged, sequences=2, queries=4096),
     **{
-        f"invariant-{name}-{n}x{k}k": functools.partial(invariant_paged, sequences=n, length=1024 * k, dtype=dtype)
-        for name, dtype in (("step", torch.bfloat16), ("float8-step", torch.float8_e4m3fn))
+        f"invariant-{name}-{n}x{k}k": functools.partial(invariant_paged, sequences=n, length=1024 * k, **given)
+        for name, given in _KINDS.items()
         for n, k in _STEPS
     },
     **{
-        f"invariant-{name}-step": functools.partial(invariant_paged, sequences=1, length=1024 * k, mask_mod=mask_mod)
-        for name, k, mask_mod in _MASKED_STEPS
+        f"invariant-{name}-step": functools.partial(invariant_paged, sequences=1, length=1 << 17, mask_mod=mask_mod)
+        for name, mask_mod in _WINDOWS.items()
     },
 }
 

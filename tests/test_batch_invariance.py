@@ -177,8 +177,9 @@ def test_the_hopper_forward_and_the_decoding_kernel_agree(kind, dim, dtype):
         ((256, 256), torch.float16, torch.float8_e4m3fn, None),
         ((128, 128), torch.bfloat16, torch.bfloat16, or_masks(masks.sliding_window(2500), lambda b, h, q, kv: kv < 4)),
         ((64, 112), torch.float16, torch.float16, lambda b, h, q, kv: kv // 300 % 5 > 0),
+        ((128, 128), torch.bfloat16, torch.float8_e4m3fn, lambda b, h, q, kv: kv % 3968 == 5 + h),
     ],
-    ids=["causal", "window", "stripes", "none", "first keys", "most keys"],
+    ids=["causal", "window", "stripes", "none", "first keys", "most keys", "single keys"],
 )
 def test_two_stages_give_the_bits_of_one(dims, dtype, cached, mask_mod):
     """As the lengths change, a sequence takes one program, two stages, or a program for each chunk. The longest has
@@ -200,6 +201,24 @@ def test_two_stages_give_the_bits_of_one(dims, dtype, cached, mask_mod):
         alone = flex_attention_paged(query, *cache, **keywords, kernel_options={"SPLIT_KV": 1})
         many = [flex_attention_paged(query, *cache, **keywords, kernel_options={"SPLIT_KV": n}) for n in range(2, 12)]
         assert all(same_bits(got, alone, 0, 6) for got in (results, *many)), lengths
+    judge_paged(results, query, cache, keywords)
+
+
+@pytest.mark.hopper
+@pytest.mark.gpu
+def test_what_an_earlier_step_saved_for_a_hidden_tile_never_shows():
+    gpu, shown = on("cuda", torch.bfloat16), torch.ones(3072, dtype=torch.bool, device="cuda")
+    cache, query = make_cache(gpu, [3072], 128, dims=(128, 128)), queries(gpu, 1, 8, 1, 128)
+    keywords = {"mask_mod": lambda b, h, q, kv: shown[kv], **INVARIANT}
+    for pages in cache[:2]:
+        pages[cache[2][0, 3:18]] = torch.nan
+    graph, results = captured(lambda: flex_attention_paged(query, *cache, **keywords))
+    graph.replay()
+    assert results[0].isnan().all()
+    shown[3 * 128 : 18 * 128] = False
+    graph.replay()
+    for pages in cache[:2]:
+        pages[cache[2][0, 3:18]] = 0
     judge_paged(results, query, cache, keywords)
 
 

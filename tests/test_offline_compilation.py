@@ -312,15 +312,23 @@ def test_batch_invariant_calls_are_compiled_to_one_arithmetic():
     assert found[0] == found[1] and all(found[0])
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
-def test_an_invariant_step_keeps_its_loops_in_registers(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "sequences", "groups"),
+    [(torch.bfloat16, 1, 2), (torch.float8_e4m3fn, 1, 2), (torch.float8_e4m3fn, 40, 1)],
+)
+def test_an_invariant_step_keeps_its_loops_in_registers_and_overlaps_their_products(dtype, sequences, groups):
     tokens = invariance.draw(Backend("HOPPER", "cpu", torch.bfloat16), 1, 600, dim=128)
     tokens.k, tokens.v = tokens.k.to(dtype), tokens.v.to(dtype)
     with offline.compiling("sm90", "HOPPER") as kernels:
-        invariance.paged([tokens], mask_mod=causal, **invariance.INVARIANT)
-    step, values = (kernel for kernel in kernels if kernel.name.endswith(("attention_step", "attention_values")))
-    assert step.metadata.shared <= (113 if dtype.itemsize == 1 else 227) * 1024 and values.metadata.shared <= 227 * 1024
-    assert not any(re.search("LDL|STL", sass.disassemble(kernel)) for kernel in (step, values))
+        invariance.paged([tokens] * sequences, mask_mod=lambda b, h, q, kv: kv // 100 % 4 > 0, **invariance.INVARIANT)
+    step, *values = (kernel for kernel in kernels if kernel.name.endswith(("attention_step", "attention_values")))
+    assert step.metadata.num_warps == 4 * groups and len(values) == groups - 1
+    for kernel in (step, *values):
+        assert kernel.metadata.shared <= (113 if groups == 1 else 227) * 1024
+        instructions, graph = sass.control_flow(sass.disassemble(kernel))
+        assert not any(re.search("LDL|STL", instruction) for instruction in instructions)
+        for loop in sass.innermost_loops(graph, {at for at, text in enumerate(instructions) if "HMMA" in text}):
+            assert kernel is not step or sum("NOP" in instructions[at] for at in loop) < 8  # each waits for a product
 
 
 def test_the_kernels_that_check_values_compile():
