@@ -160,9 +160,9 @@ def two_stages(backend):
             lengths, offsets = (torch.tensor(row, dtype=torch.int32).cuda() for row in (lengths, offsets))
             out = flex_attention_paged(q, k, v, table, lengths, cu_seqlens_q=offsets, mask_mod=mask_mod, **keywords)
             assert out.isfinite().all()
-    k, v = k.to(narrow), v.to(narrow)  # so many sequences of these have one group of warps each
-    many = (q[:1].expand(90, -1, -1)[:, :, None], k, v, table.repeat(30, 1), lengths.repeat(30))
-    assert flex_attention_paged(*many, mask_mod=stripes, **keywords).isfinite().all()
+    for dtype, rows in ((narrow, 1), (q.dtype, 7)):  # so many sequences have one group of warps, or tall tiles
+        many = q[:rows].transpose(0, 1).expand(90, -1, -1, -1), k.to(dtype), v.to(dtype), table.repeat(30, 1)
+        assert flex_attention_paged(*many, lengths.repeat(30), mask_mod=stripes, **keywords).isfinite().all()
     print(backend, "two stages")
 
 

@@ -59,7 +59,8 @@ def packed(batch, **keywords):
 
 def paged(batch, page_size=16, attention=flex_attention_paged, **keywords):
     backend, (q, k, v) = on(batch[0].q.device.type, batch[0].k.dtype), sides(batch)
-    *caches, table, lengths = make_cache(backend, list(map(len, k)), page_size, k[0].shape[1], [k[0].shape[2]] * 2)
+    dims = k[0].shape[2], v[0].shape[2]
+    *caches, table, lengths = make_cache(backend, list(map(len, k)), page_size, k[0].shape[1], dims)
     for (cache, side), b in itertools.product(zip(caches, (k, v), strict=True), range(len(batch))):
         at = torch.arange(len(side[b]), device=table.device)
         cache[table[b, at // page_size], at % page_size] = side[b]
@@ -263,14 +264,38 @@ def test_a_float8_step_is_the_training_forward(rows, dim, dtype, model):
 
 @pytest.mark.hopper
 @pytest.mark.gpu
-@pytest.mark.parametrize("length", [3000, 600_000])
-def test_a_step_skips_hidden_tiles_and_the_padding_of_blocks(length):
-    """The longer one has chunks of more tiles than are searched at once."""
+@pytest.mark.parametrize(
+    ("dims", "dtype", "model"),
+    [
+        ((128, 128), torch.bfloat16, "window"),
+        ((80, 48), torch.float16, "listed"),
+        ((64, 128), torch.bfloat16, "listed"),
+    ],
+    ids=str,
+)
+def test_long_drafts_are_the_training_forward(dims, dtype, model):
+    """So many sequences keep their tiles of 64 rows."""
+    gpu = on("cuda", dtype)
+    tokens, keywords = draw(gpu, 4500, 4500, dim=dims[0]), models(gpu, 6000)[model] | INVARIANT
+    tokens.v = queries(gpu, 4500, 2, dims[1])
+    whole, starts = dense([tokens], **keywords)[0], range(7, 4400, 227)
+    for splits in (1, 3):
+        steered = keywords | {"kernel_options": {"SPLIT_KV": splits}}
+        ragged = paged([tokens.chunk(start, start + 45) for start in starts], **steered)
+        assert all(same_bits(draft, whole, start, start + 45) for start, draft in zip(starts, ragged, strict=True))
+        assert same_bits(dense([tokens.chunk(4200, 4220)] * 20, **steered)[-1], whole, 4200, 4220)
+
+
+@pytest.mark.hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "length"), [(2, 3000), (2, 600_000), (20, 100_000)])
+def test_a_step_skips_hidden_tiles_and_the_padding_of_blocks(rows, length):
+    """The longest has chunks of more tiles than are searched at once."""
     gpu, count = on("cuda", torch.bfloat16), length // 200
-    tokens, sizes = draw(gpu, 2, length, dim=64), torch.randint(201, (count,), device="cuda")
+    tokens, sizes = draw(gpu, rows, length, dim=64), torch.randint(201, (count,), device="cuda")
     shown = torch.rand(1, 4, 1, count, device="cuda") < 0.1
     shown[..., -1], sizes[-1] = True, 150
-    mask = flexattn.BlockMask.from_block_map(shown, 200, kv_block_sizes=sizes, seq_lengths=(2, length))
+    mask = flexattn.BlockMask.from_block_map(shown, 200, kv_block_sizes=sizes, seq_lengths=(rows, length))
     keywords = {"block_mask": mask, "enable_gqa": True, "return_lse": True}
     want = dense([tokens], flexattn.reference.flex_attention, **keywords)[0]
     padding = (torch.arange(200, device="cuda") >= sizes[:, None]).flatten()
@@ -278,7 +303,7 @@ def test_a_step_skips_hidden_tiles_and_the_padding_of_blocks(length):
     call = lambda **options: dense([tokens], **keywords, batch_invariant=True, kernel_options=options)[0]
     plain = call(BACKEND="TRITON")
     assert_near(plain[0], want[0], TOLERANCE[gpu.dtype], 0, "out")
-    assert all(same_bits(call(SPLIT_KV=splits), plain, 0, 2) for splits in (1, 3, 64))
+    assert all(same_bits(call(SPLIT_KV=splits), plain, 0, rows) for splits in (1, 3, 64))
 
 
 def test_a_float8_cache_equals_its_keys_in_a_dense_call(device):

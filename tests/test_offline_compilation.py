@@ -331,6 +331,23 @@ def test_an_invariant_step_keeps_its_loops_in_registers_and_overlaps_their_produ
             assert kernel is not step or sum("NOP" in instructions[at] for at in loop) < 8  # each waits for a product
 
 
+def test_an_invariant_step_of_long_drafts_overlaps_its_wgmma():
+    cache, table = torch.zeros(4, 16, 2, 128).bfloat16(), torch.zeros(32, 512, dtype=torch.int32)
+    with offline.compiling("sm90", "HOPPER") as kernels:
+        flex_attention_paged(
+            torch.zeros(32, 8, 16, 128).bfloat16(),
+            cache,
+            cache,
+            table,
+            table[:, 0],
+            mask_mod=causal,
+            **invariance.INVARIANT,
+        )
+    (step,) = (kernel for kernel in kernels if kernel.name.endswith("attention_step"))
+    assert step.metadata.shared <= 227 * 1024 and not offline.serialises_wgmma(step)
+    assert sass.spills_in_inner_loops(sass.disassemble(step)) == [0]
+
+
 def test_the_kernels_that_check_values_compile():
     cases = ("index_by_distance", "index_in_a_paged_mask", "block_beyond_the_keys")
     with offline.compiling("sm80", "TRITON") as kernels:

@@ -14,9 +14,9 @@ from flexattn.templates.caches import cache_arguments, has_float8, page_checks
 from flexattn.templates.common.invariance import most_chunks
 from flexattn.templates.decoding import stages
 from flexattn.templates.decoding.attend import attention_decode
-from flexattn.templates.decoding.layouts import LAUNCH_OPTIONS
+from flexattn.templates.decoding.layouts import LAUNCH_OPTIONS, TALL
 from flexattn.templates.decoding.merging import merge_parts
-from flexattn.templates.decoding.sharing import RESIDENT, QueryCounts, Sharing, rule_for, share
+from flexattn.templates.decoding.sharing import RESIDENT, QueryCounts, Rule, Sharing, rule_for, share
 from flexattn.templates.decoding.step import attention_step
 from flexattn.templates.decoding.tiles import PRODUCT_ROWS
 from flexattn.templates.packing import Placement
@@ -31,8 +31,8 @@ _MERGE = Template(merge_parts, aligned=("out", "parts"))
 
 _ROLE = codegen.Kernel(key_rows=False)
 
-#: The rows of a tile of `step`
-_TALLEST_STEP = 32
+#: The most rows of a tile of `step` that is not `TALL`
+_TALLEST_SHORT = 32
 
 #: The merge's programs for each processor, at most
 _MERGING = 16
@@ -55,7 +55,7 @@ def tiling_for(problem: Problem, mods: CallMods, rows: int) -> tiles.Tiling:
     demand, is_float8 = demand_of(problem, mods, _ROLE), problem.key.element_size() == 1
     if problem.invariant:
         if problem.backend == "HOPPER":
-            heights = (PRODUCT_ROWS.value, _TALLEST_STEP) if is_float8 else (_TALLEST_STEP,)
+            heights = (PRODUCT_ROWS.value, _TALLEST_SHORT) if is_float8 else (_TALLEST_SHORT,)
             rows = next((height for height in heights if _has_few_chunks(problem, rows, height)), rows)
         is_alone = is_float8 or _has_few_tiles(problem, rows)
         return tiles.choose_for_invariance(rows, is_alone, problem.query.element_size(), problem.target, demand)
@@ -82,15 +82,16 @@ def attend(
     group, sequences = problem.query.shape[1] // kv_heads, larger(1, problem.extent.batch) if packed else 1
     rows = group * (queries if taken is None else smaller(queries, taken.most * sequences))
     own_rows = count_blocks(rows, sequences) if taken is None else group * taken.most
-    tiling, rule = tiling_for(problem, mods, own_rows), rule_for(problem, mods, own_rows, taken)
+    tiling = tiling_for(problem, mods, own_rows)
     pairs = _in_pairs(problem, tiling)
-    template = _STEP if _takes_gluon(problem, own_rows, tiling, bool(pairs)) else _DECODE
-    two_groups = template.gluon and (not pairs or _pays_to_be_alone(problem, own_rows, tiling))
-    role, rule = _ROLE._replace(gluon=template.gluon), rule._replace(one_wave=rule.one_wave or template.gluon)
+    template, two_groups, rule = _choose(
+        problem, own_rows, tiling, bool(pairs), rule_for(problem, mods, own_rows, taken)
+    )
     pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
     # Even idle, a second wave of programs would hold up the second stage.
     resident = 1 if rule.in_stages and (two_groups or problem.key.element_size() > 1) else RESIDENT
-    sharing, bound = share(problem, rows, tiling, pages, taken, resident, rule), mods.for_kernel(role)
+    sharing = share(problem, rows, tiling, pages, taken, resident, rule)
+    bound = mods.for_kernel(_ROLE._replace(gluon=template.gluon))
     programs = shares = sharing.programs * kv_heads
     if problem.invariant and template is _DECODE:  # whole waves, with a program for each tile of rows
         wave = problem.target.processors * (1 if tiling.stages > 2 and problem.key.element_size() > 1 else RESIDENT)
@@ -146,20 +147,29 @@ def merge(problem: Problem, sharing: Sharing, arguments: dict[str, Any]) -> None
         _MERGE.launch(problem.steps, programs, None, {"num_warps": warps}, **given)
 
 
+def _choose(
+    problem: Problem, rows: int, tiling: tiles.Tiling, in_pairs: bool, rule: Rule
+) -> tuple[Template, bool, Rule]:
+    """The kernel, whether it has two groups, and how it shares the work."""
+    if not _takes_gluon(problem, rows, tiling, in_pairs):
+        return _DECODE, False, rule
+    if tiling.rows == TALL.value:
+        return _STEP, False, rule._replace(one_wave=True, in_stages=0, checks_apart=True)
+    # In float8, two programs of one group fit on a processor. If all are busy, they get more done than one of two.
+    two_groups = not in_pairs or (tiling.rows <= PRODUCT_ROWS.value and _has_few_tiles(problem, rows, 2))
+    return _STEP, two_groups, rule._replace(one_wave=True)
+
+
 def _takes_gluon(problem: Problem, rows: int, tiling: tiles.Tiling, in_pairs: bool) -> bool:
     """As `step` describes it."""
     caches = problem.key, problem.value
-    if not problem.invariant or problem.backend != "HOPPER" or tiling.rows > _TALLEST_STEP:
+    if not problem.invariant or problem.backend != "HOPPER":
         return False
     in_16_bits = problem.query.element_size() == 2 and all(cache.dtype == problem.query.dtype for cache in caches)
-    widest = 256 if tiling.rows <= PRODUCT_ROWS.value else 128  # each warp keeps all the queries in registers
+    widest = 256 if tiling.rows <= PRODUCT_ROWS.value else 128  # for want of registers
     fits = all(32 < cache.shape[3] <= widest and cache.shape[3] % 16 == 0 for cache in caches)
-    return fits and (in_pairs or (in_16_bits and _has_few_tiles(problem, rows))) and all(map(stages.has_places, caches))
-
-
-def _pays_to_be_alone(problem: Problem, rows: int, tiling: tiles.Tiling) -> bool:
-    """In float8, two programs of one group fit on a processor. If all are busy, they get more done than one of two."""
-    return tiling.rows <= PRODUCT_ROWS.value and _has_few_tiles(problem, rows, 2)
+    pays = in_pairs or (in_16_bits and (tiling.rows == TALL.value or _has_few_tiles(problem, rows)))
+    return fits and pays and all(map(stages.has_places, caches))
 
 
 def _in_pairs(problem: Problem, tiling: tiles.Tiling) -> dict[str, Any]:

@@ -40,12 +40,12 @@ class Source(NamedTuple):
 
 
 @gluon.jit
-def new_stages(source, SIDE: gl.constexpr):
+def new_stages(source, SIDE: gl.constexpr, LAYOUT: gl.constexpr = None):
     TILE: gl.constexpr = source.sequence[2]
     WIDTH: gl.constexpr = source.caches[SIDE][PADDED_DIM]
     DTYPE: gl.constexpr = source.caches[SIDE][POINTER].dtype.element_ty
     return Stages(
-        gl.allocate_shared_memory(DTYPE, [STAGES, TILE, WIDTH], swizzled(WIDTH)),
+        gl.allocate_shared_memory(DTYPE, [STAGES, TILE, WIDTH], swizzled(WIDTH) if LAYOUT is None else LAYOUT),
         gl.allocate_shared_memory(gl.int32, [STAGES + 1, TILE], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
 

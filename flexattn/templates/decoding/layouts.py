@@ -1,10 +1,13 @@
-"""The layouts of Gluon's short tiles, whose four warps lie side by side and take the older matrix instruction."""
+"""The layouts of a step in Gluon. A `TALL` tile takes wgmma. A shorter one is a `PRODUCT`, whose warps lie side by side
+and take the older instruction."""
 
+from flexattn.templates.hopper.products import accumulator_layout
 from flexattn.triton_private import gl, gluon
 
 WARPS = 4
+TALL = gl.constexpr(64)
 
-#: A program has two such groups, and its processor to itself. With fewer registers ptxas overlaps nothing in a loop.
+#: For a program that has two such groups, and its processor to itself. With fewer registers ptxas overlaps nothing.
 GROUP_WARPS, REGISTERS = gl.constexpr(WARPS), gl.constexpr(248)
 LAUNCH_OPTIONS = {"num_warps": WARPS, "maxnreg": REGISTERS.value}
 
@@ -14,10 +17,17 @@ SCORE_ROWS, SCORE_COLUMNS = (gl.constexpr(gl.SliceLayout(axis, PRODUCT.value)) f
 
 _WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, WARPS], [8, 4], [1, WARPS], [1, 0]))
 
+FOR_WGMMA = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
+
 FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [WARPS], [0]))
 
 #: For 64 numbers, which a warp then sums by itself
 IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [WARPS], [0]))
+
+
+@gluon.constexpr_function
+def product_layout(rows, columns):
+    return accumulator_layout(columns) if rows == TALL.value else PRODUCT.value
 
 
 @gluon.constexpr_function
@@ -36,6 +46,20 @@ def running_counts(bits):
 
 @gluon.jit
 def reduce_rows(tile, reduce: gl.constexpr):
-    """Of a `PRODUCT`, in no order. Triton's own way across warps takes another barrier, and keeps predicates."""
-    by_warp = reduce(reduce(tile.reshape([tile.shape[0], tile.shape[1] // 32, 4, 8]), 1), 2)
-    return gl.convert_layout(reduce(gl.convert_layout(by_warp, _WHOLE_ROWS), 1), SCORE_ROWS, assert_trivial=True)
+    """In no order. Triton's own way across warps takes another barrier, and keeps predicates."""
+    if tile.shape[0] == TALL:
+        return reduce(tile, 1)
+    else:
+        by_warp = reduce(reduce(tile.reshape([tile.shape[0], tile.shape[1] // 32, 4, 8]), 1), 2)
+        return gl.convert_layout(reduce(gl.convert_layout(by_warp, _WHOLE_ROWS), 1), SCORE_ROWS, assert_trivial=True)
+
+
+@gluon.jit
+def columns_beside(own, COUNT: gl.constexpr):
+    """Their numbers, for a tile of those `OwnRows`."""
+    return gl.arange(0, COUNT, gl.SliceLayout(0, own.q.whole.type.layout))
+
+
+@gluon.jit
+def zeros_beside(own, COLUMNS: gl.constexpr, DTYPE: gl.constexpr):
+    return gl.full([own.q.whole.shape[0], COLUMNS], 0, DTYPE, own.q.whole.type.layout)

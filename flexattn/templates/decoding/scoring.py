@@ -27,6 +27,7 @@ from flexattn.templates.decoding.copying import (
 )
 from flexattn.templates.decoding.float8 import SUMMED, one_of_each
 from flexattn.templates.decoding.layouts import (
+    FOR_WGMMA,
     GROUP_WARPS,
     LEFT,
     PRODUCT,
@@ -34,8 +35,11 @@ from flexattn.templates.decoding.layouts import (
     RIGHT,
     SCORE_COLUMNS,
     SCORE_ROWS,
+    TALL,
+    columns_beside,
     reduce_rows,
     swizzled,
+    zeros_beside,
 )
 from flexattn.templates.decoding.saving import (
     save_scores,
@@ -51,23 +55,35 @@ from flexattn.templates.decoding.tiles import (
 from flexattn.templates.decoding.values import (
     add_products,
 )
+from flexattn.templates.hopper.products import left_layout
 from flexattn.templates.hopper.softmax import for_rows
-from flexattn.triton_private import gl, gluon, mma_v2
+from flexattn.triton_private import gl, gluon, mma_v2, warpgroup_mma
 
 
 @gluon.jit
-def scores_of(stages, turn, tile, own, site, context, MODS):
-    TILE: gl.constexpr = stages.tiles.shape[1]
+def short_product(own, keys):
+    TILE: gl.constexpr = keys.shape[1]
     DIM: gl.constexpr = own.queries.shape[1]
-    present = stage_of(stages.places, turn).load(SCORE_COLUMNS) != -1
-    keys = stage_of(stages.tiles, turn).permute((1, 0)).load(RIGHT)
     if keys.dtype == gl.int16:
         both = gl.join(one_of_each(keys, 0, own.queries.dtype), one_of_each(keys, 1, own.queries.dtype))
         keys = gl.permute(both.reshape([DIM // SUMMED, SUMMED // 2, TILE, 2]), (0, 3, 1, 2)).reshape([DIM, TILE])
     zeros = gl.zeros([own.queries.shape[0], TILE], gl.float32, PRODUCT)
     product = mma_v2(own.queries, gl.convert_layout(keys, RIGHT, assert_trivial=True), zeros)
-    product = scaled_product(gl.convert_layout(without_padding(product, own.q.whole.shape[0]), PRODUCT), own.k_scale)
-    return modified_scores(product, present, tile * TILE, gl.arange(0, TILE, SCORE_COLUMNS), own, site, context, MODS)
+    return gl.convert_layout(without_padding(product, own.q.whole.shape[0]), PRODUCT)
+
+
+@gluon.jit
+def scores_of(stages, turn, tile, own, site, context, MODS):
+    TILE: gl.constexpr = stages.tiles.shape[1]
+    columns, keys = columns_beside(own, TILE), stage_of(stages.tiles, turn).permute((1, 0))
+    present = stage_of(stages.places, turn).load(columns.type.layout) != -1
+    if own.q.whole.shape[0] == TALL:
+        product = warpgroup_mma(own.queries, keys, zeros_beside(own, TILE, gl.float32), use_acc=False)
+    else:
+        product = short_product(own, keys.load(RIGHT))
+    return modified_scores(
+        scaled_product(product, own.k_scale), present, tile * TILE, columns, own, site, context, MODS
+    )
 
 
 @gluon.jit
@@ -116,6 +132,21 @@ def take_in_one_group(state, tiles, source, own, site, MODS):
         result = add_products(result, gl.convert_layout(rescale, SCORE_ROWS), rounded.load(LEFT), values)
     stop_copying()
     return Accumulator(result, running, sums)
+
+
+@gluon.jit
+def take_tall(state, tiles, source, own, site, MODS):
+    """In one group, whose weights stay in registers."""
+    stages = new_stages(source, KEYS, FOR_WGMMA), new_stages(source, VALUES, FOR_WGMMA)
+    result, running, sums = state.result[0], state.running, state.sums
+    pages = start_copying(stages, source, tiles)
+    for turn in range(turns_of(tiles)):
+        weights, rescale, running, sums = next_weights(running, sums, stages, source, tiles, turn, own, site, MODS)
+        rounded = gl.convert_layout(weights.to(own.queries.dtype), left_layout(result.shape[1]), assert_trivial=True)
+        pages = look_ahead(stages, source, tiles, turn, pages)
+        result = warpgroup_mma(rounded, stage_of(stages[VALUES].tiles, turn), result * rescale[:, None])
+    stop_copying()
+    return Accumulator((result,), running, sums)
 
 
 @gluon.jit

@@ -8,7 +8,12 @@ from flexattn.templates.common.scores import (
     Positions,
     across,
 )
-from flexattn.templates.decoding.layouts import IN_EACH_WARP, PRODUCT, SCORE_COLUMNS, reduce_rows
+from flexattn.templates.decoding.layouts import (
+    IN_EACH_WARP,
+    columns_beside,
+    reduce_rows,
+    zeros_beside,
+)
 from flexattn.templates.decoding.tiles import (
     ROUND,
     is_visible,
@@ -45,24 +50,23 @@ def estimate_visible(low, high, own, site, context, MODS, TILE: gl.constexpr):
 def visible_bits(tiles, own, site, context, MODS, TILE: gl.constexpr, ENOUGH: gl.constexpr):
     """`tiles` are the first, how many up to a `WORD`, and their distance. It may stop at more than `ENOUGH`."""
     start, count, distance = tiles
-    turns = gl.arange(0, WORD, SCORE_COLUMNS)
+    turns = columns_beside(own, WORD)
     if has_states(context):
         seen = visible_tiles(start, distance, start + count * distance, own, site, context, MODS, TILE, turns)
-        return joined((seen << turns)[None, :] + gl.zeros([8, WORD], gl.int32, PRODUCT))
+        return joined((seen << turns)[None, :] + zeros_beside(own, WORD, gl.int32))
     else:
-        ROWS: gl.constexpr = own.q.whole.shape[0]
         known = start * 0
         if count > 2:  # most visible tiles show it by their first key
             turns = gl.minimum(turns, count - 1)
             firsts = ((start + turns * distance) * TILE)[None, :]
             visible = is_visible(Positions(firsts, firsts, gl.zeros_like(firsts)), own, site, context, MODS)
-            known = joined(gl.where(visible, 1 << turns[None, :], gl.zeros([ROWS, WORD], gl.int32, PRODUCT)))
+            known = joined(gl.where(visible, 1 << turns[None, :], zeros_beside(own, WORD, gl.int32)))
         unknown = ~known & ((2 << (count - 1)) - 1)
         if (unknown != 0) & (ones_in(known) <= ENOUGH):
-            bits = gl.zeros([ROWS, TILE], gl.int32, PRODUCT)
+            bits = zeros_beside(own, TILE, gl.int32)
             while unknown != 0:
                 bit = unknown & -unknown
-                kv = across((start + ones_in(bit - 1) * distance) * TILE, gl.arange(0, TILE, SCORE_COLUMNS))
+                kv = across((start + ones_in(bit - 1) * distance) * TILE, columns_beside(own, TILE))
                 bits = gl.where(is_visible(kv, own, site, context, MODS), bits | bit, bits)
                 unknown ^= bit
             known |= joined(bits)

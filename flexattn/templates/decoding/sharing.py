@@ -60,6 +60,7 @@ class Rule(NamedTuple):
     in_stages: int = 0
     may_skip: bool = False
     may_hide: bool = False  # see `may_hide_tiles`
+    checks_apart: bool = False  # the pages, since an assertion anywhere in a kernel serialises its wgmma
 
 
 EVENLY = Rule()
@@ -69,7 +70,7 @@ def rule_for(problem: Problem, mods: CallMods, rows: int, taken: QueryCounts | N
     """`rows` is how many a sequence has for each key head, on average."""
     if not problem.invariant:
         return EVENLY
-    in_stages = stages.most_scored(problem) if taken is None and stages.may_stage(problem, rows) else 0
+    in_stages = stages.most_scored(problem, rows) if taken is None and stages.may_stage(problem, rows) else 0
     may_hide = may_hide_tiles(problem, mods)
     may_skip = may_hide or mods.simplified.masks["kv"].first is not None  # so most chunks' programs might be idle
     return Rule(True, may_skip, in_stages, may_skip, may_hide)
@@ -99,7 +100,9 @@ def share(
     if "SPLIT_KV" in problem.tuning:
         budget, fewest = problem.tuning["SPLIT_KV"] * row_tiles, 1
     room, height = problem.extras.key_room(problem.key), smaller(rows, tiling.rows)
-    saved = stages.new_saved(problem, row_tiles, height, tiling, rule.may_hide) if rule.in_stages else ()
+    saved = (
+        stages.new_saved(problem, row_tiles, height, tiling, rule.in_stages, rule.may_hide) if rule.in_stages else ()
+    )
     if not (problem.is_packed or problem.is_paged):
         splits, parts = _dense_splits(room, tiling.columns, budget // row_tiles, fewest, rule)
         counts = (height, row_tiles, row_tiles * splits, row_tiles * parts, larger(1, parts))
@@ -110,7 +113,7 @@ def share(
         parts = smaller(budget // 2, row_tiles) * chunks * (bool(rule.in_stages) or chunks > 1)
         programs = budget if rule.one_wave else parts + (rule.in_stages and budget)
     counts, sides = (height, row_tiles, row_tiles + programs, parts, 2), packing.sides_of_problem(problem)
-    if not problem.is_packed and sequences <= FEW.value:
+    if not problem.is_packed and not rule.checks_apart and sequences <= FEW.value:
         constants = Literal(fewest), Literal(tiling.columns), Literal(rule[:4])
         return Sharing(*counts, (), (*sides[1], budget, *constants), saved)
     given = packing.placement_arguments(problem.steps, sides, sequences, problem.blocks, _WARPS)

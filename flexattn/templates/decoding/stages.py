@@ -49,15 +49,17 @@ def has_places(cache: Any) -> bool:
     return is_aligned(cache) and bool(last * cache.element_size() < (2**32 - 1) * saving.PLACE_BYTES.value)
 
 
-def most_scored(problem: Problem) -> int:
-    """Key tiles for each program, so that the second stage is one wave. With float8 values it has fewer programs."""
-    return 6 if problem.value.element_size() == 1 else 4
+def most_scored(problem: Problem, rows: int) -> int:
+    """Key tiles for each program. The second stage should be one wave: float8 halves it, and rows add to it."""
+    return (6 if problem.value.element_size() == 1 else 4) - 2 * bool(rows > saving.GROUP.value)
 
 
-def new_saved(problem: Problem, row_tiles: int, height: int, tiling: Tiling, may_hide: bool) -> tuple[Any, ...]:
+def new_saved(
+    problem: Problem, row_tiles: int, height: int, tiling: Tiling, scored: int, may_hide: bool
+) -> tuple[Any, ...]:
     """As `saving` describes it."""
     new, kv_heads, processors = problem.steps.new, problem.key.shape[1], problem.target.processors
-    most = most_scored(problem) * larger(1, processors // kv_heads)
+    most = scored * larger(1, processors // kv_heads)
     count, height = row_tiles * kv_heads, int(count_blocks(height, saving.GROUP.value)) * saving.GROUP.value
     if may_hide:
         most = smaller(larger(most, _MOST_SCORES // (count * height * tiling.columns)), saving.MOST_HELD.value)
@@ -66,7 +68,7 @@ def new_saved(problem: Problem, row_tiles: int, height: int, tiling: Tiling, may
     by_key = Aligned(new((keys * height,), torch.float32)), Aligned(new((keys,), torch.int32))
     seen = new((count * held,), torch.int32) if may_hide else ()
     records = new((count, saving.RECORD.value), torch.int64)
-    return *by_key, seen, records, held, Literal(tiling.columns), Literal(height), Literal(most_scored(problem))
+    return *by_key, seen, records, held, Literal(tiling.columns), Literal(height), Literal(scored)
 
 
 def records_of(saved: tuple[Any, ...]) -> tuple[torch.Tensor, int]:

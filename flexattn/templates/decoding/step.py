@@ -39,11 +39,13 @@ from flexattn.templates.decoding.copying import (
 from flexattn.templates.decoding.float8 import even_columns_first, is_in_pairs
 from flexattn.templates.decoding.layouts import (
     FLAT,
+    FOR_WGMMA,
     LEFT,
-    PRODUCT,
-    SCORE_COLUMNS,
-    SCORE_ROWS,
+    TALL,
     WARPS,
+    columns_beside,
+    product_layout,
+    zeros_beside,
 )
 from flexattn.templates.decoding.saving import (
     MOST_SCORED,
@@ -52,7 +54,7 @@ from flexattn.templates.decoding.saving import (
     record_share,
     saved_tiles,
 )
-from flexattn.templates.decoding.scoring import score_tiles, take_in_one_group, take_in_two_groups
+from flexattn.templates.decoding.scoring import score_tiles, take_in_one_group, take_in_two_groups, take_tall
 from flexattn.templates.decoding.searching import estimate_visible, visible_among
 from flexattn.templates.decoding.splits import (
     FEW,
@@ -85,7 +87,7 @@ from flexattn.templates.decoding.values import (
     in_one_tile,
     no_part,
 )
-from flexattn.triton_private import gl, gluon
+from flexattn.triton_private import fence_async_shared, gl, gluon
 
 QUERIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0]))
 
@@ -121,7 +123,8 @@ def attend(
     ROWS: gl.constexpr, PACKED: gl.constexpr, HOW, MODS,
 ):  # fmt: skip
     TILE: gl.constexpr = HOW[TILE_KEYS]
-    offsets = gl.arange(0, ROWS, SCORE_ROWS)
+    LAYOUT: gl.constexpr = product_layout(ROWS, out[PADDED_DIM])
+    offsets = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     rows = rows_at(offsets, share, site, sizes, ROWS)
     queries, site = (
         load_queries(query, source.caches[KEYS], share, site, sizes, ROWS),
@@ -142,8 +145,8 @@ def attend(
             kept = saved_tiles(saved, share, site, sizes, walk, low, ROWS, PACKED)
             score_range(kept, (low + share.split, high, share.splits), source, own, site, MODS)
             return
-    places, columns = part_rows(share, walk, offsets, ROWS), gl.arange(0, out[PADDED_DIM], SCORE_COLUMNS)
-    part, first, end = no_part(ROWS, out[PADDED_DIM], PRODUCT), chunk_of(low, TILE), chunk_count(high, TILE)
+    places, columns = part_rows(share, walk, offsets, ROWS), columns_beside(own, out[PADDED_DIM])
+    part, first, end = no_part(ROWS, out[PADDED_DIM], LAYOUT), chunk_of(low, TILE), chunk_count(high, TILE)
     # Hoisted, the masks of its stores would take the inner loop's predicates, and ptxas would overlap nothing there.
     for chunk in tl.range(first + share.split, end, share.splits, disable_licm=True):
         start, stop = tiles_of_chunk(chunk, low, high, TILE)
@@ -151,7 +154,7 @@ def attend(
         part = merged(part, part_of(*found, own.terms[GAIN], head_scale(scales[1], share.kv_h), HOW, MODS))
         if share.splits > 1:
             store_columns(parts, part, places + chunk - first, rows.real, columns, out[PADDED_DIM])
-            part = no_part(ROWS, out[PADDED_DIM], PRODUCT)
+            part = no_part(ROWS, out[PADDED_DIM], LAYOUT)
     if not is_given(saved):  # `merge_parts` knows no mask
         for spare in range(gl.maximum(end - first, 0) + share.split, share.parts, share.splits):
             store_columns(parts, part, places + spare, rows.real, columns, out[PADDED_DIM])
@@ -167,7 +170,12 @@ def load_queries(query, key, share, site, sizes, ROWS: gl.constexpr):
     columns = gl.arange(0, query[PADDED_DIM], gl.SliceLayout(0, QUERIES))
     wanted = rows.real[:, None] & (columns < query[HEAD_DIM])[None, :]
     queries = gl.load(column_pointers(query, share.q_slab, rows.q, rows.h, columns), mask=wanted, other=0.0)
-    return gl.convert_layout(even_columns_first(queries) if is_in_pairs(key) else queries, LEFT)
+    if ROWS == TALL:
+        queries = gl.allocate_shared_memory(queries.dtype, queries.shape, FOR_WGMMA, queries)
+        fence_async_shared()
+        return queries
+    else:
+        return gl.convert_layout(even_columns_first(queries) if is_in_pairs(key) else queries, LEFT)
 
 
 @gluon.jit
@@ -186,10 +194,11 @@ def take_chunk(first, end, source, own, site, HOW, MODS):
     """Returns its result, the softmax's `running`, and the rows' sums."""
     ROWS: gl.constexpr = own.q.whole.shape[0]
     TILE: gl.constexpr = HOW[TILE_KEYS]
-    TAKE: gl.constexpr = take_in_two_groups if HOW[TWO_GROUPS] else take_in_one_group
-    zeros = gl.zeros([own.queries.shape[0], source.caches[VALUES][PADDED_DIM]], gl.float32, PRODUCT)
-    running = no_scores_yet(gl.zeros([ROWS], gl.float32, SCORE_ROWS), own.terms[GAIN], MODS)
-    sums = partial_sums(gl.zeros([ROWS, TILE], gl.float32, PRODUCT))
+    LAYOUT: gl.constexpr = own.q.whole.type.layout
+    TAKE: gl.constexpr = take_tall if ROWS == TALL else take_in_two_groups if HOW[TWO_GROUPS] else take_in_one_group
+    zeros = gl.zeros([max(ROWS, PRODUCT_ROWS), source.caches[VALUES][PADDED_DIM]], gl.float32, LAYOUT)
+    running = no_scores_yet(gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, LAYOUT)), own.terms[GAIN], MODS)
+    sums = partial_sums(zeros_beside(own, TILE, gl.float32))
     state = Accumulator((zeros, zeros) if is_in_pairs(source.caches[VALUES]) else (zeros,), running, sums)
     if may_hide(source.context, MODS[MASK]):
         for start in tl.range(first, end, ROUND, disable_licm=True):
@@ -198,5 +207,5 @@ def take_chunk(first, end, source, own, site, HOW, MODS):
                 state = TAKE(state, visible, source, own, site, MODS)
     else:
         state = TAKE(state, (first, end, 1), source, own, site, MODS)
-    whole = gl.convert_layout(without_padding(in_one_tile(state.result), ROWS), PRODUCT)
-    return whole, state.running, gl.convert_layout(whole_sums(state.sums), SCORE_ROWS)
+    whole = gl.convert_layout(without_padding(in_one_tile(state.result), ROWS), LAYOUT)
+    return whole, state.running, gl.convert_layout(whole_sums(state.sums), gl.SliceLayout(1, LAYOUT))

@@ -17,6 +17,7 @@ from flexattn.templates.caches import cache_arguments, is_latent, page_checks
 from flexattn.templates.chosen import backend as chosen
 from flexattn.templates.chosen.launching import lists_of
 from flexattn.templates.decoding import backend as decoding
+from flexattn.templates.decoding.layouts import TALL
 from flexattn.templates.decoding.sharing import may_hide_tiles, share
 from flexattn.templates.decoding.tiles import ROUND
 from flexattn.templates.hopper.descriptors import copied, is_aligned
@@ -26,7 +27,7 @@ from flexattn.templates.problem import Problem, Results
 from flexattn.templates.row_passes import strided
 from flexattn.templates.triton.tiles import Tiling
 from flexattn.templates.wide.forward import LAUNCH_REGISTERS, wide_forward
-from flexattn.templates.wide.products import SHORT, TALL
+from flexattn.templates.wide.products import SHORT
 from flexattn.templates.wide.shares import FIELDS, TILE, describe_lists, describe_shares
 
 _SHARES = Template(describe_shares, aligned=(), asserts=True)

@@ -40,6 +40,7 @@ from flexattn.templates.common.scores import (
     tile_scores,
     tile_terms,
 )
+from flexattn.templates.decoding.layouts import product_layout
 from flexattn.templates.decoding.splits import Parts, with_heads
 from flexattn.templates.hopper.ring import (
     Ring,
@@ -58,7 +59,7 @@ from flexattn.templates.wide.loading import (
     rows_of,
     share_at,
 )
-from flexattn.templates.wide.products import SHORT, await_scores, held_queries, product_layout, start_scores
+from flexattn.templates.wide.products import SHORT, await_scores, held_queries, start_scores
 from flexattn.templates.wide.shares import (
     COUNT,
     FIRST_QUERY,

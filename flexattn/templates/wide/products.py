@@ -2,20 +2,15 @@
 the warps side by side, and so reads a quarter as much of the queries and weights from shared memory."""
 
 from flexattn.templates.decoding.layouts import LEFT, PRODUCT, RIGHT
-from flexattn.templates.hopper.products import accumulator_layout, new_accumulator
+from flexattn.templates.hopper.products import new_accumulator
 from flexattn.templates.hopper.ring import await_full, opaque, slot_of, unforeseen_zero, width_of
 from flexattn.templates.wide.shares import TILE
 from flexattn.triton_private import gl, gluon, mma_v2, thread_barrier, warpgroup_mma, warpgroup_mma_wait
 
-TALL, SHORT = gl.constexpr(64), gl.constexpr(16)
+SHORT = gl.constexpr(16)
 
 #: The columns of one product with the values. ptxas refuses a wider one where the launch has so few registers.
 PIECE = gl.constexpr(128)
-
-
-@gluon.constexpr_function
-def product_layout(rows, columns):
-    return accumulator_layout(columns) if rows == TALL.value else PRODUCT.value
 
 
 @gluon.jit

@@ -3,10 +3,11 @@
 import triton.language as tl
 
 from flexattn.templates.common.rows import COLUMN_STRIDE, HEAD_DIM
+from flexattn.templates.decoding.layouts import product_layout
 from flexattn.templates.hopper.ring import await_full, release, slot_of
 from flexattn.templates.hopper.softmax import scale_result
 from flexattn.templates.wide.loading import ROW_LAYOUT, recorded, row_starts, rows_of, share_at
-from flexattn.templates.wide.products import PIECE, add_products, product_layout
+from flexattn.templates.wide.products import PIECE, add_products
 from flexattn.templates.wide.shares import COUNT, FIRST_PART_ROW, Q_SLAB, REAL_ROWS, VISITS
 from flexattn.triton_private import gl, gluon, mbarrier, thread_barrier
 
