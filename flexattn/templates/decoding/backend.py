@@ -63,9 +63,11 @@ def tiling_for(problem: Problem, mods: CallMods, rows: int) -> tiles.Tiling:
 
 
 def _has_few_chunks(problem: Problem, rows: int, height: int) -> bool:
-    """So few that shorter tiles of that height, each of which reads the cache again, would all run at once."""
+    """So few that shorter tiles of that height, each of which reads the cache again, would all run at once, or in
+    float8 two to a processor."""
     count = problem.extent.batch * problem.key.shape[1] * count_blocks(rows, height)
-    return rows > height and count * most_chunks(problem.extent.kv_len) <= problem.target.processors
+    room = problem.target.processors * (RESIDENT if problem.key.element_size() == 1 else 1)
+    return rows > height and count * most_chunks(problem.extent.kv_len) <= room
 
 
 def _has_few_tiles(problem: Problem, rows: int, each: int = 1) -> bool:

@@ -136,10 +136,14 @@ def start_copying(stages, source, tiles):
 
 
 @gluon.jit
-def await_tile(stages, source, turn):
-    """The stage before it is then free, and is filled again."""
+def await_tile():
     async_copy.wait_group(STAGES - 2)
     thread_barrier()
+
+
+@gluon.jit
+def refill(stages, source, turn):
+    """The stage before this turn's, which is free once that has arrived."""
     copy_tile(stages, source, turn + STAGES - 1)
 
 

@@ -83,7 +83,7 @@ def merge_parts(
         return
     while number < walk.shares:
         share, site = locate_share(number // walk.lanes, sizes, walk, sequences, few, FIRST_PART, ROWS)
-        offset = number % walk.lanes * share.splits + share.split
+        offset = share.split * walk.lanes + number % walk.lanes  # so adjacent programs have the real rows
         if (offset < ROWS) & (share.row_tile.to(tl.int64) * ROWS + offset < site.q_len.to(tl.int64) * sizes.group):
             if INVARIANT:
                 part = merged_row(parts, part_rows(share, walk, offset, ROWS), share.splits, out[PADDED_DIM])

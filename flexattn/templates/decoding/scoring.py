@@ -19,6 +19,7 @@ from flexattn.templates.decoding.copying import (
     look_ahead,
     new_stages,
     places_at,
+    refill,
     stage_of,
     start_copying,
     stop_copying,
@@ -36,6 +37,7 @@ from flexattn.templates.decoding.layouts import (
     SCORE_COLUMNS,
     SCORE_ROWS,
     TALL,
+    WARPS,
     columns_beside,
     reduce_rows,
     swizzled,
@@ -57,7 +59,9 @@ from flexattn.templates.decoding.values import (
 )
 from flexattn.templates.hopper.products import left_layout
 from flexattn.templates.hopper.softmax import for_rows
-from flexattn.triton_private import gl, gluon, mma_v2, warpgroup_mma
+from flexattn.triton_private import gl, gluon, mma_v2, warpgroup_mma, warpgroup_mma_wait
+
+_TILE_IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([4], [32], [WARPS], [0]))
 
 
 @gluon.jit
@@ -73,33 +77,39 @@ def short_product(own, keys):
 
 
 @gluon.jit
-def scores_of(stages, turn, tile, own, site, context, MODS):
-    TILE: gl.constexpr = stages.tiles.shape[1]
-    columns, keys = columns_beside(own, TILE), stage_of(stages.tiles, turn).permute((1, 0))
-    present = stage_of(stages.places, turn).load(columns.type.layout) != -1
+def next_scores(stages, source, tiles, turn, own, site, MODS):
+    """Of the tile that has just arrived."""
+    TILE: gl.constexpr = source.sequence[2]
+    keys, places = stage_of(stages[KEYS].tiles, turn).permute((1, 0)), stage_of(stages[KEYS].places, turn)
+    columns, first = columns_beside(own, TILE), tile_of(tiles, turn) * TILE
     if own.q.whole.shape[0] == TALL:
-        product = warpgroup_mma(own.queries, keys, zeros_beside(own, TILE, gl.float32), use_acc=False)
+        product = warpgroup_mma(own.queries, keys, zeros_beside(own, TILE, gl.float32), use_acc=False, is_async=True)
+        refill(stages, source, turn)
+        lacks_keys = gl.max((places.load(_TILE_IN_EACH_WARP) == -1).to(gl.int32), 0) > 0
+        product = scaled_product(warpgroup_mma_wait(0, deps=[product]), own.k_scale)
+        scores = modified_scores(product, columns >= 0, first, columns, own, site, source.context, MODS)
+        if lacks_keys:
+            scores = gl.where((places.load(columns.type.layout) != -1)[None, :], scores, float("-inf"))
+        return scores
     else:
-        product = short_product(own, keys.load(RIGHT))
-    return modified_scores(
-        scaled_product(product, own.k_scale), present, tile * TILE, columns, own, site, context, MODS
-    )
+        refill(stages, source, turn)
+        present = places.load(SCORE_COLUMNS) != -1
+        product = scaled_product(short_product(own, keys.load(RIGHT)), own.k_scale)
+        return modified_scores(product, present, first, columns, own, site, source.context, MODS)
 
 
 @gluon.jit
 def score_tiles(saved, tiles, source, own, site, MODS):
     """The first of two stages."""
-    ROWS: gl.constexpr = own.q.whole.shape[0]
-    stages = new_stages(source, KEYS), (0,)
+    TILE: gl.constexpr = source.sequence[2]
+    stages, rows = (new_stages(source, KEYS), (0,)), gl.arange(0, own.q.whole.shape[0], SCORE_ROWS)
     pages = start_copying(stages, source, tiles)
     for turn in range(turns_of(tiles)):
-        tile, kv = tile_of(tiles, turn), keys_at(source, tiles, turn)
-        await_tile(stages, source, turn)  # first, or the keys would wait behind the values' prefetch
+        kv = keys_at(source, tiles, turn)
+        await_tile()  # first, or the keys would wait behind the values' prefetch
         store_places(saved, source.caches[VALUES], kv, places_at(source, VALUES, kv, pages[0]))
-        scores = scores_of(stages[KEYS], turn, tile, own, site, source.context, MODS)
-        save_scores(
-            saved, tile * kv.shape[0], scores, gl.arange(0, ROWS, SCORE_ROWS), gl.arange(0, kv.shape[0], SCORE_COLUMNS)
-        )
+        scores = next_scores(stages, source, tiles, turn, own, site, MODS)
+        save_scores(saved, tile_of(tiles, turn) * TILE, scores, rows, columns_beside(own, TILE))
         pages = look_ahead(stages, source, tiles, turn, pages)
     stop_copying()
 
@@ -107,8 +117,8 @@ def score_tiles(saved, tiles, source, own, site, MODS):
 @gluon.jit
 def next_weights(running, sums, stages, source, tiles, turn, own, site, MODS):
     """Also returns what the result is to be rescaled by, and the new `running` and `sums`."""
-    await_tile(stages, source, turn)
-    scores = scores_of(stages[KEYS], turn, tile_of(tiles, turn), own, site, source.context, MODS)
+    await_tile()
+    scores = next_scores(stages, source, tiles, turn, own, site, MODS)
     running, rescale = raise_maximum(reduce_rows(scores, tl.max), running, own.terms[GAIN], MODS)
     weights = invariant_weights(scores, running, own.terms[GAIN], MODS)
     return weights, rescale, running, gl.fma(sums, for_rows(rescale, sums), partial_sums(weights))

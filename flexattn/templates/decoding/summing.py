@@ -6,6 +6,7 @@ from flexattn.templates.decoding.copying import (
     VALUES,
     await_tile,
     look_ahead,
+    refill,
     stage_of,
     start_copying,
     stop_copying,
@@ -81,7 +82,8 @@ def add_values(ring, stages, source, tiles):
     result = take_result(stages[VALUES], weights.shape[1])
     pages = start_copying(stages, source, tiles)
     for turn in range(turns_of(tiles)):
-        await_tile(stages, source, turn)
+        await_tile()
+        refill(stages, source, turn)
         values = stage_of(stages[VALUES].tiles, turn).load(RIGHT)
         await_full(ring, turn)
         slot = slot_of(ring, turn)
