@@ -126,6 +126,14 @@ PAIRS: dict[str, Callable[[str], Pair]] = {
         for n, k in _STEPS
     },
     **{
+        f"invariant-{name}-of-{q}-{n}x{k}k": functools.partial(
+            invariant_paged, sequences=n, queries=q, length=1024 * k, **given
+        )
+        for name, given in (("drafts", {}), ("float8-drafts", _FLOAT8))
+        for q in (8, 16)
+        for n, k in _STEPS[:3]
+    },
+    **{
         f"invariant-{name}-step": functools.partial(invariant_paged, sequences=1, length=1 << 17, mask_mod=mask_mod)
         for name, mask_mod in _WINDOWS.items()
     },

@@ -63,8 +63,7 @@ def tiling_for(problem: Problem, mods: CallMods, rows: int) -> tiles.Tiling:
 
 
 def _has_few_chunks(problem: Problem, rows: int, height: int) -> bool:
-    """So few that shorter tiles of that height, each of which reads the cache again, would all run at once, or in
-    float8 two to a processor."""
+    """So few that shorter tiles of that height, each of which reads the cache again, are about one wave."""
     count = problem.extent.batch * problem.key.shape[1] * count_blocks(rows, height)
     room = problem.target.processors * (RESIDENT if problem.key.element_size() == 1 else 1)
     return rows > height and count * most_chunks(problem.extent.kv_len) <= room
@@ -86,9 +85,8 @@ def attend(
     own_rows = count_blocks(rows, sequences) if taken is None else group * taken.most
     tiling = tiling_for(problem, mods, own_rows)
     pairs = _in_pairs(problem, tiling)
-    template, two_groups, rule = _choose(
-        problem, own_rows, tiling, bool(pairs), rule_for(problem, mods, own_rows, taken)
-    )
+    rule = rule_for(problem, mods, own_rows, taken)
+    template, two_groups, rule = _choose(problem, own_rows, tiling, bool(pairs), rule)
     pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
     # Even idle, a second wave of programs would hold up the second stage.
     resident = 1 if rule.in_stages and (two_groups or problem.key.element_size() > 1) else RESIDENT

@@ -4,14 +4,10 @@ import triton
 import triton.language as tl
 
 from flexattn.templates.common.invariance import Part, merged, no_part
-from flexattn.templates.common.rows import (
-    PADDED_DIM,
-)
+from flexattn.templates.common.rows import PADDED_DIM
 from flexattn.templates.common.schedule import Sizes
 from flexattn.templates.common.scores import LOG2E, Statistics
-from flexattn.templates.common.sequences import (
-    Sequences,
-)
+from flexattn.templates.common.sequences import Sequences
 from flexattn.templates.decoding.splits import (
     FIRST_PART,
     Parts,

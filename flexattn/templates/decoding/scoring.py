@@ -2,15 +2,9 @@
 
 import triton.language as tl
 
-from flexattn.templates.common.invariance import (
-    invariant_weights,
-    partial_sums,
-)
+from flexattn.templates.common.invariance import invariant_weights, partial_sums
 from flexattn.templates.common.pages import scaled_product
-from flexattn.templates.common.scores import (
-    GAIN,
-    raise_maximum,
-)
+from flexattn.templates.common.scores import GAIN, raise_maximum
 from flexattn.templates.decoding.copying import (
     KEYS,
     VALUES,
@@ -43,20 +37,17 @@ from flexattn.templates.decoding.layouts import (
     swizzled,
     zeros_beside,
 )
-from flexattn.templates.decoding.saving import (
-    save_scores,
-    store_places,
+from flexattn.templates.decoding.saving import save_scores, store_places
+from flexattn.templates.decoding.summing import (
+    add_values,
+    invalidate,
+    leave_result,
+    new_weights,
+    pass_weights,
+    take_result,
 )
-from flexattn.templates.decoding.summing import add_values, leave_result, new_weights, pass_weights, retire, take_result
-from flexattn.templates.decoding.tiles import (
-    PRODUCT_ROWS,
-    Accumulator,
-    modified_scores,
-    without_padding,
-)
-from flexattn.templates.decoding.values import (
-    add_products,
-)
+from flexattn.templates.decoding.tiles import PRODUCT_ROWS, Accumulator, modified_scores, without_padding
+from flexattn.templates.decoding.values import add_products
 from flexattn.templates.hopper.products import left_layout
 from flexattn.templates.hopper.softmax import for_rows
 from flexattn.triton_private import gl, gluon, mma_v2, warpgroup_mma, warpgroup_mma_wait
@@ -172,7 +163,7 @@ def take_in_two_groups(state, tiles, source, own, site, MODS):
         [GROUP_WARPS],
         [REGISTERS],
     )
-    retire(ring)
+    invalidate(ring)
     return Accumulator(take_result(values, own.queries.shape[0]), running, sums)
 
 

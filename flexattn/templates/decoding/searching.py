@@ -4,23 +4,12 @@ import triton.language as tl
 
 from flexattn.templates.common.context import has_states
 from flexattn.templates.common.records import is_given
-from flexattn.templates.common.scores import (
-    Positions,
-    across,
-)
-from flexattn.templates.decoding.layouts import (
-    IN_EACH_WARP,
-    columns_beside,
-    reduce_rows,
-    zeros_beside,
-)
-from flexattn.templates.decoding.tiles import (
-    ROUND,
-    is_visible,
-    visible_tiles,
-)
+from flexattn.templates.common.scores import Positions, across
+from flexattn.templates.decoding.layouts import IN_EACH_WARP, columns_beside, reduce_rows, zeros_beside
+from flexattn.templates.decoding.tiles import ROUND, is_visible, visible_tiles
 from flexattn.triton_private import gl, gluon
 
+#: The tiles that have a bit each in one search, and those that an estimate rests on
 WORD, SAMPLES = gl.constexpr(32), gl.constexpr(16)
 
 

@@ -1,41 +1,23 @@
 """The decoding kernel in Gluon, for a step under `batch_invariant` on Hopper.
 
-Such a step is bound by its instructions where a program has its processor to itself, or converts float8. Here no tile
-but the weights changes its layout. A program that is alone has `TWO_GROUPS` of warps, so that one tile's product with
-the values overlaps the next one's scores. It takes the same arguments, with float8 caches in pairs and a program for
-each share.
+Such a step is bound by its instructions where a program has its processor to itself, converts float8, or has a `TALL`
+tile. Here no tile but the weights changes its layout. A short tile that is alone has `TWO_GROUPS` of warps, so that its
+product with the values overlaps the next scores. It takes the same arguments, with float8 caches in pairs and a program
+for each share.
 """
 
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
-from flexattn.templates.common.invariance import (
-    chunk_count,
-    chunk_of,
-    merged,
-    partial_sums,
-    tiles_of_chunk,
-    whole_sums,
-)
+from flexattn.templates.common.invariance import chunk_count, chunk_of, merged, partial_sums, tiles_of_chunk, whole_sums
 from flexattn.templates.common.key_ranges import tiles_in_range
 from flexattn.templates.common.pages import PAGES_AT_ONCE, check_pages, head_scale
 from flexattn.templates.common.records import is_given
 from flexattn.templates.common.rows import HEAD_DIM, PADDED_DIM
 from flexattn.templates.common.schedule import Rows, Sizes, with_first_state
-from flexattn.templates.common.scores import (
-    GAIN,
-    MASK,
-    Positions,
-    Statistics,
-    no_scores_yet,
-    steady_terms,
-)
+from flexattn.templates.common.scores import GAIN, MASK, Positions, Statistics, no_scores_yet, steady_terms
 from flexattn.templates.common.sequences import Sequences
-from flexattn.templates.decoding.copying import (
-    KEYS,
-    VALUES,
-    Source,
-)
+from flexattn.templates.decoding.copying import KEYS, VALUES, Source
 from flexattn.templates.decoding.float8 import even_columns_first, is_in_pairs
 from flexattn.templates.decoding.layouts import (
     FLAT,
@@ -47,13 +29,7 @@ from flexattn.templates.decoding.layouts import (
     product_layout,
     zeros_beside,
 )
-from flexattn.templates.decoding.saving import (
-    MOST_SCORED,
-    RECORD,
-    is_staged,
-    record_share,
-    saved_tiles,
-)
+from flexattn.templates.decoding.saving import MOST_SCORED, RECORD, is_staged, record_share, saved_tiles
 from flexattn.templates.decoding.scoring import score_tiles, take_in_one_group, take_in_two_groups, take_tall
 from flexattn.templates.decoding.searching import estimate_visible, visible_among
 from flexattn.templates.decoding.splits import (
@@ -83,10 +59,7 @@ from flexattn.templates.decoding.tiles import (
     part_of,
     without_padding,
 )
-from flexattn.templates.decoding.values import (
-    in_one_tile,
-    no_part,
-)
+from flexattn.templates.decoding.values import in_one_tile, no_part
 from flexattn.triton_private import fence_async_shared, gl, gluon
 
 QUERIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0]))

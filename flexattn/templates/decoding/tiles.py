@@ -8,19 +8,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from flexattn.templates.common.context import (
-    OPERANDS,
-    SCALE,
-    block_width,
-    has_states,
-)
-from flexattn.templates.common.invariance import (
-    Part,
-    invariant_weights,
-    partial_sums,
-    pinned,
-    pinned_if_converted,
-)
+from flexattn.templates.common.context import OPERANDS, SCALE, block_width, has_states
+from flexattn.templates.common.invariance import Part, invariant_weights, partial_sums, pinned, pinned_if_converted
 from flexattn.templates.common.pages import load_tile, page_entries, scaled_product
 from flexattn.templates.common.products import add_product, pair_products, parts_of
 from flexattn.templates.common.records import is_given, record
@@ -42,11 +31,7 @@ from flexattn.templates.common.scores import (
     tile_terms,
     visible_pairs,
 )
-from flexattn.templates.decoding.float8 import (
-    add_pair_products,
-    is_in_pairs,
-    unpaired_keys,
-)
+from flexattn.templates.decoding.float8 import add_pair_products, is_in_pairs, unpaired_keys
 from flexattn.templates.decoding.saving import places_in, save_scores, store_places
 
 #: The tiles that are searched at once: a bit each

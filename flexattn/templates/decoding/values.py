@@ -1,7 +1,8 @@
 """The second stage of a step under `batch_invariant`: see `saving`. It also merges the parts of the longer sequences.
 
-A program takes a `GROUP` of rows and a few `COLUMNS`, through every so many chunks. It loads a chunk's values and finds
-its weights all at once. Only the products are then left to be summed in order. Values in float8 come in pairs.
+A program takes a `GROUP` of rows and a few `COLUMNS`, through every so many chunks. One group of warps loads a chunk's
+values while the other finds all its weights. Only the products are then left to be summed in order. Values in float8
+come in pairs.
 """
 
 from typing import Any, NamedTuple
