@@ -40,7 +40,7 @@ from flexattn.templates.decoding.layouts import (
 from flexattn.templates.decoding.saving import save_scores, store_places
 from flexattn.templates.decoding.summing import (
     add_values,
-    invalidate,
+    invalidate_barriers,
     leave_result,
     new_weights,
     pass_weights,
@@ -163,7 +163,7 @@ def take_in_two_groups(state, tiles, source, own, site, MODS):
         [GROUP_WARPS],
         [REGISTERS],
     )
-    invalidate(ring)
+    invalidate_barriers(ring)
     return Accumulator(take_result(values, own.queries.shape[0]), running, sums)
 
 

@@ -35,8 +35,8 @@ def new_weights(DTYPE: gl.constexpr, HEIGHT: gl.constexpr, TILE: gl.constexpr):
 
 
 @gluon.jit
-def invalidate(ring):
-    """Before its barriers' memory is used for anything else."""
+def invalidate_barriers(ring):
+    """Before their memory is used for anything else."""
     for slot in gl.static_range(_SLOTS):
         mbarrier.invalidate(ring.full.index(slot))
         mbarrier.invalidate(ring.empty.index(slot))
