@@ -316,15 +316,16 @@ def test_batch_invariant_calls_are_compiled_to_one_arithmetic():
     ("dtype", "sequences", "groups"),
     [(torch.bfloat16, 1, 2), (torch.float8_e4m3fn, 1, 2), (torch.float8_e4m3fn, 40, 1)],
 )
-def test_an_invariant_step_keeps_its_loops_in_registers_and_overlaps_their_products(dtype, sequences, groups):
+@pytest.mark.parametrize("mask_mod", [causal, lambda b, h, q, kv: kv // 100 % 4 > 0], ids=["causal", "stripes"])
+def test_an_invariant_step_keeps_its_loops_in_registers_and_overlaps_their_products(mask_mod, dtype, sequences, groups):
     tokens = invariance.draw(Backend("HOPPER", "cpu", torch.bfloat16), 1, 600, dim=128)
     tokens.k, tokens.v = tokens.k.to(dtype), tokens.v.to(dtype)
     with offline.compiling("sm90", "HOPPER") as kernels:
-        invariance.paged([tokens] * sequences, mask_mod=lambda b, h, q, kv: kv // 100 % 4 > 0, **invariance.INVARIANT)
+        invariance.paged([tokens] * sequences, mask_mod=mask_mod, **invariance.INVARIANT)
     step, *values = (kernel for kernel in kernels if kernel.name.endswith(("attention_step", "attention_values")))
     assert step.metadata.num_warps == 4 * groups and len(values) == groups - 1
     for kernel in (step, *values):
-        assert kernel.metadata.shared <= (113 if groups == 1 else 227) * 1024
+        assert kernel.metadata.shared <= (113 if kernel is step and dtype.itemsize == 1 else 227) * 1024
         instructions, graph = sass.control_flow(sass.disassemble(kernel))
         assert not any(re.search("LDL|STL", instruction) for instruction in instructions)
         for loop in sass.innermost_loops(graph, {at for at, text in enumerate(instructions) if "HMMA" in text}):
