@@ -47,15 +47,17 @@ def _write(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def settle_key(function: Any) -> None:
+def settle_key(function: Any, seen: set[int] | None = None) -> None:
     """Have Triton hash a kernel's helpers before the kernel.
 
     Its key for a function covers a helper's constants only if that helper was hashed earlier. The key would depend on
     which kernels the process had already run, and another process would miss the disk cache.
     """
-    if hasattr(type(function), "cache_key"):
-        for name in function.fn.__code__.co_names:
-            settle_key(function.fn.__globals__.get(name))
+    seen = set() if seen is None else seen
+    if hasattr(type(function), "cache_key") and id(function) not in seen:
+        seen.add(id(function))
+        for name in function.fn.__code__.co_names:  # which include its attributes' names, and so maybe its own
+            settle_key(function.fn.__globals__.get(name), seen)
         _ = function.cache_key
 
 

@@ -18,8 +18,6 @@ SCORE_ROWS, SCORE_COLUMNS = (gl.constexpr(gl.SliceLayout(axis, PRODUCT.value)) f
 #: A thread has each warp's number for its row.
 _WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, WARPS], [8, 4], [1, WARPS], [1, 0]))
 
-FOR_WGMMA = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
-
 FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [WARPS], [0]))
 
 #: For 64 numbers, which a warp then sums by itself

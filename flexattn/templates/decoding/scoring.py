@@ -22,7 +22,6 @@ from flexattn.templates.decoding.copying import (
 )
 from flexattn.templates.decoding.float8 import SUMMED, one_of_each
 from flexattn.templates.decoding.layouts import (
-    FOR_WGMMA,
     GROUP_WARPS,
     LEFT,
     PRODUCT,
@@ -49,6 +48,7 @@ from flexattn.templates.decoding.summing import (
 from flexattn.templates.decoding.tiles import PRODUCT_ROWS, Accumulator, modified_scores, without_padding
 from flexattn.templates.decoding.values import add_products
 from flexattn.templates.hopper.products import left_layout
+from flexattn.templates.hopper.ring import FOR_WGMMA
 from flexattn.templates.hopper.softmax import for_rows
 from flexattn.triton_private import gl, gluon, mma_v2, warpgroup_mma, warpgroup_mma_wait
 

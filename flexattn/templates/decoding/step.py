@@ -21,7 +21,6 @@ from flexattn.templates.decoding.copying import KEYS, VALUES, Source
 from flexattn.templates.decoding.float8 import even_columns_first, is_in_pairs
 from flexattn.templates.decoding.layouts import (
     FLAT,
-    FOR_WGMMA,
     LEFT,
     TALL,
     WARPS,
@@ -60,6 +59,7 @@ from flexattn.templates.decoding.tiles import (
     without_padding,
 )
 from flexattn.templates.decoding.values import in_one_tile, no_part
+from flexattn.templates.hopper.ring import FOR_WGMMA
 from flexattn.triton_private import fence_async_shared, gl, gluon
 
 QUERIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0]))

@@ -77,6 +77,7 @@ from flexattn.templates.hopper.products import (
 from flexattn.templates.hopper.reductions import add_columns, add_diagonals
 from flexattn.templates.hopper.ring import (
     CONSUMER_REGISTERS,
+    FOR_WGMMA,
     GROUP_ROWS,
     HOISTS_DESCRIPTORS,
     PRODUCER_REGISTERS,
@@ -133,7 +134,7 @@ def hopper_backward(
         )
     else:
         exchange = Exchange(
-            gl.allocate_shared_memory(query.dtype, [STAGES, 2 * GROUP_ROWS, TILE_Q], gl.NVMMASharedLayout(128, 16)),
+            gl.allocate_shared_memory(query.dtype, [STAGES, 2 * GROUP_ROWS, TILE_Q], FOR_WGMMA),
             new_barriers(STAGES, GROUPS),
             dq_sum,
         )

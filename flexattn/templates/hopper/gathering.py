@@ -21,6 +21,7 @@ from flexattn.templates.common.rows import (
 from flexattn.templates.common.schedule import Rows
 from flexattn.templates.hopper.ring import (
     CONSUMER_REGISTERS,
+    FOR_WGMMA,
     PRODUCER_REGISTERS,
     Ring,
     await_empty,
@@ -75,7 +76,7 @@ def worker_registers(key, value):
 def new_paged_ring(
     cache, DTYPE: gl.constexpr, TILE: gl.constexpr, DIM: gl.constexpr, STAGES: gl.constexpr, GROUPS: gl.constexpr
 ):
-    tiles = gl.allocate_shared_memory(DTYPE, [STAGES, TILE, tile_columns(DIM)], gl.NVMMASharedLayout(128, 16, rank=2))
+    tiles = gl.allocate_shared_memory(DTYPE, [STAGES, TILE, tile_columns(DIM)], FOR_WGMMA)
     return Ring(tiles, new_barriers(STAGES, arrivals(cache)), new_barriers(STAGES, GROUPS))
 
 

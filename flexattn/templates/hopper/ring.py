@@ -28,6 +28,9 @@ NARROW_VALUES = gl.constexpr(128)
 #: Whether LLVM's scheduler moves the wgmma descriptors of a loop's later products up to its first one.
 HOISTS_DESCRIPTORS = gl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9))
 
+#: Of a tile of 16-bit elements that threads write and wgmma reads
+FOR_WGMMA = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
+
 #: No sequence is longer.
 FAR = gl.constexpr(1 << 30)
 

@@ -43,6 +43,7 @@ from flexattn.templates.common.scores import (
 from flexattn.templates.decoding.layouts import product_layout
 from flexattn.templates.decoding.splits import Parts, with_heads
 from flexattn.templates.hopper.ring import (
+    FOR_WGMMA,
     Ring,
     await_empty,
     new_barriers,
@@ -122,7 +123,7 @@ def wide_forward(
     REGISTERS: gl.constexpr = SHORT_REGISTERS if ROWS == SHORT else TALL_REGISTERS
     stats, parts, sizes = Statistics(*stats), Parts(*parts), Sizes(*sizes)
     keys = new_rings(DTYPE, TILE, HALF, REST, STAGES)
-    tiles = gl.allocate_shared_memory(DTYPE, [1, ROWS, TILE], gl.NVMMASharedLayout(128, 16, rank=2))
+    tiles = gl.allocate_shared_memory(DTYPE, [1, ROWS, TILE], FOR_WGMMA)
     shared = Shared(
         new_rings(DTYPE, ROWS, HALF, REST, 1),
         keys,

@@ -22,7 +22,7 @@ from flexattn.templates.common.rows import (
 from flexattn.templates.common.scores import MASK
 from flexattn.templates.decoding.splits import HeadRows
 from flexattn.templates.decoding.tiles import may_hide
-from flexattn.templates.hopper.ring import Ring, await_empty, new_barriers, slot_of
+from flexattn.templates.hopper.ring import FOR_WGMMA, Ring, await_empty, new_barriers, slot_of
 from flexattn.templates.wide.shares import (
     COUNT,
     DISTANCE,
@@ -86,7 +86,7 @@ def recorded(share, FIELD: gl.constexpr):
 @gluon.jit
 def new_ring(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, STAGES: gl.constexpr):
     """Each of the producer's threads reports its copies. One group has a slice's last use, and releases it."""
-    tiles = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], gl.NVMMASharedLayout(128, 16, rank=2))
+    tiles = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], FOR_WGMMA)
     return Ring(tiles, new_barriers(STAGES, 128), new_barriers(STAGES, 1))
 
 
