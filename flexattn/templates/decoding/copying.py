@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from flexattn.templates.common.pages import is_cached, pages_of, without_block_padding
 from flexattn.templates.common.records import is_given, record
 from flexattn.templates.common.rows import HEAD_DIM, PADDED_DIM, POINTER
-from flexattn.templates.decoding.layouts import FLAT, WARPS, running_counts, swizzled
+from flexattn.templates.decoding.layouts import FLAT, WARPS, ones_in, running_counts, swizzled
 from flexattn.templates.decoding.saving import PLACE_BYTES, places_in
 from flexattn.triton_private import async_copy, copy_async, gl, gluon, thread_barrier
 
@@ -25,7 +25,7 @@ KEYS, VALUES = gl.constexpr(0), gl.constexpr(1)
 
 class Stages(NamedTuple):
     tiles: Any
-    places: Any  # these have one more
+    places: Any  # four, so a loop of `STAGES` has one more
 
 
 @record
@@ -35,18 +35,19 @@ class Source(NamedTuple):
     caches: Any  # the keys and the values
     pages: Any
     rows: Any
-    sequence: Any  # its number, its length and the keys of a tile
+    sequence: Any
+    length: Any
     context: Any
+    TILE: Any
 
 
 @gluon.jit
-def new_stages(source, SIDE: gl.constexpr, LAYOUT: gl.constexpr = None):
-    TILE: gl.constexpr = source.sequence[2]
+def new_stages(source, SIDE: gl.constexpr, COUNT: gl.constexpr = STAGES, LAYOUT: gl.constexpr = None):
     WIDTH: gl.constexpr = source.caches[SIDE][PADDED_DIM]
     DTYPE: gl.constexpr = source.caches[SIDE][POINTER].dtype.element_ty
     return Stages(
-        gl.allocate_shared_memory(DTYPE, [STAGES, TILE, WIDTH], swizzled(WIDTH) if LAYOUT is None else LAYOUT),
-        gl.allocate_shared_memory(gl.int32, [STAGES + 1, TILE], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(DTYPE, [COUNT, source.TILE, WIDTH], swizzled(WIDTH) if LAYOUT is None else LAYOUT),
+        gl.allocate_shared_memory(gl.int32, [STAGES + 1, source.TILE], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
 
 
@@ -58,7 +59,7 @@ def stage_of(ring, turn):
 @gluon.jit
 def turns_of(tiles):
     if len(tiles) > 3:
-        return gl.max(running_counts(tiles[3]), 0)
+        return ones_in(tiles[3])
     else:
         return gl.cdiv(gl.maximum(tiles[1] - tiles[0], 0), tiles[2])
 
@@ -73,17 +74,16 @@ def tile_of(tiles, turn):
 
 @gluon.jit
 def keys_at(source, tiles, turn):
-    TILE: gl.constexpr = source.sequence[2]
-    return tile_of(tiles, turn) * TILE + gl.arange(0, TILE, FLAT)
+    return tile_of(tiles, turn) * source.TILE + gl.arange(0, source.TILE, FLAT)
 
 
 @gluon.jit
 def pages_at(source, tiles, turn):
     kv = keys_at(source, tiles, turn)
-    wanted = kv < gl.minimum(source.sequence[1], tiles[1] * kv.shape[0])
+    wanted = kv < gl.minimum(source.length, tiles[1] * kv.shape[0])
     wanted = without_block_padding(wanted, kv, wanted, source.context)
     if is_given(source.pages):
-        return pages_of(source.pages, source.sequence[0], kv, wanted)[0]
+        return pages_of(source.pages, source.sequence, kv, wanted)[0]
     else:
         return wanted.to(gl.int32) - 1
 
@@ -95,10 +95,10 @@ def places_at(source, SIDE: gl.constexpr, kv, pages):
 
 
 @gluon.jit
-def leave_places(stages, source, tiles, turn, pages):
+def leave_places(stages, source, turn, kv, pages):
     for side in gl.static_range(2):
         if is_given(stages[side]):
-            stage_of(stages[side].places, turn).store(places_at(source, side, keys_at(source, tiles, turn), pages))
+            stage_of(stages[side].places, turn).store(places_at(source, side, kv, pages))
 
 
 @gluon.jit
@@ -128,7 +128,7 @@ def start_copying(stages, source, tiles):
     for turn in gl.static_range(STAGES + 1):
         pages += (pages_at(source, tiles, turn),)
     for turn in gl.static_range(STAGES):
-        leave_places(stages, source, tiles, turn, pages[turn])
+        leave_places(stages, source, turn, keys_at(source, tiles, turn), pages[turn])
     thread_barrier()
     for turn in gl.static_range(STAGES - 1):
         copy_tile(stages, source, turn)
@@ -150,7 +150,7 @@ def refill(stages, source, turn):
 @gluon.jit
 def look_ahead(stages, source, tiles, turn, pages):
     """Once in each turn, with the pages that the last one returned."""
-    leave_places(stages, source, tiles, turn + STAGES, pages[STAGES])
+    leave_places(stages, source, turn + STAGES, keys_at(source, tiles, turn + STAGES), pages[STAGES])
     return pages[1:] + (pages_at(source, tiles, turn + STAGES + 1),)
 
 

@@ -7,9 +7,8 @@ from flexattn.triton_private import gl, gluon
 WARPS = 4
 TALL = gl.constexpr(64)
 
-#: For a program that has two such groups, and its processor to itself. With fewer registers ptxas overlaps nothing.
-GROUP_WARPS, REGISTERS = gl.constexpr(WARPS), gl.constexpr(248)
-LAUNCH_OPTIONS = {"num_warps": WARPS, "maxnreg": REGISTERS.value}
+#: In a program of several groups
+GROUP_WARPS = gl.constexpr(WARPS)
 
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, WARPS], [16, 8]))
 LEFT, RIGHT = (gl.constexpr(gl.DotOperandLayout(side, PRODUCT.value, 2)) for side in (0, 1))
@@ -19,6 +18,9 @@ SCORE_ROWS, SCORE_COLUMNS = (gl.constexpr(gl.SliceLayout(axis, PRODUCT.value)) f
 _WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, WARPS], [8, 4], [1, WARPS], [1, 0]))
 
 FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [WARPS], [0]))
+
+#: A thread takes 16 bytes of places at once.
+IN_FOURS = gl.constexpr(gl.BlockedLayout([4], [32], [WARPS], [0]))
 
 #: For 64 numbers, which a warp then sums by itself
 IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [WARPS], [0]))
@@ -37,10 +39,17 @@ def swizzled(columns):
 
 
 @gluon.jit
+def ones_in(bits):
+    if bits.dtype == gl.int64:
+        return gl.inline_asm_elementwise("popc.b64 $0, $1;", "=r,l", [bits], gl.int32, True, 1)
+    else:
+        return gl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [bits], gl.int32, True, 1)
+
+
+@gluon.jit
 def running_counts(bits):
     """For each of 64, how many are set up to it. A scan's predicates would stay, and ptxas would overlap nothing."""
-    lower = bits << (63 - gl.arange(0, 64, IN_EACH_WARP)).to(gl.int64)
-    return gl.inline_asm_elementwise("popc.b64 $0, $1;", "=r,l", [lower], gl.int32, True, 1)
+    return ones_in(bits << (63 - gl.arange(0, 64, IN_EACH_WARP)).to(gl.int64))
 
 
 @gluon.jit

@@ -1,12 +1,14 @@
-"""The loops of `step` over some `tiles`, as `copying` has them."""
+"""The loops of `step` in which one group of warps does everything, over some `tiles` as `copying` has them."""
 
 import triton.language as tl
 
-from flexattn.templates.common.invariance import invariant_weights, partial_sums
+from flexattn.templates.common.invariance import invariant_weights, partial_sums, whole_sums
 from flexattn.templates.common.pages import scaled_product
-from flexattn.templates.common.scores import GAIN, raise_maximum
+from flexattn.templates.common.rows import PADDED_DIM
+from flexattn.templates.common.scores import GAIN, MASK, no_scores_yet, raise_maximum
 from flexattn.templates.decoding.copying import (
     KEYS,
+    STAGES,
     VALUES,
     await_tile,
     keys_at,
@@ -20,39 +22,36 @@ from flexattn.templates.decoding.copying import (
     tile_of,
     turns_of,
 )
-from flexattn.templates.decoding.float8 import SUMMED, one_of_each
+from flexattn.templates.decoding.float8 import SUMMED, is_in_pairs, one_of_each
 from flexattn.templates.decoding.layouts import (
-    GROUP_WARPS,
+    IN_FOURS,
     LEFT,
     PRODUCT,
-    REGISTERS,
     RIGHT,
     SCORE_COLUMNS,
     SCORE_ROWS,
     TALL,
-    WARPS,
     columns_beside,
     reduce_rows,
     swizzled,
     zeros_beside,
 )
+from flexattn.templates.decoding.queries import arranged
 from flexattn.templates.decoding.saving import save_scores, store_places
-from flexattn.templates.decoding.summing import (
-    add_values,
-    invalidate_barriers,
-    leave_result,
-    new_weights,
-    pass_weights,
-    take_result,
+from flexattn.templates.decoding.searching import visible_among
+from flexattn.templates.decoding.tiles import (
+    PRODUCT_ROWS,
+    ROUND,
+    Accumulator,
+    may_hide,
+    modified_scores,
+    without_padding,
 )
-from flexattn.templates.decoding.tiles import PRODUCT_ROWS, Accumulator, modified_scores, without_padding
-from flexattn.templates.decoding.values import add_products
+from flexattn.templates.decoding.values import add_products, in_one_tile
 from flexattn.templates.hopper.products import left_layout
 from flexattn.templates.hopper.ring import FOR_WGMMA
 from flexattn.templates.hopper.softmax import for_rows
 from flexattn.triton_private import gl, gluon, mma_v2, warpgroup_mma, warpgroup_mma_wait
-
-_TILE_IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([4], [32], [WARPS], [0]))
 
 
 @gluon.jit
@@ -68,63 +67,109 @@ def short_product(own, keys):
 
 
 @gluon.jit
-def next_scores(stages, source, tiles, turn, own, site, MODS):
-    """Of the tile that has just arrived."""
-    TILE: gl.constexpr = source.sequence[2]
+def short_scores(keys, turn, tile, source, own, site, MODS):
+    """`keys` are their `Stages`."""
+    present = stage_of(keys.places, turn).load(SCORE_COLUMNS) != -1
+    product = scaled_product(short_product(own, stage_of(keys.tiles, turn).permute((1, 0)).load(RIGHT)), own.k_scale)
+    columns = columns_beside(own, source.TILE)
+    return modified_scores(product, present, tile * source.TILE, columns, own, site, source.context, MODS)
+
+
+@gluon.jit
+def tall_scores(stages, turn, tile, source, own, site, MODS):
+    """It refills the stages while it waits for the product."""
     keys, places = stage_of(stages[KEYS].tiles, turn).permute((1, 0)), stage_of(stages[KEYS].places, turn)
-    columns, first = columns_beside(own, TILE), tile_of(tiles, turn) * TILE
-    if own.q.whole.shape[0] == TALL:
-        product = warpgroup_mma(own.queries, keys, zeros_beside(own, TILE, gl.float32), use_acc=False, is_async=True)
-        refill(stages, source, turn)
-        lacks_keys = gl.max((places.load(_TILE_IN_EACH_WARP) == -1).to(gl.int32), 0) > 0
-        product = scaled_product(warpgroup_mma_wait(0, deps=[product]), own.k_scale)
-        scores = modified_scores(product, columns >= 0, first, columns, own, site, source.context, MODS)
-        if lacks_keys:
-            scores = gl.where((places.load(columns.type.layout) != -1)[None, :], scores, float("-inf"))
-        return scores
-    else:
-        refill(stages, source, turn)
-        present = places.load(SCORE_COLUMNS) != -1
-        product = scaled_product(short_product(own, keys.load(RIGHT)), own.k_scale)
-        return modified_scores(product, present, first, columns, own, site, source.context, MODS)
+    columns, zeros = columns_beside(own, source.TILE), zeros_beside(own, source.TILE, gl.float32)
+    product = warpgroup_mma(own.queries, keys, zeros, use_acc=False, is_async=True)
+    refill(stages, source, turn)
+    lacks_keys = gl.max((places.load(IN_FOURS) == -1).to(gl.int32), 0) > 0
+    product = scaled_product(warpgroup_mma_wait(0, deps=[product]), own.k_scale)
+    scores = modified_scores(product, columns >= 0, tile * source.TILE, columns, own, site, source.context, MODS)
+    if lacks_keys:
+        scores = gl.where((places.load(columns.type.layout) != -1)[None, :], scores, float("-inf"))
+    return scores
 
 
 @gluon.jit
-def score_tiles(saved, tiles, source, own, site, MODS):
-    """The first of two stages."""
-    TILE: gl.constexpr = source.sequence[2]
-    stages, rows = (new_stages(source, KEYS), (0,)), gl.arange(0, own.q.whole.shape[0], SCORE_ROWS)
-    pages = start_copying(stages, source, tiles)
-    for turn in range(turns_of(tiles)):
-        kv = keys_at(source, tiles, turn)
-        await_tile()  # first, or the keys would wait behind the values' prefetch
-        store_places(saved, source.caches[VALUES], kv, places_at(source, VALUES, kv, pages[0]))
-        scores = next_scores(stages, source, tiles, turn, own, site, MODS)
-        save_scores(saved, tile_of(tiles, turn) * TILE, scores, rows, columns_beside(own, TILE))
-        pages = look_ahead(stages, source, tiles, turn, pages)
-    stop_copying()
-
-
-@gluon.jit
-def next_weights(running, sums, stages, source, tiles, turn, own, site, MODS):
+def weights_of(scores, running, sums, own, MODS):
     """Also returns what the result is to be rescaled by, and the new `running` and `sums`."""
-    await_tile()
-    scores = next_scores(stages, source, tiles, turn, own, site, MODS)
     running, rescale = raise_maximum(reduce_rows(scores, tl.max), running, own.terms[GAIN], MODS)
     weights = invariant_weights(scores, running, own.terms[GAIN], MODS)
     return weights, rescale, running, gl.fma(sums, for_rows(rescale, sums), partial_sums(weights))
 
 
 @gluon.jit
-def take_in_one_group(state, tiles, source, own, site, MODS):
+def score_range(saved, tiles, source, own, site, MODS):
+    """The first of two stages."""
+    if may_hide(source.context, MODS[MASK]):
+        first, end, distance = tiles
+        for start in tl.range(first, end, distance * ROUND, disable_licm=True):
+            visible = visible_among(start, end, distance, saved, own, site, source.context, MODS, source.TILE)
+            score_tiles(saved, visible, source, own, site, MODS)
+    else:
+        score_tiles(saved, tiles, source, own, site, MODS)
+
+
+@gluon.jit
+def score_tiles(saved, tiles, source, own, site, MODS):
+    stages, rows = (new_stages(source, KEYS), (0,)), gl.arange(0, own.q.whole.shape[0], SCORE_ROWS)
+    pages = start_copying(stages, source, tiles)
+    ready = arranged(own, source.caches[KEYS])
+    for turn in range(turns_of(tiles)):
+        kv, tile = keys_at(source, tiles, turn), tile_of(tiles, turn)
+        await_tile()  # first, or the keys would wait behind the values' prefetch
+        store_places(saved, source.caches[VALUES], kv, places_at(source, VALUES, kv, pages[0]))
+        refill(stages, source, turn)
+        scores = short_scores(stages[KEYS], turn, tile, source, ready, site, MODS)
+        save_scores(saved, tile * source.TILE, scores, rows, columns_beside(own, source.TILE))
+        pages = look_ahead(stages, source, tiles, turn, pages)
+    stop_copying()
+
+
+@gluon.jit
+def no_result(source, own):
+    """As `add_products` has it, with padding."""
+    HEIGHT: gl.constexpr = max(own.q.whole.shape[0], PRODUCT_ROWS)
+    zeros = gl.full([HEIGHT, source.caches[VALUES][PADDED_DIM]], 0, gl.float32, own.q.whole.type.layout)
+    return (zeros, zeros) if is_in_pairs(source.caches[VALUES]) else (zeros,)
+
+
+@gluon.jit
+def whole_result(result, own):
+    return gl.convert_layout(without_padding(in_one_tile(result), own.q.whole.shape[0]), own.q.whole.type.layout)
+
+
+@gluon.jit
+def take_chunk(first, end, source, own, site, MODS):
+    """Returns its result, the softmax's `running`, and the rows' sums."""
     ROWS: gl.constexpr = own.q.whole.shape[0]
-    TILE: gl.constexpr = source.sequence[2]
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, own.q.whole.type.layout)
+    TAKE: gl.constexpr = take_tall if ROWS == TALL else take_short
+    running = no_scores_yet(gl.zeros([ROWS], gl.float32, BY_ROW), own.terms[GAIN], MODS)
+    state = Accumulator(no_result(source, own), running, partial_sums(zeros_beside(own, source.TILE, gl.float32)))
+    if may_hide(source.context, MODS[MASK]):
+        for start in tl.range(first, end, ROUND, disable_licm=True):
+            visible = visible_among(start, end, 1, 0, own, site, source.context, MODS, source.TILE)
+            if visible[3] != 0:
+                state = TAKE(state, visible, source, own, site, MODS)
+    else:
+        state = TAKE(state, (first, end, 1), source, own, site, MODS)
+    return whole_result(state.result, own), state.running, gl.convert_layout(whole_sums(state.sums), BY_ROW)
+
+
+@gluon.jit
+def take_short(state, tiles, source, own, site, MODS):
+    ROWS: gl.constexpr = own.q.whole.shape[0]
     stages = new_stages(source, KEYS), new_stages(source, VALUES)
-    rounded = gl.allocate_shared_memory(own.queries.dtype, [own.queries.shape[0], TILE], swizzled(TILE))
+    rounded = gl.allocate_shared_memory(own.queries.dtype, [own.queries.shape[0], source.TILE], swizzled(source.TILE))
     result, running, sums = state
     pages = start_copying(stages, source, tiles)
+    ready = arranged(own, source.caches[KEYS])
     for turn in range(turns_of(tiles)):
-        weights, rescale, running, sums = next_weights(running, sums, stages, source, tiles, turn, own, site, MODS)
+        await_tile()
+        refill(stages, source, turn)
+        scores = short_scores(stages[KEYS], turn, tile_of(tiles, turn), source, ready, site, MODS)
+        weights, rescale, running, sums = weights_of(scores, running, sums, own, MODS)
         rounded.slice(0, ROWS).store(weights.to(rounded.dtype))  # the padding may hold anything
         pages = look_ahead(stages, source, tiles, turn, pages)
         values = stage_of(stages[VALUES].tiles, turn).load(RIGHT)
@@ -137,43 +182,16 @@ def take_in_one_group(state, tiles, source, own, site, MODS):
 
 @gluon.jit
 def take_tall(state, tiles, source, own, site, MODS):
-    """In one group, whose weights stay in registers."""
-    stages = new_stages(source, KEYS, FOR_WGMMA), new_stages(source, VALUES, FOR_WGMMA)
+    """Its weights stay in registers."""
+    stages = new_stages(source, KEYS, STAGES, FOR_WGMMA), new_stages(source, VALUES, STAGES, FOR_WGMMA)
     result, running, sums = state.result[0], state.running, state.sums
     pages = start_copying(stages, source, tiles)
     for turn in range(turns_of(tiles)):
-        weights, rescale, running, sums = next_weights(running, sums, stages, source, tiles, turn, own, site, MODS)
+        await_tile()
+        scores = tall_scores(stages, turn, tile_of(tiles, turn), source, own, site, MODS)
+        weights, rescale, running, sums = weights_of(scores, running, sums, own, MODS)
         rounded = gl.convert_layout(weights.to(own.queries.dtype), left_layout(result.shape[1]), assert_trivial=True)
         pages = look_ahead(stages, source, tiles, turn, pages)
         result = warpgroup_mma(rounded, stage_of(stages[VALUES].tiles, turn), result * rescale[:, None])
     stop_copying()
     return Accumulator((result,), running, sums)
-
-
-@gluon.jit
-def take_in_two_groups(state, tiles, source, own, site, MODS):
-    keys, values = new_stages(source, KEYS), new_stages(source, VALUES)
-    ring = new_weights(own.queries.dtype, own.queries.shape[0], source.sequence[2])
-    leave_result(values, state.result)
-    running, sums = gl.warp_specialize(
-        [
-            (weigh, (state.running, state.sums, ring, (keys, (0,)), source, tiles, own, site, MODS)),
-            (add_values, (ring, ((0,), values), source, tiles)),
-        ],
-        [GROUP_WARPS],
-        [REGISTERS],
-    )
-    invalidate_barriers(ring)
-    return Accumulator(take_result(values, own.queries.shape[0]), running, sums)
-
-
-@gluon.jit
-def weigh(running, sums, ring, stages, source, tiles, own, site, MODS):
-    """The first group's loop. `summing` has the second's."""
-    pages = start_copying(stages, source, tiles)
-    for turn in range(turns_of(tiles)):
-        weights, rescale, running, sums = next_weights(running, sums, stages, source, tiles, turn, own, site, MODS)
-        pass_weights(ring, turn, weights, rescale)
-        pages = look_ahead(stages, source, tiles, turn, pages)
-    stop_copying()
-    return running, sums

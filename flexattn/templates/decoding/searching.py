@@ -5,7 +5,7 @@ import triton.language as tl
 from flexattn.templates.common.context import has_states
 from flexattn.templates.common.records import is_given
 from flexattn.templates.common.scores import Positions, across
-from flexattn.templates.decoding.layouts import IN_EACH_WARP, columns_beside, reduce_rows, zeros_beside
+from flexattn.templates.decoding.layouts import IN_EACH_WARP, columns_beside, ones_in, reduce_rows, zeros_beside
 from flexattn.templates.decoding.tiles import ROUND, is_visible, visible_tiles
 from flexattn.triton_private import gl, gluon
 
@@ -60,11 +60,6 @@ def visible_bits(tiles, own, site, context, MODS, TILE: gl.constexpr, ENOUGH: gl
                 unknown ^= bit
             known |= joined(bits)
         return known
-
-
-@gluon.jit
-def ones_in(word):
-    return gl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [word], gl.int32, True, 1)
 
 
 @gluon.jit

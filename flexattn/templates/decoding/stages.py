@@ -11,8 +11,8 @@ from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates.common.invariance import most_chunks
 from flexattn.templates.decoding import saving
-from flexattn.templates.decoding.layouts import LAUNCH_OPTIONS
-from flexattn.templates.decoding.values import attention_values
+from flexattn.templates.decoding.layouts import WARPS
+from flexattn.templates.decoding.values import REGISTERS, attention_values
 from flexattn.templates.hopper.descriptors import is_aligned
 from flexattn.templates.problem import Problem
 from flexattn.templates.triton.tiles import Tiling
@@ -86,7 +86,7 @@ def finish(problem: Problem, source: ModSource, arguments: dict[str, Any]) -> No
         problem.steps,
         lanes * count * groups * (dim // columns),
         source,
-        LAUNCH_OPTIONS | {"launch_pdl": True},
+        {"num_warps": WARPS, "maxnreg": REGISTERS.value, "launch_pdl": True},
         value=value.view(torch.int16) if value.element_size() == 1 else value,
         COLUMNS=columns,
         walk=(problem.key.shape[1], 0, 0, lanes, count, 0),

@@ -33,9 +33,9 @@ from flexattn.templates.decoding.layouts import (
     FLAT,
     GROUP_WARPS,
     IN_EACH_WARP,
+    IN_FOURS,
     LEFT,
     PRODUCT,
-    REGISTERS,
     RIGHT,
     SCORE_ROWS,
     WARPS,
@@ -76,6 +76,9 @@ from flexattn.templates.decoding.splits import (
 )
 from flexattn.templates.decoding.tiles import part_of, without_padding
 from flexattn.triton_private import async_copy, gl, gluon, mma_v2, reinterpreted, thread_barrier
+
+#: A thread's, in either group. With fewer, ptxas overlaps nothing.
+REGISTERS = gl.constexpr(248)
 
 #: So many all run at once, so it does not pay to look for empty ones.
 FEW_CHUNKS = gl.constexpr(4)
@@ -245,7 +248,7 @@ def copy_values(shared, source, first, end):
     TILE: gl.constexpr = shared.v.shape[1]
     COLUMNS: gl.constexpr = shared.v.shape[2]
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // COLUMNS, COLUMNS // 8], [GROUP_WARPS, 1], [1, 0])
-    keys = gl.arange(0, CHUNK_KEYS, gl.BlockedLayout([4], [32], [GROUP_WARPS], [0]))
+    keys = gl.arange(0, CHUNK_KEYS, IN_FOURS)
     tiles, columns = first + keys // TILE, gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
     places = gl.load(source.tiles.places + first.to(gl.int64) * TILE + keys, mask=tiles < end, other=-1)
     places = gl.convert_layout(gl.where(is_seen(source, tiles, end), places, -1), gl.SliceLayout(1, LAYOUT))
