@@ -30,7 +30,7 @@ _DECODE = Template(attention_decode, aligned=("query", "key", "value", "out", "p
 _STEP = Template(attention_step, aligned=_DECODE.aligned, gluon=True, asserts=True)
 _MERGE = Template(merge_parts, aligned=("out", "parts"))
 
-_IN_THREE_GROUPS = {"num_warps": WARPS, "maxnreg": LAUNCH_REGISTERS}
+_IN_GROUPS = {"num_warps": WARPS, "maxnreg": LAUNCH_REGISTERS}
 
 _ROLE = codegen.Kernel(key_rows=False)
 
@@ -89,9 +89,9 @@ def attend(
     tiling = tiling_for(problem, mods, own_rows)
     pairs = _in_pairs(problem, tiling)
     rule = rule_for(problem, mods, own_rows, taken)
-    template, three_groups, rule = _choose(problem, own_rows, tiling, bool(pairs), rule)
+    template, in_groups, rule = _choose(problem, own_rows, tiling, bool(pairs), rule)
     pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
-    resident = _resident(problem, three_groups, rule)
+    resident = _resident(problem, in_groups, rule)
     sharing = share(problem, rows, tiling, pages, taken, resident, rule)
     bound = mods.for_kernel(_ROLE._replace(gluon=template.gluon))
     programs = shares = sharing.programs * kv_heads
@@ -101,12 +101,12 @@ def attend(
     pins, divides = problem.invariant and problem.target.nvidia, mods.faults is not None and mods.faults.divides
     shared = merge_arguments(problem, results, sharing, tiling)
     given = shared | cache | pairs | {"saved": sharing.saved}
-    given["HOW"] = (tiling.columns, precision_of(problem), problem.invariant, pins, divides, three_groups)
+    given["HOW"] = (tiling.columns, precision_of(problem), problem.invariant, pins, divides, in_groups)
     template.launch(
         problem.steps,
         programs + (page_checks(problem) if sharing.few else 0),
         bound.source,
-        _IN_THREE_GROUPS if three_groups else {"num_warps": tiling.warps, "num_stages": tiling.stages},
+        _IN_GROUPS if in_groups else {"num_warps": tiling.warps, "num_stages": tiling.stages},
         query=strided(problem.query, packed),
         context=scheduling.context_of(problem, bound.operands, looks_up_states=True),
         walk=walk_of(problem, sharing, shares, programs),
@@ -158,8 +158,8 @@ def _choose(
     if tiling.rows == TALL.value:
         return _STEP, False, rule._replace(one_wave=True, in_stages=0, checks_apart=True)
     # In float8, two programs of one group fit on a processor. If all are busy, they get more done than one of two.
-    three_groups = not in_pairs or (tiling.rows <= PRODUCT_ROWS.value and _has_few_tiles(problem, rows, 2))
-    return _STEP, three_groups, rule._replace(one_wave=True)
+    in_groups = not in_pairs or _takes_groups(problem, rows, tiling)
+    return _STEP, in_groups, rule._replace(one_wave=True)
 
 
 def _takes_gluon(problem: Problem, rows: int, tiling: tiles.Tiling, in_pairs: bool) -> bool:
@@ -189,5 +189,9 @@ def _has_pairs(cache: Any) -> bool:
     return bool(is_aligned and cache.shape[3] % 2 == 0 and cache.shape[3] > 16)
 
 
-def _resident(problem, three_groups, rule):
-    return 1 if rule.in_stages and (three_groups or problem.key.element_size() > 1) else RESIDENT
+def _resident(problem, in_groups, rule):
+    return 1 if (in_groups if problem.key.element_size() == 1 else rule.in_stages) else RESIDENT
+
+
+def _takes_groups(problem, rows, tiling):
+    return tiling.rows <= PRODUCT_ROWS.value and _has_few_tiles(problem, rows)

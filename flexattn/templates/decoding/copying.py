@@ -25,7 +25,7 @@ KEYS, VALUES = gl.constexpr(0), gl.constexpr(1)
 
 class Stages(NamedTuple):
     tiles: Any
-    places: Any  # four, so a loop of `STAGES` has one more
+    places: Any  # these have one more
 
 
 @record
@@ -47,7 +47,7 @@ def new_stages(source, SIDE: gl.constexpr, COUNT: gl.constexpr = STAGES, LAYOUT:
     DTYPE: gl.constexpr = source.caches[SIDE][POINTER].dtype.element_ty
     return Stages(
         gl.allocate_shared_memory(DTYPE, [COUNT, source.TILE, WIDTH], swizzled(WIDTH) if LAYOUT is None else LAYOUT),
-        gl.allocate_shared_memory(gl.int32, [STAGES + 1, source.TILE], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.int32, [COUNT + 1, source.TILE], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
 
 
@@ -73,14 +73,15 @@ def tile_of(tiles, turn):
 
 
 @gluon.jit
-def keys_at(source, tiles, turn):
-    return tile_of(tiles, turn) * source.TILE + gl.arange(0, source.TILE, FLAT)
+def keys_of(source, tile):
+    return tile * source.TILE + gl.arange(0, source.TILE, FLAT)
 
 
 @gluon.jit
-def pages_at(source, tiles, turn):
-    kv = keys_at(source, tiles, turn)
-    wanted = kv < gl.minimum(source.length, tiles[1] * kv.shape[0])
+def pages_at(source, tile, end):
+    """There are none from the `end` of the tiles on."""
+    kv = keys_of(source, tile)
+    wanted = kv < gl.minimum(source.length, end * source.TILE)
     wanted = without_block_padding(wanted, kv, wanted, source.context)
     if is_given(source.pages):
         return pages_of(source.pages, source.sequence, kv, wanted)[0]
@@ -95,10 +96,10 @@ def places_at(source, SIDE: gl.constexpr, kv, pages):
 
 
 @gluon.jit
-def leave_places(stages, source, turn, kv, pages):
+def leave_places(stages, source, turn, tile, pages):
     for side in gl.static_range(2):
         if is_given(stages[side]):
-            stage_of(stages[side].places, turn).store(places_at(source, side, kv, pages))
+            stage_of(stages[side].places, turn).store(places_at(source, side, keys_of(source, tile), pages))
 
 
 @gluon.jit
@@ -126,9 +127,9 @@ def start_copying(stages, source, tiles):
     """Into all stages but one. Returns the pages of this turn and the next ones, for `look_ahead`."""
     pages = ()
     for turn in gl.static_range(STAGES + 1):
-        pages += (pages_at(source, tiles, turn),)
+        pages += (pages_at(source, tile_of(tiles, turn), tiles[1]),)
     for turn in gl.static_range(STAGES):
-        leave_places(stages, source, turn, keys_at(source, tiles, turn), pages[turn])
+        leave_places(stages, source, turn, tile_of(tiles, turn), pages[turn])
     thread_barrier()
     for turn in gl.static_range(STAGES - 1):
         copy_tile(stages, source, turn)
@@ -150,8 +151,8 @@ def refill(stages, source, turn):
 @gluon.jit
 def look_ahead(stages, source, tiles, turn, pages):
     """Once in each turn, with the pages that the last one returned."""
-    leave_places(stages, source, turn + STAGES, keys_at(source, tiles, turn + STAGES), pages[STAGES])
-    return pages[1:] + (pages_at(source, tiles, turn + STAGES + 1),)
+    leave_places(stages, source, turn + STAGES, tile_of(tiles, turn + STAGES), pages[STAGES])
+    return pages[1:] + (pages_at(source, tile_of(tiles, turn + STAGES + 1), tiles[1]),)
 
 
 @gluon.jit

@@ -11,7 +11,7 @@ from flexattn.templates.decoding.copying import (
     STAGES,
     VALUES,
     await_tile,
-    keys_at,
+    keys_of,
     look_ahead,
     new_stages,
     places_at,
@@ -55,7 +55,8 @@ from flexattn.triton_private import gl, gluon, mma_v2, warpgroup_mma, warpgroup_
 
 
 @gluon.jit
-def short_product(own, keys):
+def short_product(own, stage):
+    keys = stage.permute((1, 0)).load(RIGHT)
     TILE: gl.constexpr = keys.shape[1]
     DIM: gl.constexpr = own.queries.shape[1]
     if keys.dtype == gl.int16:
@@ -67,10 +68,8 @@ def short_product(own, keys):
 
 
 @gluon.jit
-def short_scores(keys, turn, tile, source, own, site, MODS):
-    """`keys` are their `Stages`."""
-    present = stage_of(keys.places, turn).load(SCORE_COLUMNS) != -1
-    product = scaled_product(short_product(own, stage_of(keys.tiles, turn).permute((1, 0)).load(RIGHT)), own.k_scale)
+def short_scores(product, places, tile, source, own, site, MODS):
+    product, present = scaled_product(product, own.k_scale), places.load(SCORE_COLUMNS) != -1
     columns = columns_beside(own, source.TILE)
     return modified_scores(product, present, tile * source.TILE, columns, own, site, source.context, MODS)
 
@@ -116,11 +115,13 @@ def score_tiles(saved, tiles, source, own, site, MODS):
     pages = start_copying(stages, source, tiles)
     ready = arranged(own, source.caches[KEYS])
     for turn in range(turns_of(tiles)):
-        kv, tile = keys_at(source, tiles, turn), tile_of(tiles, turn)
+        tile = tile_of(tiles, turn)
+        kv = keys_of(source, tile)
         await_tile()  # first, or the keys would wait behind the values' prefetch
         store_places(saved, source.caches[VALUES], kv, places_at(source, VALUES, kv, pages[0]))
         refill(stages, source, turn)
-        scores = short_scores(stages[KEYS], turn, tile, source, ready, site, MODS)
+        product = short_product(ready, stage_of(stages[KEYS].tiles, turn))
+        scores = short_scores(product, stage_of(stages[KEYS].places, turn), tile, source, own, site, MODS)
         save_scores(saved, tile * source.TILE, scores, rows, columns_beside(own, source.TILE))
         pages = look_ahead(stages, source, tiles, turn, pages)
     stop_copying()
@@ -168,7 +169,10 @@ def take_short(state, tiles, source, own, site, MODS):
     for turn in range(turns_of(tiles)):
         await_tile()
         refill(stages, source, turn)
-        scores = short_scores(stages[KEYS], turn, tile_of(tiles, turn), source, ready, site, MODS)
+        product = short_product(ready, stage_of(stages[KEYS].tiles, turn))
+        scores = short_scores(
+            product, stage_of(stages[KEYS].places, turn), tile_of(tiles, turn), source, own, site, MODS
+        )
         weights, rescale, running, sums = weights_of(scores, running, sums, own, MODS)
         rounded.slice(0, ROWS).store(weights.to(rounded.dtype))  # the padding may hold anything
         pages = look_ahead(stages, source, tiles, turn, pages)

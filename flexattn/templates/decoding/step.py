@@ -1,7 +1,7 @@
 """The decoding kernel in Gluon, for a step under `batch_invariant` on Hopper.
 
 Such a step is bound by its instructions where a program has its processor to itself, converts float8, or has a `TALL`
-tile. Here no tile but the weights changes its layout. A short tile that is alone has `THREE_GROUPS` of warps: see
+tile. Here no tile but the weights changes its layout. A short tile that is alone runs `IN_GROUPS` of warps: see
 `groups`. It takes the same arguments, with float8 caches in pairs and a program for each share.
 """
 
@@ -19,9 +19,10 @@ from flexattn.templates.common.sequences import Sequences
 from flexattn.templates.decoding.copying import Source
 from flexattn.templates.decoding.groups import (
     COPYING_REGISTERS,
+    MULTIPLYING_REGISTERS,
     WEIGHING_REGISTERS,
     copy_chunks,
-    new_ring,
+    multiply_chunks,
     sum_chunk,
     weigh_chunks,
 )
@@ -35,6 +36,7 @@ from flexattn.templates.decoding.queries import Task, own_rows
 from flexattn.templates.decoding.saving import MOST_SCORED, RECORD, is_staged, record_share, saved_tiles
 from flexattn.templates.decoding.scoring import score_range, take_chunk
 from flexattn.templates.decoding.searching import estimate_visible
+from flexattn.templates.decoding.slots import new_ring
 from flexattn.templates.decoding.splits import (
     FEW,
     FIRST_PROGRAM,
@@ -49,7 +51,7 @@ from flexattn.templates.decoding.splits import (
     store_columns,
 )
 from flexattn.templates.decoding.tiles import (
-    THREE_GROUPS,
+    IN_GROUPS,
     TILE_KEYS,
     may_hide,
     part_of,
@@ -101,23 +103,30 @@ def attend(task, source, out, stats, parts, saved, walk, ROWS: gl.constexpr, PAC
             score_range(kept, (low + share.split, high, share.splits), source, own, site, MODS)
             return
     span, found = (low, high), (own, rows, site)
-    if HOW[THREE_GROUPS]:
+    chunks = chunk_of(low, source.TILE) + share.split, chunk_count(high, source.TILE), share.splits
+    if HOW[IN_GROUPS]:
         ring = new_ring(source, ROWS)
         gl.warp_specialize(
             [
-                (take_chunks, (ring, span, task, source, found, out, stats, parts, saved, walk, PACKED, HOW, MODS)),
-                (weigh_chunks, (ring, span, task, source, ROWS, MODS)),
-                (copy_chunks, (ring, span, task, source, ROWS, MODS)),
+                (
+                    take_chunks,
+                    (ring, chunks, span, task, source, found, out, stats, parts, saved, walk, PACKED, HOW, MODS),
+                ),
+                (weigh_chunks, (ring, chunks, task, source, ROWS, MODS)),
+                (multiply_chunks, (ring, chunks, task, source, ROWS, MODS)),
+                (copy_chunks, (ring, chunks, span, task, source, ROWS, MODS)),
             ],
-            [GROUP_WARPS, GROUP_WARPS],
-            [WEIGHING_REGISTERS, COPYING_REGISTERS],
+            [GROUP_WARPS, GROUP_WARPS, GROUP_WARPS],
+            [WEIGHING_REGISTERS, MULTIPLYING_REGISTERS, COPYING_REGISTERS],
         )
     else:
-        take_chunks(0, span, task, source, found, out, stats, parts, saved, walk, PACKED, HOW, MODS)
+        take_chunks(0, chunks, span, task, source, found, out, stats, parts, saved, walk, PACKED, HOW, MODS)
 
 
 @gluon.jit
-def take_chunks(ring, span, task, source, found, out, stats, parts, saved, walk, PACKED: gl.constexpr, HOW, MODS):
+def take_chunks(
+    ring, chunks, span, task, source, found, out, stats, parts, saved, walk, PACKED: gl.constexpr, HOW, MODS
+):
     """`found` is what `own_rows` returned."""
     own, rows, site = found
     ROWS: gl.constexpr = own.q.whole.shape[0]
@@ -125,10 +134,10 @@ def take_chunks(ring, span, task, source, found, out, stats, parts, saved, walk,
     share, step, columns = task.share, gl.to_tensor(0), columns_beside(own, out[PADDED_DIM])
     places = part_rows(share, walk, gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), ROWS)
     part, v_scale = no_part(ROWS, out[PADDED_DIM], LAYOUT), head_scale(task.scales[1], share.kv_h)
-    first, end = chunk_of(span[0], source.TILE), chunk_count(span[1], source.TILE)
+    first, end = chunks[0] - share.split, chunks[1]
     # Hoisted, the masks of its stores would take the inner loop's predicates, and ptxas would overlap nothing there.
-    for chunk in tl.range(first + share.split, end, share.splits, disable_licm=True):
-        if HOW[THREE_GROUPS]:
+    for chunk in tl.range(chunks[0], end, share.splits, disable_licm=True):
+        if HOW[IN_GROUPS]:
             sums, step = sum_chunk(ring, step, source, own)
         else:
             sums = take_chunk(*tiles_of_chunk(chunk, *span, source.TILE), source, own, site, MODS)

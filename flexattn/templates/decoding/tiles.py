@@ -41,8 +41,8 @@ ROUND = tl.constexpr(64)
 PRODUCT_ROWS = tl.constexpr(16)
 
 # The fields of `HOW`. `PINS` is as `pinned` takes it, and `DIVIDES` says that a divisor is among what is checked.
-# `THREE_GROUPS` is for `step`.
-TILE_KEYS, PRECISION, INVARIANT, PINS, DIVIDES, THREE_GROUPS = (tl.constexpr(number) for number in range(6))
+# `IN_GROUPS` is for `step`.
+TILE_KEYS, PRECISION, INVARIANT, PINS, DIVIDES, IN_GROUPS = (tl.constexpr(number) for number in range(6))
 
 
 @record

@@ -215,13 +215,16 @@ def take_chunk(shared, source, start, end, MODS):
     result = (result, result) if shared.v.dtype == gl.int16 else (result,)
     largest = gl.full([TILES * GROUP], float("-inf"), gl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
     for first in range(start, end, TILES):
+        seen = is_seen(source, first + gl.arange(0, 32, FLAT), end)  # a span has no more tiles
         largest = gl.warp_specialize(
             [(find_weights, (shared, source, first, end, largest, MODS)), (copy_values, (shared, source, first, end))],
             [GROUP_WARPS],
             [REGISTERS],
         )[0]
+        bits = gl.sum(seen.to(gl.int32) << gl.arange(0, 32, FLAT), 0)
         for pair in range(gl.cdiv(gl.minimum(end - first, TILES), 2)):  # a tile past the end changes nothing
-            result, sums = add_two_tiles(result, sums, shared, pair)
+            if not is_given(source.tiles.seen) or bits >> 2 * pair & 3 != 0:
+                result, sums = add_two_tiles(result, sums, shared, pair)
     maxima = gl.convert_layout(gl.max(largest.reshape([TILES, GROUP]), 0), RESULT_ROWS)
     row_sums = gl.convert_layout(whole_sums(sums), RESULT_ROWS)
     result = gl.convert_layout(without_padding(in_one_tile(result), GROUP), RESULT)
