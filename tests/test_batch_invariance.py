@@ -207,6 +207,34 @@ def test_two_stages_give_the_bits_of_one(dims, dtype, cached, mask_mod):
 
 @pytest.mark.hopper
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "dim", "cached", "mask_mod"),
+    [
+        (1, 128, torch.float8_e4m3fn, causal),
+        (None, 64, torch.float8_e4m3fn, lambda b, h, q, kv: kv // 3000 % 3 > b % 2),
+        (8, 128, torch.float8_e4m3fn, lambda b, h, q, kv: kv // 300 % 5 > h // 16),
+        (8, 64, torch.float8_e4m3fn, None),
+        (None, 128, torch.bfloat16, causal),
+    ],
+    ids=["step", "packed, empty chunks", "drafts", "narrow drafts", "packed bfloat16"],
+)
+def test_one_wave_of_programs_and_several_give_the_portable_kernels_bits(rows, dim, cached, mask_mod):
+    """Nine sequences of eight key heads fill little over half of a wave. As they grow or differ, they take more."""
+    gpu = on("cuda", torch.bfloat16)
+    cache = make_cache(gpu, [17_000] * 9, 48, 8, (dim, dim), shared=354, dtype=cached)
+    query = queries(gpu, 9, 32, dim) if rows is None else queries(gpu, 9, 32, rows, dim)
+    keywords = {"cu_seqlens_q": None if rows else cumulative(gpu, [1] * 9), "mask_mod": mask_mod, **INVARIANT}
+    graph, results = captured(lambda: flex_attention_paged(query, *cache, **keywords))
+    for lengths in ([17_000] * 9, [3000] * 9, [0, 130] * 4 + [17_000], [0] * 9, range(100, 17_000, 2100)):
+        cache[3].copy_(torch.tensor(lengths))
+        graph.replay()
+        plain = flex_attention_paged(query, *cache, **keywords, kernel_options={"BACKEND": "TRITON", "SPLIT_KV": 1})
+        assert same_bits(results, plain, 0, 32), lengths
+    judge_paged(results, query, cache, keywords)
+
+
+@pytest.mark.hopper
+@pytest.mark.gpu
 def test_what_an_earlier_step_saved_for_a_hidden_tile_never_shows():
     gpu, shown = on("cuda", torch.bfloat16), torch.ones(3072, dtype=torch.bool, device="cuda")
     cache, query = make_cache(gpu, [3072], 128, dims=(128, 128)), queries(gpu, 1, 8, 1, 128)

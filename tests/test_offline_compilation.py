@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 import triton.language as tl
 from torch._dynamo.backends.common import aot_autograd
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
@@ -31,6 +32,7 @@ from flexattn import (
     masks,
     mods,
 )
+from flexattn.compiler.cache import settle_key
 from flexattn.runtime import options, selection
 from flexattn.runtime.environment import environment_of
 from flexattn.templates import checksums
@@ -314,7 +316,7 @@ def test_batch_invariant_calls_are_compiled_to_one_arithmetic():
 
 @pytest.mark.parametrize(
     ("dtype", "sequences", "groups"),
-    [(torch.bfloat16, 1, 2), (torch.float8_e4m3fn, 1, 2), (torch.float8_e4m3fn, 40, 1)],
+    [(torch.bfloat16, 1, 4), (torch.float8_e4m3fn, 1, 4), (torch.float8_e4m3fn, 70, 1)],
 )
 @pytest.mark.parametrize("mask_mod", [causal, lambda b, h, q, kv: kv // 100 % 4 > 0], ids=["causal", "stripes"])
 def test_an_invariant_step_keeps_its_loops_in_registers_and_overlaps_their_products(mask_mod, dtype, sequences, groups):
@@ -323,9 +325,9 @@ def test_an_invariant_step_keeps_its_loops_in_registers_and_overlaps_their_produ
     with offline.compiling("sm90", "HOPPER") as kernels:
         invariance.paged([tokens] * sequences, mask_mod=mask_mod, **invariance.INVARIANT)
     step, *values = (kernel for kernel in kernels if kernel.name.endswith(("attention_step", "attention_values")))
-    assert step.metadata.num_warps == 4 * groups and len(values) == groups - 1
+    assert step.metadata.num_warps == 4 * groups and len(values) == (sequences == 1)
     for kernel in (step, *values):
-        assert kernel.metadata.shared <= (113 if kernel is step and dtype.itemsize == 1 else 227) * 1024
+        assert kernel.metadata.shared <= (113 if groups == 1 else 227) * 1024  # two to a processor, or one
         instructions, graph = sass.control_flow(sass.disassemble(kernel))
         assert not any(re.search("LDL|STL", instruction) for instruction in instructions)
         for loop in sass.innermost_loops(graph, {at for at, text in enumerate(instructions) if "HMMA" in text}):
@@ -408,6 +410,16 @@ def test_the_mask_analysis_compiles(card):
     with offline.compiling(card, "TRITON") as kernels:
         create_block_mask(mask_mod, 1, 1, 512, 512, "cpu")
     assert [kernel.name for kernel in kernels] == ["flexattn_summarise_blocks", "flexattn_classify_blocks"]
+
+
+@triton.jit
+def total(numbers):
+    return numbers.total
+
+
+def test_a_kernel_function_may_name_an_attribute_of_its_own_name():
+    settle_key(total)
+    assert total.hash
 
 
 def test_cache_keys_do_not_depend_on_the_order_of_calls():

@@ -17,7 +17,7 @@ from flexattn.templates.decoding.attend import attention_decode
 from flexattn.templates.decoding.groups import LAUNCH_REGISTERS
 from flexattn.templates.decoding.layouts import TALL, WARPS
 from flexattn.templates.decoding.merging import merge_parts
-from flexattn.templates.decoding.sharing import RESIDENT, QueryCounts, Rule, Sharing, rule_for, share
+from flexattn.templates.decoding.sharing import RESIDENT, QueryCounts, Rule, Sharing, has_first_key, rule_for, share
 from flexattn.templates.decoding.step import attention_step
 from flexattn.templates.decoding.tiles import PRODUCT_ROWS
 from flexattn.templates.packing import Placement
@@ -36,6 +36,9 @@ _ROLE = codegen.Kernel(key_rows=False)
 
 #: The most rows of a tile of `step` that is not `TALL`
 _TALLEST_SHORT = 32
+
+#: Of programs in groups of warps, where one would be uneven. The spare ones cost each step a little.
+_WAVES = 3
 
 #: The merge's programs for each processor, at most
 _MERGING = 16
@@ -68,14 +71,12 @@ def tiling_for(problem: Problem, mods: CallMods, rows: int) -> tiles.Tiling:
 def _has_few_chunks(problem: Problem, rows: int, height: int) -> bool:
     """So few that shorter tiles of that height, each of which reads the cache again, are about one wave."""
     count = problem.extent.batch * problem.key.shape[1] * count_blocks(rows, height)
-    room = problem.target.processors * (RESIDENT if problem.key.element_size() == 1 else 1)
-    return rows > height and count * most_chunks(problem.extent.kv_len) <= room
+    return rows > height and count * most_chunks(problem.extent.kv_len) <= problem.target.processors
 
 
-def _has_few_tiles(problem: Problem, rows: int, each: int = 1) -> bool:
-    """So few that there are so many processors for `each`."""
-    count = problem.extent.batch * problem.key.shape[1] * count_blocks(rows, tiles.ONE_TILE)
-    return bool(count * each <= problem.target.processors)
+def _has_few_tiles(problem: Problem, rows: int, height: int = tiles.ONE_TILE) -> bool:
+    """So few of that height that each has a processor."""
+    return bool(problem.extent.batch * problem.key.shape[1] * count_blocks(rows, height) <= problem.target.processors)
 
 
 def attend(
@@ -89,9 +90,10 @@ def attend(
     tiling = tiling_for(problem, mods, own_rows)
     pairs = _in_pairs(problem, tiling)
     rule = rule_for(problem, mods, own_rows, taken)
-    template, in_groups, rule = _choose(problem, own_rows, tiling, bool(pairs), rule)
+    template, rule = _choose(problem, mods, own_rows, tiling, bool(pairs), rule)
     pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
-    resident = _resident(problem, in_groups, rule)
+    # Even idle, a second wave of programs would hold up the second stage.
+    resident = 1 if rule.waves or (rule.in_stages and problem.key.element_size() > 1) else RESIDENT
     sharing = share(problem, rows, tiling, pages, taken, resident, rule)
     bound = mods.for_kernel(_ROLE._replace(gluon=template.gluon))
     programs = shares = sharing.programs * kv_heads
@@ -101,12 +103,12 @@ def attend(
     pins, divides = problem.invariant and problem.target.nvidia, mods.faults is not None and mods.faults.divides
     shared = merge_arguments(problem, results, sharing, tiling)
     given = shared | cache | pairs | {"saved": sharing.saved}
-    given["HOW"] = (tiling.columns, precision_of(problem), problem.invariant, pins, divides, in_groups)
+    given["HOW"] = (tiling.columns, precision_of(problem), problem.invariant, pins, divides, rule.waves > 0)
     template.launch(
         problem.steps,
         programs + (page_checks(problem) if sharing.few else 0),
         bound.source,
-        _IN_GROUPS if in_groups else {"num_warps": tiling.warps, "num_stages": tiling.stages},
+        _IN_GROUPS if rule.waves else {"num_warps": tiling.warps, "num_stages": tiling.stages},
         query=strided(problem.query, packed),
         context=scheduling.context_of(problem, bound.operands, looks_up_states=True),
         walk=walk_of(problem, sharing, shares, programs),
@@ -150,16 +152,18 @@ def merge(problem: Problem, sharing: Sharing, arguments: dict[str, Any]) -> None
 
 
 def _choose(
-    problem: Problem, rows: int, tiling: tiles.Tiling, in_pairs: bool, rule: Rule
-) -> tuple[Template, bool, Rule]:
-    """The kernel, whether it has two groups, and how it shares the work."""
+    problem: Problem, mods: CallMods, rows: int, tiling: tiles.Tiling, in_pairs: bool, rule: Rule
+) -> tuple[Template, Rule]:
+    """The kernel, and how it shares the work. With `waves`, it runs in groups of warps."""
     if not _takes_gluon(problem, rows, tiling, in_pairs):
-        return _DECODE, False, rule
+        return _DECODE, rule
     if tiling.rows == TALL.value:
-        return _STEP, False, rule._replace(one_wave=True, in_stages=0, checks_apart=True)
-    # In float8, two programs of one group fit on a processor. If all are busy, they get more done than one of two.
-    in_groups = not in_pairs or _takes_groups(problem, rows, tiling)
-    return _STEP, in_groups, rule._replace(one_wave=True)
+        return _STEP, rule._replace(capped=True, in_stages=0, checks_apart=True)
+    # In float8, two programs of one group fit on a processor. And a tile's products may not fit in its keys' place.
+    if in_pairs and not (_has_few_tiles(problem, rows, tiling.rows) and 4 * tiling.rows <= padded_width(problem.key)):
+        return _STEP, rule._replace(capped=True)
+    is_one_wave = rule.in_stages or has_first_key(mods) or "SPLIT_KV" in problem.tuning
+    return _STEP, rule._replace(capped=True, waves=1 if is_one_wave else _WAVES)
 
 
 def _takes_gluon(problem: Problem, rows: int, tiling: tiles.Tiling, in_pairs: bool) -> bool:
@@ -187,11 +191,3 @@ def _has_pairs(cache: Any) -> bool:
     """Of a `Buffer`."""
     is_aligned = cache.stride(3) == 1 and not cache.misalignment and not any(n % 2 for n in cache.stride()[:3])
     return bool(is_aligned and cache.shape[3] % 2 == 0 and cache.shape[3] > 16)
-
-
-def _resident(problem, in_groups, rule):
-    return 1 if (in_groups if problem.key.element_size() == 1 else rule.in_stages) else RESIDENT
-
-
-def _takes_groups(problem, rows, tiling):
-    return tiling.rows <= PRODUCT_ROWS.value and _has_few_tiles(problem, rows)

@@ -31,7 +31,7 @@ from flexattn.triton_private import gl, gluon
 
 #: A thread's registers. The group that sums has the rest.
 LAUNCH_REGISTERS = 128
-COPYING_REGISTERS, MULTIPLYING_REGISTERS, WEIGHING_REGISTERS = gl.constexpr(80), gl.constexpr(144), gl.constexpr(128)
+COPYING_REGISTERS, MULTIPLYING_REGISTERS, WEIGHING_REGISTERS = gl.constexpr(72), gl.constexpr(160), gl.constexpr(120)
 
 _FIRST_LANE = gl.constexpr(
     "{ .reg .b32 l, h; mov.b64 {l, h}, $1; shfl.sync.idx.b32 l, l, 0, 31, -1; shfl.sync.idx.b32 h, h, 0, 31, -1;"

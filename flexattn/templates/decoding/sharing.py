@@ -53,12 +53,13 @@ class QueryCounts(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """`splits` describes the first four."""
+    """`dues` describes the first five."""
 
     in_chunks: bool = False
-    one_wave: bool = False
+    capped: bool = False
     in_stages: int = 0
     may_skip: bool = False
+    waves: int = 0
     may_hide: bool = False  # see `may_hide_tiles`
     checks_apart: bool = False  # the pages, since an assertion anywhere in a kernel serialises its wgmma
 
@@ -72,8 +73,13 @@ def rule_for(problem: Problem, mods: CallMods, rows: int, taken: QueryCounts | N
         return EVENLY
     in_stages = stages.most_scored(problem, rows) if taken is None and stages.may_stage(problem, rows) else 0
     may_hide = may_hide_tiles(problem, mods)
-    may_skip = may_hide or mods.simplified.masks["kv"].first is not None  # so most chunks' programs might be idle
-    return Rule(True, may_skip, in_stages, may_skip, may_hide)
+    may_skip = may_hide or has_first_key(mods)  # so most chunks' programs might be idle
+    return Rule(True, may_skip, in_stages, may_skip, may_hide=may_hide)
+
+
+def has_first_key(mods: CallMods) -> bool:
+    """As a window has. A sequence's length then says little of its work."""
+    return mods.simplified.masks["kv"].first is not None
 
 
 def may_hide_tiles(problem: Problem, mods: CallMods) -> bool:
@@ -110,28 +116,29 @@ def share(
     parts = programs = budget * (budget > 1)
     if rule.in_chunks:  # each tile of rows that is split has taken at least 2 of the budget
         chunks = most_chunks(room)
-        parts = smaller(budget // 2, row_tiles) * chunks * (bool(rule.in_stages) or chunks > 1)
-        programs = budget if rule.one_wave else parts + (rule.in_stages and budget)
-    counts, sides = (height, row_tiles, row_tiles + programs, parts, 2), packing.sides_of_problem(problem)
+        parts = smaller(budget * (rule.waves or 1) // 2, row_tiles) * chunks * (bool(rule.in_stages) or chunks > 1)
+        programs = budget if rule.capped else parts + (rule.in_stages and budget)
+    programs = larger(row_tiles, rule.waves * budget) if rule.waves else row_tiles + programs
+    counts, sides = (height, row_tiles, programs, parts, 2), packing.sides_of_problem(problem)
     if not problem.is_packed and not rule.checks_apart and sequences <= FEW.value:
-        constants = Literal(fewest), Literal(tiling.columns), Literal(rule[:4])
+        constants = Literal(fewest), Literal(tiling.columns), Literal(rule[:5])
         return Sharing(*counts, (), (*sides[1], budget, *constants), saved)
     given = packing.placement_arguments(problem.steps, sides, sequences, problem.blocks, _WARPS)
     given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
-    given |= {"taken": tuple(taken or ()), "records": saved and stages.records_of(saved), "RULE": rule[:4]}
+    given |= {"taken": tuple(taken or ()), "records": saved and stages.records_of(saved), "RULE": rule[:5]}
     checks = page_checks(problem) if pages else 0
     _SHARE_OUT.launch(problem.steps, 1 + checks, None, {"num_warps": _WARPS}, **given)
     return Sharing(*counts, given["placement"], (), saved)
 
 
 def _dense_splits(keys: int, tile: int, due: int, fewest_tiles: int, rule: Rule) -> tuple[int, int]:
-    """As `splits.splits_for`."""
+    """As `dues.splits_for`, in one wave."""
     columns = count_blocks(keys, tile)
     most = smaller(columns // fewest_tiles, MOST_SPLITS)
     splits = parts = scorers = larger(1, smaller(due, most))
     if rule.in_chunks and splits > 1:
         parts = most_chunks(keys)
-        splits = smaller(parts, splits) if rule.one_wave else parts
+        splits = smaller(parts, splits) if rule.capped else parts
         if rule.in_stages and (rule.may_skip or columns <= rule.in_stages * scorers):
             splits = scorers
     return splits, parts * (splits > 1)

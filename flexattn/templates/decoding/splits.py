@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from flexattn.runtime.options import MOST_SPLITS
-from flexattn.templates.common.invariance import Part, chunk_count
+from flexattn.templates.common.invariance import Part
 from flexattn.templates.common.pages import check_pages
 from flexattn.templates.common.records import HEIGHT, WIDTH, is_given, record
 from flexattn.templates.common.rows import (
@@ -42,6 +41,7 @@ from flexattn.templates.common.sequences import (
     sequence_at,
     span_of,
 )
+from flexattn.templates.decoding.dues import WAVES, is_uneven, splits_for
 from flexattn.templates.decoding.saving import clear_records
 
 # These take the place of the last three fields of `common.sequences`.
@@ -50,19 +50,11 @@ FIRST_PROGRAM = tl.constexpr(6)
 SPLITS = tl.constexpr(7)  # of each tile of rows, and from `PARTS_SHIFT` on, its parts
 PARTS_SHIFT = tl.constexpr(16)
 
-MOST = tl.constexpr(MOST_SPLITS)
-
 #: Among so few paged sequences with equally many queries, each program works out its share, which spares a launch.
 FEW = tl.constexpr(32)
 
 # The fields of `few`, which is absent for any other call
 KV_LENS, ROOM, BUDGET, FEWEST_TILES, KEY_TILE, SPLIT_RULE = (tl.constexpr(number) for number in range(6))
-
-# The fields of a `RULE`
-IN_CHUNKS = tl.constexpr(0)  # a tile of rows that is due several programs has a part and a program for each chunk
-ONE_WAVE = tl.constexpr(1)  # but no more programs than it is due
-IN_STAGES = tl.constexpr(2)  # unless 0, a short one has all the programs that it is due. This is its `MOST_SCORED`.
-MAY_SKIP = tl.constexpr(3)  # the mask may hide most tiles, so any may be short
 
 
 @record
@@ -118,20 +110,6 @@ def tiles_of(sequences, b, group, taken, TILES):
 
 
 @triton.jit
-def splits_for(columns, work, budget, fewest_tiles, TILE: tl.constexpr, RULE):
-    """The programs and the parts of a tile of rows. Sequences get the `budget` in proportion to their work."""
-    due, most = columns * budget // tl.maximum(work, 1), tl.minimum(columns // fewest_tiles, MOST)
-    splits = tl.maximum(tl.minimum(due, most), 1)
-    parts, scorers = splits, splits
-    if RULE[IN_CHUNKS]:
-        parts = tl.where(splits > 1, chunk_count(columns, TILE), 1).to(tl.int64)
-        splits = tl.minimum(parts, splits) if RULE[ONE_WAVE] else parts
-        if RULE[IN_STAGES]:
-            splits = tl.where((columns <= RULE[IN_STAGES] * scorers) | RULE[MAY_SKIP], scorers, splits)
-    return splits, tl.where(splits > 1, parts, 0)
-
-
-@triton.jit
 def share_out(placement, queries, keys, built, pages, sizes, taken, records, TILES, CHUNK: tl.constexpr, RULE):
     """The first program fills in the sequences, and meanwhile any others check the `pages`."""
     if is_given(pages):
@@ -145,14 +123,20 @@ def share_out(placement, queries, keys, built, pages, sizes, taken, records, TIL
     tl.debug_barrier()
     sequences = Sequences(*placement)
     work = tl.full([], 0, tl.int64)
-    parts, programs = work, work
+    count, parts, programs = work, work, work
     for first in range(0, sequences.batch + 1, CHUNK):
         rows, columns = tiles_of(sequences, first + tl.arange(0, CHUNK), group, taken, TILES)
-        work += tl.sum(rows * columns, 0)
+        work, count = work + tl.sum(rows * columns, 0), count + tl.sum(rows, 0)
+    if RULE[WAVES] > 1:
+        uneven = work < 0
+        for first in range(0, sequences.batch + 1, CHUNK):
+            rows, columns = tiles_of(sequences, first + tl.arange(0, CHUNK), group, taken, TILES)
+            uneven |= is_uneven(rows, columns, (work, count), budget, TILES[WIDTH], RULE)
+        budget *= tl.where(uneven, RULE[WAVES], 1)
     for first in range(0, sequences.batch + 1, CHUNK):
         b = first + tl.arange(0, CHUNK)
         rows, columns = tiles_of(sequences, b, group, taken, TILES)
-        splits, own_parts = splits_for(columns, work, budget, fewest_tiles, TILES[WIDTH], RULE)
+        splits, own_parts = splits_for(columns, (work, count), budget, fewest_tiles, TILES[WIDTH], RULE)
         first_part, parts = running_sum(rows * own_parts, parts)
         first_program, programs = running_sum(rows * splits, programs)
         fields = (first_part, first_program, own_parts << PARTS_SHIFT | splits)
@@ -167,8 +151,11 @@ def among_few(number, few, sizes, each, FIRST: tl.constexpr, ROWS: tl.constexpr)
     _, lengths = span_of((few[KV_LENS], few[ROOM]), each, sizes.batch, 0)
     rows = tl.where(each < sizes.batch, tl.cdiv(sizes.q_len * sizes.group, ROWS), 0)
     columns = tl.cdiv(lengths, few[KEY_TILE])
-    work = tl.sum(rows * columns, 0)
-    splits, parts = splits_for(columns, work, few[BUDGET], few[FEWEST_TILES], few[KEY_TILE], few[SPLIT_RULE])
+    totals, budget = (tl.sum(rows * columns, 0), sizes.batch * tl.cdiv(sizes.q_len * sizes.group, ROWS)), few[BUDGET]
+    if few[SPLIT_RULE][WAVES] > 1:
+        uneven = is_uneven(rows, columns, totals, budget, few[KEY_TILE], few[SPLIT_RULE])
+        budget *= tl.where(uneven, few[SPLIT_RULE][WAVES], 1)
+    splits, parts = splits_for(columns, totals, budget, few[FEWEST_TILES], few[KEY_TILE], few[SPLIT_RULE])
     splits, parts = splits.to(tl.int32), parts.to(tl.int32)
     amounts = rows * (parts if FIRST == FIRST_PART else splits)
     before = (tl.cumsum(amounts, 0) <= number) & (each < sizes.batch)

@@ -1,0 +1,56 @@
+"""How many of the decoding kernel's programs a tile of rows is due, and so how many `splits` and parts it has.
+
+`columns` are a sequence's key tiles. `totals` are those of all tiles of rows, and the number of such tiles. The
+`budget` is one wave of programs for each key head.
+"""
+
+import triton
+import triton.language as tl
+
+from flexattn.runtime.options import MOST_SPLITS
+from flexattn.templates.common.invariance import CHUNK_KEYS, chunk_count
+
+MOST = tl.constexpr(MOST_SPLITS)
+
+# The fields of a `RULE`
+IN_CHUNKS = tl.constexpr(0)  # a tile of rows that is due several programs has a part and a program for each chunk
+CAPPED = tl.constexpr(1)  # but no more programs than it is due
+IN_STAGES = tl.constexpr(2)  # unless 0, a short one has all the programs that it is due. This is its `MOST_SCORED`.
+MAY_SKIP = tl.constexpr(3)  # the mask may hide most tiles, so any may be short
+WAVES = tl.constexpr(4)  # unless 0, each program has a processor to itself. It takes so many if one `is_uneven`.
+
+
+@triton.jit
+def due_of(columns, totals, budget, RULE):
+    """In proportion to its work.
+
+    Rounded down, a program may have twice the mean, and one that is alone cannot make up for that. So there it is
+    rounded up, from a budget that leaves room for it.
+    """
+    work = tl.maximum(totals[0], 1)
+    if RULE[WAVES]:
+        return tl.cdiv(columns * tl.maximum(budget - totals[1] + 1, 1), work)
+    else:
+        return columns * budget // work
+
+
+@triton.jit
+def is_uneven(rows, columns, totals, budget, TILE: tl.constexpr, RULE):
+    """Whether one of these sequences' programs would exceed the mean by more than further waves cost: a quarter of it,
+    and three quarters of a chunk."""
+    limit = due_of(columns, totals, budget, RULE) * (5 * totals[0] + 3 * (CHUNK_KEYS // TILE) * budget)
+    return tl.max(((rows > 0) & (4 * columns * budget > limit)).to(tl.int32), 0) > 0
+
+
+@triton.jit
+def splits_for(columns, totals, budget, fewest_tiles, TILE: tl.constexpr, RULE):
+    """The programs and the parts of a tile of rows."""
+    most = tl.minimum(columns // fewest_tiles, MOST)
+    splits = tl.maximum(tl.minimum(due_of(columns, totals, budget, RULE), most), 1)
+    parts, scorers = splits, splits
+    if RULE[IN_CHUNKS]:
+        parts = tl.where(splits > 1, chunk_count(columns, TILE), 1).to(tl.int64)
+        splits = tl.minimum(parts, splits) if RULE[CAPPED] else parts
+        if RULE[IN_STAGES]:
+            splits = tl.where((columns <= RULE[IN_STAGES] * scorers) | RULE[MAY_SKIP], scorers, splits)
+    return splits, tl.where(splits > 1, parts, 0)
