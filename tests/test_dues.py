@@ -7,12 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
-from flexattn.templates.decoding.dues import is_uneven, splits_for
+from flexattn.templates.decoding.dues import is_too_long, splits_for
 from flexattn.templates.decoding.sharing import Rule
 
 pytestmark = pytest.mark.interpreted
 
-RULE = tuple(Rule(in_chunks=True, capped=True, waves=3)[:5])
+IN_WAVES = Rule(in_chunks=True, capped=True, waves=3)
+IN_STAGES = Rule(in_chunks=True, capped=True, in_stages=6, waves=1)
 
 
 @triton.jit
@@ -20,39 +21,40 @@ def deal(given, found, budget, RULE: tl.constexpr):
     each = tl.arange(0, 16)
     rows, columns = tl.load(given + each), tl.load(given + 16 + each)
     totals = tl.sum(rows * columns, 0), tl.sum(rows, 0)
-    tl.store(found + each, splits_for(columns, totals, budget, 1, 128, RULE)[0])
-    tl.store(found + 16, is_uneven(rows, columns, totals, budget, 128, RULE).to(tl.int64))
+    too_long = is_too_long(rows, columns, totals, budget, 128, RULE)
+    tl.store(found + each, splits_for(columns, totals, budget, too_long, 1, 128, RULE)[0])
 
 
-def dealt(rows, columns, budget):
-    """Each sequence's splits, and whether that is uneven."""
-    given, found = torch.zeros(2, 16, dtype=torch.int64), torch.zeros(17, dtype=torch.int64)
+def splits_of(rows, columns, budget, rule):
+    given, found = torch.zeros(2, 16, dtype=torch.int64), torch.zeros(16, dtype=torch.int64)
     given[:, : len(rows)] = torch.tensor([rows, columns])
-    deal[(1,)](given, found, budget, RULE)
-    return found[: len(rows)].tolist(), bool(found[16])
+    deal[(1,)](given, found, budget, rule[:5])
+    return found[: len(rows)].tolist()
 
 
-def test_the_programs_and_the_split_tiles_are_within_the_hosts_bounds():
+@pytest.mark.parametrize("rule", [IN_WAVES, IN_STAGES], ids=["waves", "stages"])
+def test_the_programs_and_the_split_tiles_are_within_the_hosts_bounds(rule):
     chooser = random.Random(0)
-    for _ in range(200):
-        count, budget = chooser.randrange(1, 17), chooser.choice([1, 4, 16, 48, 132])
-        rows = chooser.choices([0, 1, 1, 3], k=count)
+    for _ in range(150):
+        rows, budget = chooser.choices([0, 1, 1, 3], k=chooser.randrange(1, 17)), chooser.choice([1, 4, 16, 132])
         columns = [chooser.randrange(chooser.choice([1, 40, 3000])) for _ in rows]
-        pairs = list(zip(rows, dealt(rows, columns, budget)[0], strict=True))
-        assert sum(tiles * splits for tiles, splits in pairs) <= max(sum(rows), budget)
-        assert sum(tiles for tiles, splits in pairs if splits > 1) <= budget // 2
+        pairs = list(zip(rows, splits_of(rows, columns, budget, rule), strict=True))
+        assert sum(tiles * splits for tiles, splits in pairs) <= max(sum(rows), rule.waves * budget)
+        assert sum(tiles for tiles, splits in pairs if splits > 1) <= rule.waves * budget // 2
 
 
 @pytest.mark.parametrize(
-    ("columns", "splits", "uneven"),
+    ("columns", "rule", "splits"),
     [
-        ([256] * 4, [4] * 4, False),
-        ([256] * 16, [1] * 16, False),
-        ([24] * 9, [1] * 9, False),
-        ([256] * 9, [1] * 9, True),  # which would leave 7 of 16 idle
-        ([1024, 1024, 272], [7, 7, 2], False),  # rounded down, the last would have one
-        ([1024] + [8] * 15, [1] * 16, True),
+        ([256] * 4, IN_WAVES, [4] * 4),
+        ([256] * 16, IN_WAVES, [1] * 16),
+        ([24] * 9, IN_WAVES, [1] * 9),
+        ([256] * 9, IN_WAVES, [5] * 9),  # one wave would leave 7 of 16 idle
+        ([1024, 1024, 272], IN_WAVES, [7, 7, 2]),  # rounded down, the last would have one
+        ([1024] + [8] * 15, IN_WAVES, [30] + [1] * 15),
+        ([24] * 4, IN_STAGES, [4] * 4),
+        ([40, 28, 20, 8], IN_STAGES, [3, 2, 2, 1]),  # one has over 6 tiles a program, so all go by chunks
     ],
 )
-def test_one_wave_is_uneven_only_where_a_program_is_far_longer_than_the_mean(columns, splits, uneven):
-    assert dealt([1] * len(columns), columns, 16) == (splits, uneven)
+def test_the_splits_of_some_batches(columns, rule, splits):
+    assert splits_of([1] * len(columns), columns, 16, rule) == splits

@@ -34,6 +34,7 @@ from flexattn.templates.decoding.splits import (
     ROOM,
     Parts,
     SplitWalk,
+    end_parts,
     finish_heads,
     following,
     head_pointers,
@@ -123,9 +124,8 @@ def attend(
             if share.splits > 1:
                 store_part(parts, part, part_rows(share, walk, tl.arange(0, ROWS), ROWS) + chunk - first, rows.real)
                 part = no_part(ROWS, out[PADDED_DIM])
-        if not is_given(saved):  # `merge_parts` knows no mask
-            for spare in range(tl.maximum(end - first, 0) + share.split, share.parts, share.splits):
-                store_part(parts, part, part_rows(share, walk, tl.arange(0, ROWS), ROWS) + spare, rows.real)
+        if not is_given(saved):
+            end_parts(parts, share, part_rows(share, walk, tl.arange(0, ROWS), ROWS), end - first, rows.real)
     else:
         tiles = low + share.split, high, share.splits
         part = attend_to(tiles, Cache(key, value, pages, kv_rows), v_scale, own, site, context, HOW, MODS)

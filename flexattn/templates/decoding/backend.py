@@ -18,6 +18,7 @@ from flexattn.templates.decoding.groups import LAUNCH_REGISTERS
 from flexattn.templates.decoding.layouts import TALL, WARPS
 from flexattn.templates.decoding.merging import merge_parts
 from flexattn.templates.decoding.sharing import RESIDENT, QueryCounts, Rule, Sharing, has_first_key, rule_for, share
+from flexattn.templates.decoding.splits import FIRST_PART, FIRST_PROGRAM
 from flexattn.templates.decoding.step import attention_step
 from flexattn.templates.decoding.tiles import PRODUCT_ROWS
 from flexattn.templates.packing import Placement
@@ -37,7 +38,7 @@ _ROLE = codegen.Kernel(key_rows=False)
 #: The most rows of a tile of `step` that is not `TALL`
 _TALLEST_SHORT = 32
 
-#: Of programs in groups of warps, where one would be uneven. The spare ones cost each step a little.
+#: Of programs in groups of warps, where one would leave some far longer than the rest.
 _WAVES = 3
 
 #: The merge's programs for each processor, at most
@@ -97,7 +98,7 @@ def attend(
     sharing = share(problem, rows, tiling, pages, taken, resident, rule)
     bound = mods.for_kernel(_ROLE._replace(gluon=template.gluon))
     programs = shares = sharing.programs * kv_heads
-    if problem.invariant and template is _DECODE:  # whole waves, with a program for each tile of rows
+    if rule.in_chunks and not rule.capped:  # whole waves, with a program for each tile of rows
         wave = problem.target.processors * (1 if tiling.stages > 2 and problem.key.element_size() > 1 else RESIDENT)
         programs = smaller(shares, count_blocks(sharing.row_tiles * kv_heads, wave) * wave)
     pins, divides = problem.invariant and problem.target.nvidia, mods.faults is not None and mods.faults.divides
@@ -142,11 +143,14 @@ def walk_of(problem: Problem, sharing: Sharing, shares: int, programs: int) -> t
 
 def merge(problem: Problem, sharing: Sharing, arguments: dict[str, Any]) -> None:
     if sharing.parts:
-        shares = sharing.parts * problem.key.shape[1] * sharing.lanes
+        first, count = (FIRST_PROGRAM, sharing.programs) if sharing.merges_by_program else (FIRST_PART, sharing.parts)
+        shares = count * problem.key.shape[1] * sharing.lanes
         programs = smaller(shares, _MERGING * problem.target.processors)
         walk = walk_of(problem, sharing, shares, programs)
-        at_once = _MANY_PARTS if sharing.parts > _FEW_PARTS * sharing.row_tiles else _FEW_PARTS
-        given = arguments | {"walk": walk, "INVARIANT": problem.invariant, "AT_ONCE": at_once}
+        at_once = (
+            _MANY_PARTS if not problem.invariant and sharing.parts > _FEW_PARTS * sharing.row_tiles else _FEW_PARTS
+        )
+        given = arguments | {"walk": walk, "INVARIANT": problem.invariant, "AT_ONCE": at_once, "FIRST": first.value}
         warps = min(4, count_blocks(at_once * padded_width(problem.value), _MERGED_BY_A_WARP))
         _MERGE.launch(problem.steps, programs, None, {"num_warps": warps}, **given)
 
@@ -156,7 +160,8 @@ def _choose(
 ) -> tuple[Template, Rule]:
     """The kernel, and how it shares the work. With `waves`, it runs in groups of warps."""
     if not _takes_gluon(problem, rows, tiling, in_pairs):
-        return _DECODE, rule
+        # Among many tiles, a program that took a whole sequence would go on to take others' chunks.
+        return _DECODE, rule._replace(capped=rule.capped or (rule.in_chunks and not _has_few_tiles(problem, rows)))
     if tiling.rows == TALL.value:
         return _STEP, rule._replace(capped=True, in_stages=0, checks_apart=True)
     # In float8, two programs of one group fit on a processor. And a tile's products may not fit in its keys' place.

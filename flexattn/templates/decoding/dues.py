@@ -17,7 +17,7 @@ IN_CHUNKS = tl.constexpr(0)  # a tile of rows that is due several programs has a
 CAPPED = tl.constexpr(1)  # but no more programs than it is due
 IN_STAGES = tl.constexpr(2)  # unless 0, a short one has all the programs that it is due. This is its `MOST_SCORED`.
 MAY_SKIP = tl.constexpr(3)  # the mask may hide most tiles, so any may be short
-WAVES = tl.constexpr(4)  # unless 0, each program has a processor to itself. It takes so many if one `is_uneven`.
+WAVES = tl.constexpr(4)  # unless 0, each program has a processor to itself. If any `is_too_long`, there are so many.
 
 
 @triton.jit
@@ -34,17 +34,31 @@ def due_of(columns, totals, budget, RULE):
         return columns * budget // work
 
 
-@triton.jit
-def is_uneven(rows, columns, totals, budget, TILE: tl.constexpr, RULE):
-    """Whether one of these sequences' programs would exceed the mean by more than further waves cost: a quarter of it,
-    and three quarters of a chunk."""
-    limit = due_of(columns, totals, budget, RULE) * (5 * totals[0] + 3 * (CHUNK_KEYS // TILE) * budget)
-    return tl.max(((rows > 0) & (4 * columns * budget > limit)).to(tl.int32), 0) > 0
+@triton.constexpr_function
+def minds_the_longest(rule):
+    return rule[WAVES] > 1 or bool(rule[WAVES] and rule[IN_STAGES] and not rule[MAY_SKIP])
 
 
 @triton.jit
-def splits_for(columns, totals, budget, fewest_tiles, TILE: tl.constexpr, RULE):
+def is_too_long(rows, columns, totals, budget, TILE: tl.constexpr, RULE):
+    """Whether a program of one of these sequences is, if the rule `minds_the_longest`.
+
+    Further waves pay once it exceeds the mean by half, and by three quarters of a chunk. And if one is too long for two
+    stages, the others' second stage would only add to its time.
+    """
+    due = due_of(columns, totals, budget, RULE)
+    if RULE[IN_STAGES]:
+        exceeds = columns > RULE[IN_STAGES] * due
+    else:
+        exceeds = 4 * budget * columns > due * (6 * totals[0] + 3 * (CHUNK_KEYS // TILE) * budget)
+    return tl.max(((rows > 0) & exceeds).to(tl.int32), 0) > 0
+
+
+@triton.jit
+def splits_for(columns, totals, budget, too_long, fewest_tiles, TILE: tl.constexpr, RULE):
     """The programs and the parts of a tile of rows."""
+    if RULE[WAVES] > 1:
+        budget *= tl.where(too_long, RULE[WAVES], 1)
     most = tl.minimum(columns // fewest_tiles, MOST)
     splits = tl.maximum(tl.minimum(due_of(columns, totals, budget, RULE), most), 1)
     parts, scorers = splits, splits
@@ -52,5 +66,6 @@ def splits_for(columns, totals, budget, fewest_tiles, TILE: tl.constexpr, RULE):
         parts = tl.where(splits > 1, chunk_count(columns, TILE), 1).to(tl.int64)
         splits = tl.minimum(parts, splits) if RULE[CAPPED] else parts
         if RULE[IN_STAGES]:
-            splits = tl.where((columns <= RULE[IN_STAGES] * scorers) | RULE[MAY_SKIP], scorers, splits)
+            is_short = (columns <= RULE[IN_STAGES] * scorers) & ~too_long
+            splits = tl.where(is_short | RULE[MAY_SKIP], scorers, splits)
     return splits, tl.where(splits > 1, parts, 0)

@@ -9,7 +9,6 @@ from flexattn.templates.common.schedule import Sizes
 from flexattn.templates.common.scores import LOG2E, Statistics
 from flexattn.templates.common.sequences import Sequences
 from flexattn.templates.decoding.splits import (
-    FIRST_PART,
     Parts,
     SplitWalk,
     finish_heads,
@@ -25,9 +24,13 @@ _IN_FLIGHT = tl.constexpr(16)
 
 
 @triton.jit
-def merged_in_order(part, parts, places, splits, real, columns, DIM: tl.constexpr):
-    """Each row's parts lie from its place on. Another program of this launch may have left them."""
-    for first in range(0, splits, _IN_FLIGHT):
+def merged_in_order(part, parts, places, splits, real, columns, DIM: tl.constexpr, MAY_END: tl.constexpr = False):
+    """Each row's parts lie from its place on. Another program of this launch may have left them.
+
+    A single row's `MAY_END` sooner, at the mark of `end_parts`.
+    """
+    first = 0
+    while first < splits:
         later = ()
         for step in tl.static_range(_IN_FLIGHT):
             own, there = places + first + step, real & (first + step < splits)
@@ -37,14 +40,22 @@ def merged_in_order(part, parts, places, splits, real, columns, DIM: tl.constexp
             row_sum = tl.load(parts.statistics + 2 * own + 1, mask=there, other=0.0, cache_modifier=".cg")
             later += ((result, maximum, row_sum),)
         for step in tl.static_range(_IN_FLIGHT):
-            part = merged(part, Part(*later[step]))
+            result, maximum, row_sum = later[step]
+            if MAY_END:
+                real &= ~(row_sum < 0)
+                result, row_sum = tl.where(real[:, None], result, 0.0), tl.where(real, row_sum, 0.0)
+                maximum = tl.where(real, maximum, float("-inf"))
+            part = merged(part, Part(result, maximum, row_sum))
+        first = (
+            tl.where(tl.max(real.to(tl.int32), 0) > 0, first + _IN_FLIGHT, splits) if MAY_END else first + _IN_FLIGHT
+        )
     return part
 
 
 @triton.jit
 def merged_row(parts, place, splits, DIM: tl.constexpr):
     places = place + tl.arange(0, 1)
-    return merged_in_order(no_part(1, DIM), parts, places, splits, places >= 0, tl.arange(0, DIM), DIM)
+    return merged_in_order(no_part(1, DIM), parts, places, splits, places >= 0, tl.arange(0, DIM), DIM, True)
 
 
 @triton.jit
@@ -71,18 +82,20 @@ def merged_at_once(part, parts, share, walk, offset, ROWS: tl.constexpr, AT_ONCE
 @triton.jit
 def merge_parts(
     out, stats, parts, sizes, walk, placement, few, ROWS: tl.constexpr, PACKED: tl.constexpr, INVARIANT: tl.constexpr,
-    AT_ONCE: tl.constexpr,
+    AT_ONCE: tl.constexpr, FIRST: tl.constexpr,
 ):  # fmt: skip
+    """It has some `lanes` for each part, or with `FIRST_PROGRAM` for each program."""
     stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
     sequences, number = Sequences(*placement), tl.program_id(0)
-    if is_spare(number // walk.lanes, walk, sequences, FIRST_PART):
+    if is_spare(number // walk.lanes, walk, sequences, FIRST):
         return
     while number < walk.shares:
-        share, site = locate_share(number // walk.lanes, sizes, walk, sequences, few, FIRST_PART, ROWS)
+        share, site = locate_share(number // walk.lanes, sizes, walk, sequences, few, FIRST, ROWS)
         offset = share.split * walk.lanes + number % walk.lanes  # so adjacent programs have the real rows
-        if (offset < ROWS) & (share.row_tile.to(tl.int64) * ROWS + offset < site.q_len.to(tl.int64) * sizes.group):
+        is_real = share.row_tile.to(tl.int64) * ROWS + offset < site.q_len.to(tl.int64) * sizes.group
+        if (share.parts > 0) & (offset < ROWS) & is_real:
             if INVARIANT:
-                part = merged_row(parts, part_rows(share, walk, offset, ROWS), share.splits, out[PADDED_DIM])
+                part = merged_row(parts, part_rows(share, walk, offset, ROWS), share.parts, out[PADDED_DIM])
             else:
                 part = merged_at_once(no_part(1, out[PADDED_DIM]), parts, share, walk, offset, ROWS, AT_ONCE)
             own = rows_at(offset + tl.arange(0, 1), share, site, sizes, ROWS)

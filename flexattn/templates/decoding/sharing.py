@@ -34,11 +34,12 @@ class Sharing(NamedTuple):
     row_tiles: int
     programs: int
     parts: int
-    fewest_parts: int  # that a tile with parts has
+    fewest_parts: int  # that a tile with parts has, or programs if it `merges_by_program`
     placement: Placement
     few: tuple[Any, ...] = ()  # as `splits` describes it
     saved: tuple[Any, ...] = ()  # as `saving` does
     dense_splits: int = 0  # as `SplitWalk` has them
+    merges_by_program: bool = False  # which are then few, where the room for parts may be far more
 
     @property
     def lanes(self) -> int:
@@ -111,8 +112,8 @@ def share(
     )
     if not (problem.is_packed or problem.is_paged):
         splits, parts = _dense_splits(room, tiling.columns, budget // row_tiles, fewest, rule)
-        counts = (height, row_tiles, row_tiles * splits, row_tiles * parts, larger(1, parts))
-        return Sharing(*counts, (), (), saved, parts * 2**PARTS_SHIFT.value + splits)
+        counts = (height, row_tiles, row_tiles * splits, row_tiles * parts, larger(1, splits if rule.waves else parts))
+        return Sharing(*counts, (), (), saved, parts * 2**PARTS_SHIFT.value + splits, rule.waves > 0)
     parts = programs = budget * (budget > 1)
     if rule.in_chunks:  # each tile of rows that is split has taken at least 2 of the budget
         chunks = most_chunks(room)
@@ -122,13 +123,13 @@ def share(
     counts, sides = (height, row_tiles, programs, parts, 2), packing.sides_of_problem(problem)
     if not problem.is_packed and not rule.checks_apart and sequences <= FEW.value:
         constants = Literal(fewest), Literal(tiling.columns), Literal(rule[:5])
-        return Sharing(*counts, (), (*sides[1], budget, *constants), saved)
+        return Sharing(*counts, (), (*sides[1], budget, *constants), saved, 0, rule.waves > 0)
     given = packing.placement_arguments(problem.steps, sides, sequences, problem.blocks, _WARPS)
     given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
     given |= {"taken": tuple(taken or ()), "records": saved and stages.records_of(saved), "RULE": rule[:5]}
     checks = page_checks(problem) if pages else 0
     _SHARE_OUT.launch(problem.steps, 1 + checks, None, {"num_warps": _WARPS}, **given)
-    return Sharing(*counts, given["placement"], (), saved)
+    return Sharing(*counts, given["placement"], (), saved, 0, rule.waves > 0)
 
 
 def _dense_splits(keys: int, tile: int, due: int, fewest_tiles: int, rule: Rule) -> tuple[int, int]:

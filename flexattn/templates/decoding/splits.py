@@ -41,7 +41,7 @@ from flexattn.templates.common.sequences import (
     sequence_at,
     span_of,
 )
-from flexattn.templates.decoding.dues import WAVES, is_uneven, splits_for
+from flexattn.templates.decoding.dues import is_too_long, minds_the_longest, splits_for
 from flexattn.templates.decoding.saving import clear_records
 
 # These take the place of the last three fields of `common.sequences`.
@@ -127,16 +127,15 @@ def share_out(placement, queries, keys, built, pages, sizes, taken, records, TIL
     for first in range(0, sequences.batch + 1, CHUNK):
         rows, columns = tiles_of(sequences, first + tl.arange(0, CHUNK), group, taken, TILES)
         work, count = work + tl.sum(rows * columns, 0), count + tl.sum(rows, 0)
-    if RULE[WAVES] > 1:
-        uneven = work < 0
+    too_long = work < 0
+    if minds_the_longest(RULE):
         for first in range(0, sequences.batch + 1, CHUNK):
             rows, columns = tiles_of(sequences, first + tl.arange(0, CHUNK), group, taken, TILES)
-            uneven |= is_uneven(rows, columns, (work, count), budget, TILES[WIDTH], RULE)
-        budget *= tl.where(uneven, RULE[WAVES], 1)
+            too_long |= is_too_long(rows, columns, (work, count), budget, TILES[WIDTH], RULE)
     for first in range(0, sequences.batch + 1, CHUNK):
         b = first + tl.arange(0, CHUNK)
         rows, columns = tiles_of(sequences, b, group, taken, TILES)
-        splits, own_parts = splits_for(columns, (work, count), budget, fewest_tiles, TILES[WIDTH], RULE)
+        splits, own_parts = splits_for(columns, (work, count), budget, too_long, fewest_tiles, TILES[WIDTH], RULE)
         first_part, parts = running_sum(rows * own_parts, parts)
         first_program, programs = running_sum(rows * splits, programs)
         fields = (first_part, first_program, own_parts << PARTS_SHIFT | splits)
@@ -152,10 +151,10 @@ def among_few(number, few, sizes, each, FIRST: tl.constexpr, ROWS: tl.constexpr)
     rows = tl.where(each < sizes.batch, tl.cdiv(sizes.q_len * sizes.group, ROWS), 0)
     columns = tl.cdiv(lengths, few[KEY_TILE])
     totals, budget = (tl.sum(rows * columns, 0), sizes.batch * tl.cdiv(sizes.q_len * sizes.group, ROWS)), few[BUDGET]
-    if few[SPLIT_RULE][WAVES] > 1:
-        uneven = is_uneven(rows, columns, totals, budget, few[KEY_TILE], few[SPLIT_RULE])
-        budget *= tl.where(uneven, few[SPLIT_RULE][WAVES], 1)
-    splits, parts = splits_for(columns, totals, budget, few[FEWEST_TILES], few[KEY_TILE], few[SPLIT_RULE])
+    too_long = totals[0] < 0
+    if minds_the_longest(few[SPLIT_RULE]):
+        too_long = is_too_long(rows, columns, totals, budget, few[KEY_TILE], few[SPLIT_RULE])
+    splits, parts = splits_for(columns, totals, budget, too_long, few[FEWEST_TILES], few[KEY_TILE], few[SPLIT_RULE])
     splits, parts = splits.to(tl.int32), parts.to(tl.int32)
     amounts = rows * (parts if FIRST == FIRST_PART else splits)
     before = (tl.cumsum(amounts, 0) <= number) & (each < sizes.batch)
@@ -259,6 +258,13 @@ def store_columns(parts, part, places, real, columns, DIM: tl.constexpr):
     tl.store(parts.results + places[:, None] * DIM + columns[None, :], part.result, mask=real[:, None])
     tl.store(parts.statistics + 2 * places, part.maximum, mask=real)
     tl.store(parts.statistics + 2 * places + 1, part.row_sum, mask=real)
+
+
+@triton.jit
+def end_parts(parts, share, places, count, real):
+    """Marks the first part that a tile of rows does not fill, since `merge_parts` knows no mask."""
+    if (share.split == 0) & (tl.maximum(count, 0) < share.parts):
+        tl.store(parts.statistics + 2 * (places + tl.maximum(count, 0)) + 1, -1.0, mask=real)
 
 
 @triton.jit

@@ -44,6 +44,7 @@ from flexattn.templates.decoding.splits import (
     ROOM,
     Parts,
     SplitWalk,
+    end_parts,
     finish_columns,
     is_spare,
     locate_share,
@@ -145,8 +146,7 @@ def take_chunks(
         if share.splits > 1:
             store_columns(parts, part, places + chunk - first, rows.real, columns, out[PADDED_DIM])
             part = no_part(ROWS, out[PADDED_DIM], LAYOUT)
-    if not is_given(saved):  # `merge_parts` knows no mask
-        for spare in range(gl.maximum(end - first, 0) + share.split, share.parts, share.splits):
-            store_columns(parts, part, places + spare, rows.real, columns, out[PADDED_DIM])
+    if not is_given(saved):
+        end_parts(parts, share, places, end - first, rows.real)
     if share.splits == 1:
         finish_columns(out, stats, part, rows, columns, share.q_slab, site, task.sizes, PACKED)
