@@ -1,5 +1,6 @@
-"""How many programs the sequences of a step get, where each program has a processor to itself."""
+"""How many programs the sequences of a step get. The host sizes its launch and its buffers without the lengths."""
 
+import operator
 import random
 
 import pytest
@@ -12,8 +13,9 @@ from flexattn.templates.decoding.sharing import Rule
 
 pytestmark = pytest.mark.interpreted
 
-IN_WAVES = Rule(in_chunks=True, capped=True, waves=3)
-IN_STAGES = Rule(in_chunks=True, capped=True, in_stages=6, waves=1)
+IN_WAVES = Rule(in_chunks=True, capped=True, alone=True, waves=3)
+BY_DEFAULT = Rule(waves=3)
+IN_STAGES = Rule(in_chunks=True, capped=True, in_stages=6, alone=True)
 
 
 @triton.jit
@@ -28,19 +30,21 @@ def deal(given, found, budget, RULE: tl.constexpr):
 def splits_of(rows, columns, budget, rule):
     given, found = torch.zeros(2, 16, dtype=torch.int64), torch.zeros(16, dtype=torch.int64)
     given[:, : len(rows)] = torch.tensor([rows, columns])
-    deal[(1,)](given, found, budget, rule[:5])
+    deal[(1,)](given, found, budget, rule[:6])
     return found[: len(rows)].tolist()
 
 
-@pytest.mark.parametrize("rule", [IN_WAVES, IN_STAGES], ids=["waves", "stages"])
+@pytest.mark.parametrize("rule", [BY_DEFAULT, IN_WAVES, IN_STAGES], ids=["default", "waves", "stages"])
 def test_the_programs_and_the_split_tiles_are_within_the_hosts_bounds(rule):
     chooser = random.Random(0)
-    for _ in range(150):
+    for _ in range(400):
         rows, budget = chooser.choices([0, 1, 1, 3], k=chooser.randrange(1, 17)), chooser.choice([1, 4, 16, 132])
         columns = [chooser.randrange(chooser.choice([1, 40, 3000])) for _ in rows]
         pairs = list(zip(rows, splits_of(rows, columns, budget, rule), strict=True))
-        assert sum(tiles * splits for tiles, splits in pairs) <= max(sum(rows), rule.waves * budget)
-        assert sum(tiles for tiles, splits in pairs if splits > 1) <= rule.waves * budget // 2
+        most, bound = rule.waves * budget, max if rule.alone else operator.add
+        assert sum(tiles * splits for tiles, splits in pairs) <= bound(sum(rows), most)
+        assert sum(tiles for tiles, splits in pairs if splits > 1) <= most // 2
+        assert rule.in_chunks or sum(tiles * splits for tiles, splits in pairs if splits > 1) <= most
 
 
 @pytest.mark.parametrize(
@@ -52,6 +56,9 @@ def test_the_programs_and_the_split_tiles_are_within_the_hosts_bounds(rule):
         ([256] * 9, IN_WAVES, [5] * 9),  # one wave would leave 7 of 16 idle
         ([1024, 1024, 272], IN_WAVES, [7, 7, 2]),  # rounded down, the last would have one
         ([1024] + [8] * 15, IN_WAVES, [30] + [1] * 15),
+        ([256] * 16, BY_DEFAULT, [1] * 16),
+        ([256] * 9, BY_DEFAULT, [5] * 9),
+        ([16] * 9, BY_DEFAULT, [1] * 9),  # too short to pay
         ([24] * 4, IN_STAGES, [4] * 4),
         ([40, 28, 20, 8], IN_STAGES, [3, 2, 2, 1]),  # one has over 6 tiles a program, so all go by chunks
     ],

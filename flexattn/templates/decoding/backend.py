@@ -38,7 +38,7 @@ _ROLE = codegen.Kernel(key_rows=False)
 #: The most rows of a tile of `step` that is not `TALL`
 _TALLEST_SHORT = 32
 
-#: Of programs in groups of warps, where one would leave some far longer than the rest.
+#: Of programs, where one would leave some far longer than the rest.
 _WAVES = 3
 
 #: The merge's programs for each processor, at most
@@ -71,13 +71,17 @@ def tiling_for(problem: Problem, mods: CallMods, rows: int) -> tiles.Tiling:
 
 def _has_few_chunks(problem: Problem, rows: int, height: int) -> bool:
     """So few that shorter tiles of that height, each of which reads the cache again, are about one wave."""
-    count = problem.extent.batch * problem.key.shape[1] * count_blocks(rows, height)
-    return rows > height and count * most_chunks(problem.extent.kv_len) <= problem.target.processors
+    chunks = _count_tiles(problem, rows, height) * most_chunks(problem.extent.kv_len)
+    return rows > height and chunks <= problem.target.processors
 
 
-def _has_few_tiles(problem: Problem, rows: int, height: int = tiles.ONE_TILE) -> bool:
-    """So few of that height that each has a processor."""
-    return bool(problem.extent.batch * problem.key.shape[1] * count_blocks(rows, height) <= problem.target.processors)
+def _count_tiles(problem: Problem, rows: int, height: int) -> int:
+    """Of rows, over all key heads."""
+    return problem.extent.batch * problem.key.shape[1] * count_blocks(rows, height)
+
+
+def _has_few_tiles(problem: Problem, rows: int) -> bool:
+    return bool(_count_tiles(problem, rows, tiles.ONE_TILE) <= problem.target.processors)
 
 
 def attend(
@@ -91,10 +95,12 @@ def attend(
     tiling = tiling_for(problem, mods, own_rows)
     pairs = _in_pairs(problem, tiling)
     rule = rule_for(problem, mods, own_rows, taken)
-    template, rule = _choose(problem, mods, own_rows, tiling, bool(pairs), rule)
+    template, rule = _choose(problem, own_rows, tiling, bool(pairs), rule)
+    if _may_take_waves(problem, mods, own_rows, tiling, rule):
+        rule = rule._replace(waves=_WAVES)
     pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
     # Even idle, a second wave of programs would hold up the second stage.
-    resident = 1 if rule.waves or (rule.in_stages and problem.key.element_size() > 1) else RESIDENT
+    resident = 1 if rule.alone or (rule.in_stages and problem.key.element_size() > 1) else RESIDENT
     sharing = share(problem, rows, tiling, pages, taken, resident, rule)
     bound = mods.for_kernel(_ROLE._replace(gluon=template.gluon))
     programs = shares = sharing.programs * kv_heads
@@ -104,12 +110,12 @@ def attend(
     pins, divides = problem.invariant and problem.target.nvidia, mods.faults is not None and mods.faults.divides
     shared = merge_arguments(problem, results, sharing, tiling)
     given = shared | cache | pairs | {"saved": sharing.saved}
-    given["HOW"] = (tiling.columns, precision_of(problem), problem.invariant, pins, divides, rule.waves > 0)
+    given["HOW"] = (tiling.columns, precision_of(problem), problem.invariant, pins, divides, rule.alone)
     template.launch(
         problem.steps,
         programs + (page_checks(problem) if sharing.few else 0),
         bound.source,
-        _IN_GROUPS if rule.waves else {"num_warps": tiling.warps, "num_stages": tiling.stages},
+        _IN_GROUPS if rule.alone else {"num_warps": tiling.warps, "num_stages": tiling.stages},
         query=strided(problem.query, packed),
         context=scheduling.context_of(problem, bound.operands, looks_up_states=True),
         walk=walk_of(problem, sharing, shares, programs),
@@ -155,20 +161,30 @@ def merge(problem: Problem, sharing: Sharing, arguments: dict[str, Any]) -> None
         _MERGE.launch(problem.steps, programs, None, {"num_warps": warps}, **given)
 
 
-def _choose(
-    problem: Problem, mods: CallMods, rows: int, tiling: tiles.Tiling, in_pairs: bool, rule: Rule
-) -> tuple[Template, Rule]:
-    """The kernel, and how it shares the work. With `waves`, it runs in groups of warps."""
+def _choose(problem: Problem, rows: int, tiling: tiles.Tiling, in_pairs: bool, rule: Rule) -> tuple[Template, Rule]:
+    """The kernel, and how it shares the work. A program that is alone runs in groups of warps."""
     if not _takes_gluon(problem, rows, tiling, in_pairs):
         # Among many tiles, a program that took a whole sequence would go on to take others' chunks.
         return _DECODE, rule._replace(capped=rule.capped or (rule.in_chunks and not _has_few_tiles(problem, rows)))
     if tiling.rows == TALL.value:
         return _STEP, rule._replace(capped=True, in_stages=0, checks_apart=True)
-    # In float8, two programs of one group fit on a processor. And a tile's products may not fit in its keys' place.
-    if in_pairs and not (_has_few_tiles(problem, rows, tiling.rows) and 4 * tiling.rows <= padded_width(problem.key)):
-        return _STEP, rule._replace(capped=True)
-    is_one_wave = rule.in_stages or has_first_key(mods) or "SPLIT_KV" in problem.tuning
-    return _STEP, rule._replace(capped=True, waves=1 if is_one_wave else _WAVES)
+    return _STEP, rule._replace(capped=True, alone=_suits_groups(problem, rows, tiling))
+
+
+def _suits_groups(problem: Problem, rows: int, tiling: tiles.Tiling) -> bool:
+    """Nearer two tiles to a processor, it is quicker to run both at once. The products must fit in the keys' place."""
+    fits = 4 * tiling.rows <= padded_width(problem.key) * problem.key.element_size()
+    return bool(fits and 2 * _count_tiles(problem, rows, tiling.rows) <= 3 * problem.target.processors)
+
+
+def _may_take_waves(problem: Problem, mods: CallMods, rows: int, tiling: tiles.Tiling, rule: Rule) -> bool:
+    """Their spare programs cost every step a little. Few tiles have so many splits each that one wave is even."""
+    if not (problem.is_paged or problem.is_packed) or "SPLIT_KV" in problem.tuning or has_first_key(mods):
+        return False
+    if rule.in_stages or rule.checks_apart or (rule.in_chunks and not rule.capped):
+        return False
+    count, wave = _count_tiles(problem, rows, tiling.rows), RESIDENT * problem.target.processors
+    return bool(rule.alone or wave < 4 * count <= 4 * _WAVES * wave)
 
 
 def _takes_gluon(problem: Problem, rows: int, tiling: tiles.Tiling, in_pairs: bool) -> bool:
@@ -179,7 +195,7 @@ def _takes_gluon(problem: Problem, rows: int, tiling: tiles.Tiling, in_pairs: bo
     in_16_bits = problem.query.element_size() == 2 and all(cache.dtype == problem.query.dtype for cache in caches)
     widest = 256 if tiling.rows <= PRODUCT_ROWS.value else 128  # for want of registers
     fits = all(32 < cache.shape[3] <= widest and cache.shape[3] % 16 == 0 for cache in caches)
-    pays = in_pairs or (in_16_bits and (tiling.rows == TALL.value or _has_few_tiles(problem, rows)))
+    pays = in_pairs or (in_16_bits and (tiling.rows == TALL.value or _suits_groups(problem, rows, tiling)))
     return fits and pays and all(map(stages.has_places, caches))
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from flexattn.runtime.options import MOST_SPLITS
-from flexattn.templates.common.invariance import CHUNK_KEYS, chunk_count
+from flexattn.templates.common.invariance import chunk_count
 
 MOST = tl.constexpr(MOST_SPLITS)
 
@@ -17,50 +17,57 @@ IN_CHUNKS = tl.constexpr(0)  # a tile of rows that is due several programs has a
 CAPPED = tl.constexpr(1)  # but no more programs than it is due
 IN_STAGES = tl.constexpr(2)  # unless 0, a short one has all the programs that it is due. This is its `MOST_SCORED`.
 MAY_SKIP = tl.constexpr(3)  # the mask may hide most tiles, so any may be short
-WAVES = tl.constexpr(4)  # unless 0, each program has a processor to itself. If any `is_too_long`, there are so many.
+ALONE = tl.constexpr(4)  # each program has a processor to itself
+WAVES = tl.constexpr(5)  # of programs, if in one wave some program `is_too_long`
+
+#: Further waves make no program shorter than this, since each has to start and to be merged.
+_FEWEST_KEYS = tl.constexpr(1024)
 
 
 @triton.jit
 def due_of(columns, totals, budget, RULE):
-    """In proportion to its work.
+    """In proportion to its work, and at least 1.
 
-    Rounded down, a program may have twice the mean, and one that is alone cannot make up for that. So there it is
-    rounded up, from a budget that leaves room for it.
+    Rounded down, a program may have twice the mean, which one that is `ALONE` cannot make up for. So there it is
+    rounded up, from a budget that leaves room for that.
     """
     work = tl.maximum(totals[0], 1)
-    if RULE[WAVES]:
-        return tl.cdiv(columns * tl.maximum(budget - totals[1] + 1, 1), work)
+    if RULE[ALONE]:
+        return tl.maximum(tl.cdiv(columns * tl.maximum(budget - totals[1] + 1, 1), work), 1)
     else:
-        return columns * budget // work
+        return tl.maximum(columns * budget // work, 1)
 
 
 @triton.constexpr_function
 def minds_the_longest(rule):
-    return rule[WAVES] > 1 or bool(rule[WAVES] and rule[IN_STAGES] and not rule[MAY_SKIP])
+    return rule[WAVES] > 1 or bool(rule[ALONE] and rule[IN_STAGES] and not rule[MAY_SKIP])
 
 
 @triton.jit
 def is_too_long(rows, columns, totals, budget, TILE: tl.constexpr, RULE):
-    """Whether a program of one of these sequences is, if the rule `minds_the_longest`.
+    """Whether a program of one of these sequences is, where the rule `minds_the_longest`.
 
-    Further waves pay once it exceeds the mean by half, and by three quarters of a chunk. And if one is too long for two
-    stages, the others' second stage would only add to its time.
+    If one is too long for two stages, the others' second stage would only add to its time. Further waves pay once it
+    exceeds the mean by 1536 keys and a quarter, or a half if no other hides its start, and where there are two anyway.
     """
     due = due_of(columns, totals, budget, RULE)
     if RULE[IN_STAGES]:
         exceeds = columns > RULE[IN_STAGES] * due
     else:
-        exceeds = 4 * budget * columns > due * (6 * totals[0] + 3 * (CHUNK_KEYS // TILE) * budget)
+        quarters = (6 if RULE[ALONE] else 5) * totals[0] + 4 * 1536 // TILE * budget
+        exceeds = (4 * budget * columns > due * quarters) | (totals[1] > budget)
     return tl.max(((rows > 0) & exceeds).to(tl.int32), 0) > 0
 
 
 @triton.jit
 def splits_for(columns, totals, budget, too_long, fewest_tiles, TILE: tl.constexpr, RULE):
     """The programs and the parts of a tile of rows."""
+    due = due_of(columns, totals, budget, RULE)
     if RULE[WAVES] > 1:
-        budget *= tl.where(too_long, RULE[WAVES], 1)
-    most = tl.minimum(columns // fewest_tiles, MOST)
-    splits = tl.maximum(tl.minimum(due_of(columns, totals, budget, RULE), most), 1)
+        if too_long:
+            more = due_of(columns, totals, RULE[WAVES] * budget, RULE)
+            due = tl.maximum(due, tl.minimum(more, columns // (_FEWEST_KEYS // TILE)))
+    splits = tl.maximum(tl.minimum(due, tl.minimum(columns // fewest_tiles, MOST)), 1)
     parts, scorers = splits, splits
     if RULE[IN_CHUNKS]:
         parts = tl.where(splits > 1, chunk_count(columns, TILE), 1).to(tl.int64)

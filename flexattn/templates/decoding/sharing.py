@@ -54,13 +54,14 @@ class QueryCounts(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """`dues` describes the first five."""
+    """`dues` describes the first six."""
 
     in_chunks: bool = False
     capped: bool = False
     in_stages: int = 0
     may_skip: bool = False
-    waves: int = 0
+    alone: bool = False
+    waves: int = 1
     may_hide: bool = False  # see `may_hide_tiles`
     checks_apart: bool = False  # the pages, since an assertion anywhere in a kernel serialises its wgmma
 
@@ -112,24 +113,25 @@ def share(
     )
     if not (problem.is_packed or problem.is_paged):
         splits, parts = _dense_splits(room, tiling.columns, budget // row_tiles, fewest, rule)
-        counts = (height, row_tiles, row_tiles * splits, row_tiles * parts, larger(1, splits if rule.waves else parts))
-        return Sharing(*counts, (), (), saved, parts * 2**PARTS_SHIFT.value + splits, rule.waves > 0)
-    parts = programs = budget * (budget > 1)
+        counts = (height, row_tiles, row_tiles * splits, row_tiles * parts, larger(1, splits if rule.alone else parts))
+        return Sharing(*counts, (), (), saved, parts * 2**PARTS_SHIFT.value + splits, rule.alone)
+    budgets = rule.waves * budget
+    parts = programs = budgets * (budgets > 1)
     if rule.in_chunks:  # each tile of rows that is split has taken at least 2 of the budget
         chunks = most_chunks(room)
-        parts = smaller(budget * (rule.waves or 1) // 2, row_tiles) * chunks * (bool(rule.in_stages) or chunks > 1)
-        programs = budget if rule.capped else parts + (rule.in_stages and budget)
-    programs = larger(row_tiles, rule.waves * budget) if rule.waves else row_tiles + programs
+        parts = smaller(budgets // 2, row_tiles) * chunks * (bool(rule.in_stages) or chunks > 1)
+        programs = budgets if rule.capped else parts + (rule.in_stages and budget)
+    programs = larger(row_tiles, budgets) if rule.alone else row_tiles + programs
     counts, sides = (height, row_tiles, programs, parts, 2), packing.sides_of_problem(problem)
     if not problem.is_packed and not rule.checks_apart and sequences <= FEW.value:
-        constants = Literal(fewest), Literal(tiling.columns), Literal(rule[:5])
-        return Sharing(*counts, (), (*sides[1], budget, *constants), saved, 0, rule.waves > 0)
+        constants = Literal(fewest), Literal(tiling.columns), Literal(rule[:6])
+        return Sharing(*counts, (), (*sides[1], budget, *constants), saved, 0, rule.alone)
     given = packing.placement_arguments(problem.steps, sides, sequences, problem.blocks, _WARPS)
     given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
-    given |= {"taken": tuple(taken or ()), "records": saved and stages.records_of(saved), "RULE": rule[:5]}
+    given |= {"taken": tuple(taken or ()), "records": saved and stages.records_of(saved), "RULE": rule[:6]}
     checks = page_checks(problem) if pages else 0
     _SHARE_OUT.launch(problem.steps, 1 + checks, None, {"num_warps": _WARPS}, **given)
-    return Sharing(*counts, given["placement"], (), saved, 0, rule.waves > 0)
+    return Sharing(*counts, given["placement"], (), saved, 0, rule.alone)
 
 
 def _dense_splits(keys: int, tile: int, due: int, fewest_tiles: int, rule: Rule) -> tuple[int, int]:
