@@ -94,11 +94,12 @@ def invariant_paged(
 ) -> Pair:
     query, cache = random_bfloat16(device, sequences, HEADS, queries, DIM), _cache(device, sequences, length, 16)
     cache[:2], given = [pages.to(dtype) for pages in cache[:2]], SHARED | given
+    cache[3] = (cache[3] * torch.tensor(given.pop("fills", 1.0), device=device)).int()  # of the length, for each
     return _beside_the_default(lambda **mode: [flexattn.flex_attention_paged(query, *cache, **given, **mode)])
 
 
 #: Sequences, and thousands of keys
-_STEPS = [(32, 8), (8, 2), (1, 128), (1, 17), (1, 9), (1, 3), (1, 2), (1, 1)]
+_STEPS = [(32, 8), (8, 2), (1, 128), (17, 8), (9, 8), (6, 6), (1, 34), (1, 9), (1, 3), (1, 1)]
 
 _WINDOW = flexattn.masks.sliding_window(4096)
 _WINDOWS = {"window": _WINDOW, "window-and-first-keys": flexattn.or_masks(_WINDOW, lambda b, h, q, kv: kv < 4)}
@@ -110,6 +111,12 @@ _KINDS: dict[str, dict[str, Any]] = {
     "float8-step": _FLOAT8,
     "stripes-step": _STRIPES,
     "float8-stripes-step": _FLOAT8 | _STRIPES,
+}
+
+#: What part of the length each of so many sequences has
+_SPREADS: dict[str, Callable[[int], list[float]]] = {
+    "ragged": lambda count: [(n + 1) / count for n in range(count)],
+    "one-long": lambda count: [1.0] + [1 / 16] * (count - 1),
 }
 
 PAIRS: dict[str, Callable[[str], Pair]] = {
@@ -124,6 +131,15 @@ PAIRS: dict[str, Callable[[str], Pair]] = {
         f"invariant-{name}-{n}x{k}k": functools.partial(invariant_paged, sequences=n, length=1024 * k, **given)
         for name, given in _KINDS.items()
         for n, k in _STEPS
+    },
+    **{
+        f"invariant-{name}-{spread}-{n}x{k}k": functools.partial(
+            invariant_paged, sequences=n, length=1024 * k, fills=fills(n), **_KINDS[name]
+        )
+        for name in ("step", "float8-step")
+        for spread, fills in _SPREADS.items()
+        for n, k in _STEPS[:6]
+        if n > 1
     },
     **{
         f"invariant-{name}-of-{q}-{n}x{k}k": functools.partial(

@@ -161,11 +161,12 @@ def two_stages(backend):
             out = flex_attention_paged(q, k, v, table, lengths, cu_seqlens_q=offsets, mask_mod=mask_mod, **keywords)
             assert out.isfinite().all()
     for dtype, rows in ((narrow, 1), (q.dtype, 7)):  # so many sequences have one group of warps, or tall tiles
-        many = q[:rows].transpose(0, 1).expand(90, -1, -1, -1), k.to(dtype), v.to(dtype), table.repeat(30, 1)
-        assert flex_attention_paged(*many, lengths.repeat(30), mask_mod=stripes, **keywords).isfinite().all()
+        many = q[:rows].transpose(0, 1).expand(210, -1, -1, -1), k.to(dtype), v.to(dtype), table.repeat(70, 1)
+        assert flex_attention_paged(*many, lengths.repeat(70), mask_mod=stripes, **keywords).isfinite().all()
     keywords["kernel_options"] = {"BACKEND": backend}
-    for rows in (1, 5):  # these have four groups, in several waves
+    for rows, mode in ((1, True), (5, True), (1, False)):  # in several waves, and the first two in four groups
         many = q[:rows].transpose(0, 1).expand(72, -1, -1, -1), k.to(narrow), v.to(narrow), table.repeat(24, 1)
+        keywords["batch_invariant"] = mode
         assert flex_attention_paged(*many, (2 * lengths).repeat(24), mask_mod=stripes, **keywords).isfinite().all()
     print(backend, "two stages")
 

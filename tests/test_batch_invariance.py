@@ -208,29 +208,42 @@ def test_two_stages_give_the_bits_of_one(dims, dtype, cached, mask_mod):
 @pytest.mark.hopper
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("rows", "dim", "cached", "mask_mod"),
+    ("count", "rows", "dim", "cached", "mask_mod"),
     [
-        (1, 128, torch.float8_e4m3fn, causal),
-        (None, 64, torch.float8_e4m3fn, lambda b, h, q, kv: kv // 3000 % 3 > b % 2),
-        (8, 128, torch.float8_e4m3fn, lambda b, h, q, kv: kv // 300 % 5 > h // 16),
-        (8, 64, torch.float8_e4m3fn, None),
-        (None, 128, torch.bfloat16, causal),
+        (9, 1, 128, torch.float8_e4m3fn, causal),
+        (9, None, 64, torch.float8_e4m3fn, lambda b, h, q, kv: kv // 3000 % 3 > b % 2),
+        (9, 8, 128, torch.float8_e4m3fn, lambda b, h, q, kv: kv // 300 % 5 > h // 16),
+        (9, 8, 64, torch.float8_e4m3fn, None),
+        (18, None, 128, torch.bfloat16, causal),
+        (36, 1, 128, torch.float8_e4m3fn, causal),
+        (27, 1, 64, torch.bfloat16, causal),
     ],
-    ids=["step", "packed, empty chunks", "drafts", "narrow drafts", "packed bfloat16"],
+    ids=["step", "empty chunks", "drafts", "narrow drafts", "packed", "one group", "portable"],
 )
-def test_one_wave_of_programs_and_several_give_the_portable_kernels_bits(rows, dim, cached, mask_mod):
-    """Nine sequences of eight key heads fill little over half of a wave. As they grow or differ, they take more."""
+def test_a_step_in_one_wave_of_programs_and_in_several(count, rows, dim, cached, mask_mod):
+    """So many sequences of eight key heads fill a wave badly. As they grow or differ, either mode takes more."""
     gpu = on("cuda", torch.bfloat16)
-    cache = make_cache(gpu, [17_000] * 9, 48, 8, (dim, dim), shared=354, dtype=cached)
-    query = queries(gpu, 9, 32, dim) if rows is None else queries(gpu, 9, 32, rows, dim)
-    keywords = {"cu_seqlens_q": None if rows else cumulative(gpu, [1] * 9), "mask_mod": mask_mod, **INVARIANT}
-    graph, results = captured(lambda: flex_attention_paged(query, *cache, **keywords))
-    for lengths in ([17_000] * 9, [3000] * 9, [0, 130] * 4 + [17_000], [0] * 9, range(100, 17_000, 2100)):
-        cache[3].copy_(torch.tensor(lengths))
+    cache = make_cache(gpu, [9000] * count, 48, 8, (dim, dim), dtype=cached)
+    query = queries(gpu, count, 32, dim) if rows is None else queries(gpu, count, 32, rows, dim)
+    keywords = {"cu_seqlens_q": None if rows else cumulative(gpu, [1] * count), "mask_mod": mask_mod, **INVARIANT}
+    step = lambda **given: flex_attention_paged(query, *cache, **keywords | given)
+    graph, (invariant, default) = captured(lambda: (step(), step(batch_invariant=False)))
+    for lengths in ([9000] * 9, [3000] * 9, [0, 130] * 4 + [9000], [0] * 9, range(100, 9000, 1100)):
+        cache[3].copy_(torch.tensor(lengths).repeat(count // 9))
         graph.replay()
-        plain = flex_attention_paged(query, *cache, **keywords, kernel_options={"BACKEND": "TRITON", "SPLIT_KV": 1})
-        assert same_bits(results, plain, 0, 32), lengths
-    judge_paged(results, query, cache, keywords)
+        assert same_bits(invariant, step(kernel_options={"BACKEND": "TRITON", "SPLIT_KV": 1}), 0, 36), lengths
+        judge_paged(default, query, cache, keywords)
+    judge_paged(invariant, query, cache, keywords)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [17, 34])
+def test_a_dense_step_in_several_waves(count):
+    tokens = draw(on("cuda", torch.bfloat16), 1, 6500, heads=(16, 8), dim=64)
+    want = dense([tokens], flexattn.reference.flex_attention, enable_gqa=True, return_lse=True)[0]
+    assert same_bits(dense([tokens] * count, **INVARIANT)[-1], dense([tokens], **INVARIANT)[0], 0, 1)
+    for out, _ in dense([tokens] * count, enable_gqa=True, return_lse=True):
+        assert_near(out, want[0], TOLERANCE[out.dtype], 0, "out")
 
 
 @pytest.mark.hopper
@@ -284,8 +297,8 @@ def test_a_float8_step_is_the_training_forward(rows, dim, dtype, model):
     for start, splits in itertools.product(range(104, 4400, 416), (1, 2, 40)):
         step = paged([tokens.chunk(start, start + rows)], **keywords, kernel_options={"SPLIT_KV": splits})[0]
         assert same_bits(step, whole, start, start + rows), (start, splits)
-    for count in (1, rows):  # so many sequences keep their tiles' full height
-        batch = [tokens.chunk(3000 + n, 3000 + n + count) for n in range(40)]
+    for count, sequences in itertools.product((1, rows), (40, 100)):  # tiles of full height, in four groups and in one
+        batch = [tokens.chunk(3000 + n, 3000 + n + count) for n in range(sequences)]
         many = paged(batch, **keywords, kernel_options={"SPLIT_KV": 2})
         assert all(same_bits(step, whole, 3000 + n, 3000 + n + count) for n, step in enumerate(many))
 

@@ -316,7 +316,7 @@ def test_batch_invariant_calls_are_compiled_to_one_arithmetic():
 
 @pytest.mark.parametrize(
     ("dtype", "sequences", "groups"),
-    [(torch.bfloat16, 1, 4), (torch.float8_e4m3fn, 1, 4), (torch.float8_e4m3fn, 70, 1)],
+    [(torch.bfloat16, 1, 4), (torch.float8_e4m3fn, 1, 4), (torch.float8_e4m3fn, 100, 1)],
 )
 @pytest.mark.parametrize("mask_mod", [causal, lambda b, h, q, kv: kv // 100 % 4 > 0], ids=["causal", "stripes"])
 def test_an_invariant_step_keeps_its_loops_in_registers_and_overlaps_their_products(mask_mod, dtype, sequences, groups):

@@ -153,9 +153,8 @@ def merge(problem: Problem, sharing: Sharing, arguments: dict[str, Any]) -> None
         shares = count * problem.key.shape[1] * sharing.lanes
         programs = smaller(shares, _MERGING * problem.target.processors)
         walk = walk_of(problem, sharing, shares, programs)
-        at_once = (
-            _MANY_PARTS if not problem.invariant and sharing.parts > _FEW_PARTS * sharing.row_tiles else _FEW_PARTS
-        )
+        are_many = not problem.invariant and sharing.parts > _FEW_PARTS * sharing.row_tiles
+        at_once = _MANY_PARTS if are_many else _FEW_PARTS
         given = arguments | {"walk": walk, "INVARIANT": problem.invariant, "AT_ONCE": at_once, "FIRST": first.value}
         warps = min(4, count_blocks(at_once * padded_width(problem.value), _MERGED_BY_A_WARP))
         _MERGE.launch(problem.steps, programs, None, {"num_warps": warps}, **given)
@@ -179,7 +178,7 @@ def _suits_groups(problem: Problem, rows: int, tiling: tiles.Tiling) -> bool:
 
 def _may_take_waves(problem: Problem, mods: CallMods, rows: int, tiling: tiles.Tiling, rule: Rule) -> bool:
     """Their spare programs cost every step a little. Few tiles have so many splits each that one wave is even."""
-    if not (problem.is_paged or problem.is_packed) or "SPLIT_KV" in problem.tuning or has_first_key(mods):
+    if "SPLIT_KV" in problem.tuning or has_first_key(mods):
         return False
     if rule.in_stages or rule.checks_apart or (rule.in_chunks and not rule.capped):
         return False

@@ -23,6 +23,9 @@ WAVES = tl.constexpr(5)  # of programs, if in one wave some program `is_too_long
 #: Further waves make no program shorter than this, since each has to start and to be merged.
 _FEWEST_KEYS = tl.constexpr(1024)
 
+#: What they cost besides, as a program's keys
+_SLACK_KEYS = tl.constexpr(1536)
+
 
 @triton.jit
 def due_of(columns, totals, budget, RULE):
@@ -40,21 +43,18 @@ def due_of(columns, totals, budget, RULE):
 
 @triton.constexpr_function
 def minds_the_longest(rule):
+    """Any other has no use for `is_too_long`."""
     return rule[WAVES] > 1 or bool(rule[ALONE] and rule[IN_STAGES] and not rule[MAY_SKIP])
 
 
 @triton.jit
 def is_too_long(rows, columns, totals, budget, TILE: tl.constexpr, RULE):
-    """Whether a program of one of these sequences is, where the rule `minds_the_longest`.
-
-    If one is too long for two stages, the others' second stage would only add to its time. Further waves pay once it
-    exceeds the mean by 1536 keys and a quarter, or a half if no other hides its start, and where there are two anyway.
-    """
+    """Whether a program of one of these sequences is too long for two stages, or else for one wave."""
     due = due_of(columns, totals, budget, RULE)
-    if RULE[IN_STAGES]:
+    if RULE[IN_STAGES]:  # the others' second stage would only add to its time
         exceeds = columns > RULE[IN_STAGES] * due
-    else:
-        quarters = (6 if RULE[ALONE] else 5) * totals[0] + 4 * 1536 // TILE * budget
+    else:  # further waves take about a quarter more than the mean, or a half if no other program hides their start
+        quarters = (6 if RULE[ALONE] else 5) * totals[0] + 4 * _SLACK_KEYS // TILE * budget
         exceeds = (4 * budget * columns > due * quarters) | (totals[1] > budget)
     return tl.max(((rows > 0) & exceeds).to(tl.int32), 0) > 0
 

@@ -27,7 +27,7 @@ _IN_FLIGHT = tl.constexpr(16)
 def merged_in_order(part, parts, places, splits, real, columns, DIM: tl.constexpr, MAY_END: tl.constexpr = False):
     """Each row's parts lie from its place on. Another program of this launch may have left them.
 
-    A single row's `MAY_END` sooner, at the mark of `end_parts`.
+    With `MAY_END` there is one row, whose parts end sooner if `end_parts` has marked one.
     """
     first = 0
     while first < splits:
@@ -46,9 +46,9 @@ def merged_in_order(part, parts, places, splits, real, columns, DIM: tl.constexp
                 result, row_sum = tl.where(real[:, None], result, 0.0), tl.where(real, row_sum, 0.0)
                 maximum = tl.where(real, maximum, float("-inf"))
             part = merged(part, Part(result, maximum, row_sum))
-        first = (
-            tl.where(tl.max(real.to(tl.int32), 0) > 0, first + _IN_FLIGHT, splits) if MAY_END else first + _IN_FLIGHT
-        )
+        first += _IN_FLIGHT
+        if MAY_END:
+            first = tl.where(tl.max(real.to(tl.int32), 0) > 0, first, splits)
     return part
 
 

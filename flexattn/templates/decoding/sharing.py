@@ -24,6 +24,9 @@ RESIDENT = 2
 #: A split of fewer keys costs more to merge than it saves.
 FEWEST_KEYS = 128
 
+#: Likewise in a dense call that takes further waves
+_FEWEST_KEYS_IN_WAVES = 2048
+
 _WARPS = 4
 
 
@@ -98,7 +101,7 @@ def share(
     resident: int = RESIDENT,
     rule: Rule = EVENLY,
 ) -> Sharing:
-    """One wave of programs, unless the tiles of rows are more than that."""
+    """One wave of programs, unless the tiles of rows are more than that, or the rule allows more."""
     (batch, heads, _, _), kv_heads, sequences = problem.query.shape, problem.key.shape[1], problem.extent.batch
     row_tiles = rows // tiling.rows + sequences if problem.is_packed else batch * count_blocks(rows, tiling.rows)
     if taken is not None:
@@ -112,7 +115,7 @@ def share(
         stages.new_saved(problem, row_tiles, height, tiling, rule.in_stages, rule.may_hide) if rule.in_stages else ()
     )
     if not (problem.is_packed or problem.is_paged):
-        splits, parts = _dense_splits(room, tiling.columns, budget // row_tiles, fewest, rule)
+        splits, parts = _dense_splits(room, tiling.columns, _dense_due(room, row_tiles, budget, rule), fewest, rule)
         counts = (height, row_tiles, row_tiles * splits, row_tiles * parts, larger(1, splits if rule.alone else parts))
         return Sharing(*counts, (), (), saved, parts * 2**PARTS_SHIFT.value + splits, rule.alone)
     budgets = rule.waves * budget
@@ -134,8 +137,16 @@ def share(
     return Sharing(*counts, given["placement"], (), saved, 0, rule.alone)
 
 
+def _dense_due(keys: int, row_tiles: int, budget: int, rule: Rule) -> int:
+    """Much as in `dues`, but with no condition on the length, which would be one of the plan."""
+    due = budget // row_tiles
+    if rule.waves > 1 and (row_tiles > budget or 4 * budget > (6 if rule.alone else 5) * due * row_tiles):
+        return larger(due, smaller(rule.waves * budget // row_tiles, keys // _FEWEST_KEYS_IN_WAVES))
+    return due
+
+
 def _dense_splits(keys: int, tile: int, due: int, fewest_tiles: int, rule: Rule) -> tuple[int, int]:
-    """As `dues.splits_for`, in one wave."""
+    """As `dues.splits_for`."""
     columns = count_blocks(keys, tile)
     most = smaller(columns // fewest_tiles, MOST_SPLITS)
     splits = parts = scorers = larger(1, smaller(due, most))

@@ -2,6 +2,7 @@
 
 The rows of a key head are its sequence's queries, each with all the query heads of the group. A tile of rows goes to
 `splits` programs, which take the key tiles in turn, so that any run of visible tiles is shared evenly.
+`dues` says how many.
 
 That makes a row's last bits depend on `splits`. So under `INVARIANT` they take whole chunks of keys in turn, and leave
 a part for each: see `common.invariance`.

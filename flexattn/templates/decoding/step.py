@@ -1,8 +1,8 @@
 """The decoding kernel in Gluon, for a step under `batch_invariant` on Hopper.
 
 Such a step is bound by its instructions where a program has its processor to itself, converts float8, or has a `TALL`
-tile. Here no tile but the weights changes its layout. A short tile that is alone runs `IN_GROUPS` of warps: see
-`groups`. It takes the same arguments, with float8 caches in pairs and a program for each share.
+tile. Here no tile but the weights changes its layout. Its loops are in `scoring`, or with `IN_GROUPS` in `groups`. It
+takes the same arguments, with float8 caches in pairs and a program for each share.
 """
 
 import triton.language as tl
@@ -26,12 +26,7 @@ from flexattn.templates.decoding.groups import (
     sum_chunk,
     weigh_chunks,
 )
-from flexattn.templates.decoding.layouts import (
-    FLAT,
-    GROUP_WARPS,
-    columns_beside,
-    product_layout,
-)
+from flexattn.templates.decoding.layouts import FLAT, GROUP_WARPS, columns_beside, product_layout
 from flexattn.templates.decoding.queries import Task, own_rows
 from flexattn.templates.decoding.saving import MOST_SCORED, RECORD, is_staged, record_share, saved_tiles
 from flexattn.templates.decoding.scoring import score_range, take_chunk
@@ -51,12 +46,7 @@ from flexattn.templates.decoding.splits import (
     part_rows,
     store_columns,
 )
-from flexattn.templates.decoding.tiles import (
-    IN_GROUPS,
-    TILE_KEYS,
-    may_hide,
-    part_of,
-)
+from flexattn.templates.decoding.tiles import IN_GROUPS, TILE_KEYS, may_hide, part_of
 from flexattn.templates.decoding.values import no_part
 from flexattn.triton_private import gl, gluon
 
@@ -103,16 +93,13 @@ def attend(task, source, out, stats, parts, saved, walk, ROWS: gl.constexpr, PAC
             kept = saved_tiles(saved, share, site, sizes, walk, low, ROWS, PACKED)
             score_range(kept, (low + share.split, high, share.splits), source, own, site, MODS)
             return
-    span, found = (low, high), (own, rows, site)
+    span, found = (low, high), (own, rows, site, parts, walk)
     chunks = chunk_of(low, source.TILE) + share.split, chunk_count(high, source.TILE), share.splits
     if HOW[IN_GROUPS]:
         ring = new_ring(source, ROWS)
         gl.warp_specialize(
             [
-                (
-                    take_chunks,
-                    (ring, chunks, span, task, source, found, out, stats, parts, saved, walk, PACKED, HOW, MODS),
-                ),
+                (take_chunks, (ring, chunks, span, task, source, found, out, stats, saved, PACKED, HOW, MODS)),
                 (weigh_chunks, (ring, chunks, task, source, ROWS, MODS)),
                 (multiply_chunks, (ring, chunks, task, source, ROWS, MODS)),
                 (copy_chunks, (ring, chunks, span, task, source, ROWS, MODS)),
@@ -121,15 +108,13 @@ def attend(task, source, out, stats, parts, saved, walk, ROWS: gl.constexpr, PAC
             [WEIGHING_REGISTERS, MULTIPLYING_REGISTERS, COPYING_REGISTERS],
         )
     else:
-        take_chunks(0, chunks, span, task, source, found, out, stats, parts, saved, walk, PACKED, HOW, MODS)
+        take_chunks(0, chunks, span, task, source, found, out, stats, saved, PACKED, HOW, MODS)
 
 
 @gluon.jit
-def take_chunks(
-    ring, chunks, span, task, source, found, out, stats, parts, saved, walk, PACKED: gl.constexpr, HOW, MODS
-):
-    """`found` is what `own_rows` returned."""
-    own, rows, site = found
+def take_chunks(ring, chunks, span, task, source, found, out, stats, saved, PACKED: gl.constexpr, HOW, MODS):
+    """`found` is what `own_rows` returned, and where the parts go."""
+    own, rows, site, parts, walk = found
     ROWS: gl.constexpr = own.q.whole.shape[0]
     LAYOUT: gl.constexpr = own.q.whole.type.layout
     share, step, columns = task.share, gl.to_tensor(0), columns_beside(own, out[PADDED_DIM])

@@ -215,7 +215,7 @@ def take_chunk(shared, source, start, end, MODS):
     result = (result, result) if shared.v.dtype == gl.int16 else (result,)
     largest = gl.full([TILES * GROUP], float("-inf"), gl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
     for first in range(start, end, TILES):
-        seen = is_seen(source, first + gl.arange(0, 32, FLAT), end)  # a span has no more tiles
+        seen = is_seen(source, first + gl.arange(0, 32, FLAT), end)  # a span has 32 tiles at most
         largest = gl.warp_specialize(
             [(find_weights, (shared, source, first, end, largest, MODS)), (copy_values, (shared, source, first, end))],
             [GROUP_WARPS],
