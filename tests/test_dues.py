@@ -1,6 +1,5 @@
 """How many programs the sequences of a step get. The host sizes its launch and its buffers without the lengths."""
 
-import operator
 import random
 
 import pytest
@@ -9,13 +8,21 @@ import triton
 import triton.language as tl
 
 from flexattn.templates.decoding.dues import is_too_long, splits_for
-from flexattn.templates.decoding.sharing import Rule
+from flexattn.templates.decoding.sharing import Rule, most_programs
 
 pytestmark = pytest.mark.interpreted
 
 IN_WAVES = Rule(in_chunks=True, capped=True, alone=True, waves=3)
 BY_DEFAULT = Rule(waves=3)
-IN_STAGES = Rule(in_chunks=True, capped=True, in_stages=6, alone=True)
+IN_STAGES = Rule(in_chunks=True, capped=True, in_stages=5, alone=True)
+RULES = {
+    "default": BY_DEFAULT,
+    "waves": IN_WAVES,
+    "stages": IN_STAGES,
+    "stages and waves": IN_STAGES._replace(waves=3),
+    "stages and a mask": IN_STAGES._replace(in_stages=2, may_skip=True, waves=3),
+    "stages side by side": IN_STAGES._replace(alone=False),
+}
 
 
 @triton.jit
@@ -34,15 +41,16 @@ def splits_of(rows, columns, budget, rule):
     return found[: len(rows)].tolist()
 
 
-@pytest.mark.parametrize("rule", [BY_DEFAULT, IN_WAVES, IN_STAGES], ids=["default", "waves", "stages"])
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_the_programs_and_the_split_tiles_are_within_the_hosts_bounds(rule):
     chooser = random.Random(0)
     for _ in range(400):
         rows, budget = chooser.choices([0, 1, 1, 3], k=chooser.randrange(1, 17)), chooser.choice([1, 4, 16, 132])
-        columns = [chooser.randrange(chooser.choice([1, 40, 3000])) for _ in rows]
+        limits = chooser.choice([[1, 40, 3000], [2, 2, 2, 80], [20]])
+        columns = [chooser.randrange(chooser.choice(limits)) for _ in rows]
         pairs = list(zip(rows, splits_of(rows, columns, budget, rule), strict=True))
-        most, bound = rule.waves * budget, max if rule.alone else operator.add
-        assert sum(tiles * splits for tiles, splits in pairs) <= bound(sum(rows), most)
+        most = rule.waves * budget
+        assert sum(tiles * splits for tiles, splits in pairs) <= most_programs(sum(rows), budget, rule)
         assert sum(tiles for tiles, splits in pairs if splits > 1) <= most // 2
         assert rule.in_chunks or sum(tiles * splits for tiles, splits in pairs if splits > 1) <= most
 
@@ -59,8 +67,10 @@ def test_the_programs_and_the_split_tiles_are_within_the_hosts_bounds(rule):
         ([256] * 16, BY_DEFAULT, [1] * 16),
         ([256] * 9, BY_DEFAULT, [5] * 9),
         ([16] * 9, BY_DEFAULT, [1] * 9),  # too short to pay
-        ([24] * 4, IN_STAGES, [4] * 4),
-        ([40, 28, 20, 8], IN_STAGES, [3, 2, 2, 1]),  # one has over 6 tiles a program, so all go by chunks
+        ([16] * 4, IN_STAGES, [4] * 4),
+        ([40, 28, 20, 8], IN_STAGES, [3, 2, 2, 1]),  # too long for two stages, so all go by chunks
+        ([24] + [1] * 15, IN_STAGES, [5] + [1] * 15),  # though the short ones alone are a wave
+        ([4], IN_STAGES, [1]),  # too short to gain
     ],
 )
 def test_the_splits_of_some_batches(columns, rule, splits):

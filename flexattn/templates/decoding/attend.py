@@ -27,7 +27,7 @@ from flexattn.templates.common.scores import (
 )
 from flexattn.templates.common.sequences import Sequences
 from flexattn.templates.decoding.float8 import even_columns_first, in_float16, is_in_pairs
-from flexattn.templates.decoding.saving import RECORD, is_staged, record_share, saved_tiles
+from flexattn.templates.decoding.saving import RECORD, choose_stages, saved_tiles
 from flexattn.templates.decoding.splits import (
     FIRST_PROGRAM,
     KV_LENS,
@@ -77,22 +77,22 @@ def attention_decode(
             share, site = locate_share(number, sizes, walk, sequences, few, FIRST_PROGRAM, ROWS)
             if site.q_len > 0:
                 attend(
-                    share, site, query, key, value, out, stats, parts, saved, pages, scales, sizes, walk, sequences,
-                    context, ROWS, PACKED, HOW, MODS,
+                    number, share, site, query, key, value, out, stats, parts, saved, pages, scales, sizes, walk,
+                    sequences, context, ROWS, PACKED, HOW, MODS,
                 )  # fmt: skip
             number = following(number, site, walk)
     else:
         share, site = locate_share(number, sizes, walk, sequences, few, FIRST_PROGRAM, ROWS)
         if site.q_len > 0:
             attend(
-                share, site, query, key, value, out, stats, parts, saved, pages, scales, sizes, walk, sequences,
+                number, share, site, query, key, value, out, stats, parts, saved, pages, scales, sizes, walk, sequences,
                 context, ROWS, PACKED, HOW, MODS,
             )  # fmt: skip
 
 
 @triton.jit
 def attend(
-    share, site, query, key, value, out, stats, parts, saved, pages, scales, sizes, walk, sequences, context,
+    number, share, site, query, key, value, out, stats, parts, saved, pages, scales, sizes, walk, sequences, context,
     ROWS: tl.constexpr, PACKED: tl.constexpr, HOW, MODS,
 ):  # fmt: skip
     TILE: tl.constexpr = HOW[TILE_KEYS]
@@ -102,16 +102,16 @@ def attend(
     own = own_rows(query, key, value, k_scales, rows, share, site, context, HOW, MODS)
     low, high = tiles_in_range(own.terms, own.q, site, context, MODS, TILE)
     if is_given(saved):
-        staged = is_staged(saved, share.splits, low, high, high - low)
-        if share.split == 0:
-            words = tl.arange(0, RECORD)
-            record_share(saved, share, site, sizes, walk, (low, high, staged), own.terms[GAIN], words, ROWS, PACKED)
+        staged, origin = choose_stages(
+            saved, number, share, site, sizes, walk, (low, high, high - low), own.terms[GAIN], tl.arange(0, RECORD),
+            ROWS, PACKED,
+        )  # fmt: skip
         if staged:
-            kept, first = saved_tiles(saved, share, site, sizes, walk, low, ROWS, PACKED), low + share.split
+            kept, tile = saved_tiles(saved, origin), low + share.split
             take_range(
-                first, first, high, share.splits, Cache(key, value, pages, kv_rows), kept, own, site, context, HOW, MODS
+                tile, tile, high, share.splits, Cache(key, value, pages, kv_rows), kept, own, site, context, HOW, MODS
             )
-            return
+            high = 0  # which leaves no chunks
     v_scale = head_scale(v_scales, share.kv_h)
     if HOW[INVARIANT]:
         part, first, end = no_part(ROWS, out[PADDED_DIM]), chunk_of(low, TILE), chunk_count(high, TILE)

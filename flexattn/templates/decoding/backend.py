@@ -99,9 +99,8 @@ def attend(
     if _may_take_waves(problem, mods, own_rows, tiling, rule):
         rule = rule._replace(waves=_WAVES)
     pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
-    # Even idle, a second wave of programs would hold up the second stage.
-    resident = 1 if rule.alone or (rule.in_stages and problem.key.element_size() > 1) else RESIDENT
-    sharing = share(problem, rows, tiling, pages, taken, resident, rule)
+    is_alone = rule.alone or (rule.in_stages and stages.has_few_heads(problem) and problem.key.element_size() > 1)
+    sharing = share(problem, rows, tiling, pages, taken, 1 if is_alone else RESIDENT, rule)
     bound = mods.for_kernel(_ROLE._replace(gluon=template.gluon))
     programs = shares = sharing.programs * kv_heads
     if rule.in_chunks and not rule.capped:  # whole waves, with a program for each tile of rows
@@ -121,7 +120,7 @@ def attend(
         walk=walk_of(problem, sharing, shares, programs),
         **given,
     )
-    if sharing.saved:
+    if sharing.saved and sharing.parts:
         stages.finish(problem, bound.source, given)
     else:
         merge(problem, sharing, shared)
@@ -171,16 +170,16 @@ def _choose(problem: Problem, rows: int, tiling: tiles.Tiling, in_pairs: bool, r
 
 
 def _suits_groups(problem: Problem, rows: int, tiling: tiles.Tiling) -> bool:
-    """Nearer two tiles to a processor, it is quicker to run both at once. The products must fit in the keys' place."""
+    """With more tiles, each program's start should be hidden by another. The products must fit in the keys' place."""
     fits = 4 * tiling.rows <= padded_width(problem.key) * problem.key.element_size()
-    return bool(fits and 2 * _count_tiles(problem, rows, tiling.rows) <= 3 * problem.target.processors)
+    return bool(fits and _count_tiles(problem, rows, tiling.rows) <= 2 * problem.target.processors)
 
 
 def _may_take_waves(problem: Problem, mods: CallMods, rows: int, tiling: tiles.Tiling, rule: Rule) -> bool:
     """Their spare programs cost every step a little. Few tiles have so many splits each that one wave is even."""
     if "SPLIT_KV" in problem.tuning or has_first_key(mods):
         return False
-    if rule.in_stages or rule.checks_apart or (rule.in_chunks and not rule.capped):
+    if (rule.in_stages and stages.has_few_heads(problem)) or rule.checks_apart or (rule.in_chunks and not rule.capped):
         return False
     count, wave = _count_tiles(problem, rows, tiling.rows), RESIDENT * problem.target.processors
     return bool(rule.alone or wave < 4 * count <= 4 * _WAVES * wave)

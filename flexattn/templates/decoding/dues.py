@@ -9,14 +9,15 @@ import triton.language as tl
 
 from flexattn.runtime.options import MOST_SPLITS
 from flexattn.templates.common.invariance import chunk_count
+from flexattn.templates.decoding.saving import gains_by_stages
 
 MOST = tl.constexpr(MOST_SPLITS)
 
 # The fields of a `RULE`
 IN_CHUNKS = tl.constexpr(0)  # a tile of rows that is due several programs has a part and a program for each chunk
 CAPPED = tl.constexpr(1)  # but no more programs than it is due
-IN_STAGES = tl.constexpr(2)  # unless 0, a short one has all the programs that it is due. This is its `MOST_SCORED`.
-MAY_SKIP = tl.constexpr(3)  # the mask may hide most tiles, so any may be short
+IN_STAGES = tl.constexpr(2)  # unless 0, a short step has programs for two stages. This is their `MOST_SCORED`.
+MAY_SKIP = tl.constexpr(3)  # the mask may hide most tiles, so any step may be short
 ALONE = tl.constexpr(4)  # each program has a processor to itself
 WAVES = tl.constexpr(5)  # of programs, if in one wave some program `is_too_long`
 
@@ -41,38 +42,42 @@ def due_of(columns, totals, budget, RULE):
         return tl.maximum(columns * budget // work, 1)
 
 
-@triton.constexpr_function
-def minds_the_longest(rule):
-    """Any other has no use for `is_too_long`."""
-    return rule[WAVES] > 1 or bool(rule[ALONE] and rule[IN_STAGES] and not rule[MAY_SKIP])
+@triton.jit
+def is_too_long(rows, columns, totals, budget, TILE: tl.constexpr, RULE):
+    """Whether a program of one of these sequences is too long for one wave.
+
+    Further waves take about a quarter more than the mean, or a half if no other program hides their start.
+    """
+    quarters = (6 if RULE[ALONE] else 5) * totals[0] + 4 * _SLACK_KEYS // TILE * budget
+    exceeds = (4 * budget * columns > due_of(columns, totals, budget, RULE) * quarters) | (totals[1] > budget)
+    return tl.max(((rows > 0) & exceeds).to(tl.int32), 0) > 0
 
 
 @triton.jit
-def is_too_long(rows, columns, totals, budget, TILE: tl.constexpr, RULE):
-    """Whether a program of one of these sequences is too long for two stages, or else for one wave."""
-    due = due_of(columns, totals, budget, RULE)
-    if RULE[IN_STAGES]:  # the others' second stage would only add to its time
-        exceeds = columns > RULE[IN_STAGES] * due
-    else:  # further waves take about a quarter more than the mean, or a half if no other program hides their start
-        quarters = (6 if RULE[ALONE] else 5) * totals[0] + 4 * _SLACK_KEYS // TILE * budget
-        exceeds = (4 * budget * columns > due * quarters) | (totals[1] > budget)
-    return tl.max(((rows > 0) & exceeds).to(tl.int32), 0) > 0
+def is_short(totals, budget, RULE):
+    """The step, for two stages. With up to a quarter of the budget in tiles of rows, its programs stay one wave."""
+    scorers = budget - tl.minimum(totals[1], budget // 4) + 1 if RULE[ALONE] else budget
+    return totals[0] <= RULE[IN_STAGES] * scorers
 
 
 @triton.jit
 def splits_for(columns, totals, budget, too_long, fewest_tiles, TILE: tl.constexpr, RULE):
     """The programs and the parts of a tile of rows."""
-    due = due_of(columns, totals, budget, RULE)
+    most = tl.maximum(tl.minimum(columns // fewest_tiles, MOST), 1)
+    in_one_wave = tl.minimum(due_of(columns, totals, budget, RULE), most)
+    splits = in_one_wave
     if RULE[WAVES] > 1:
         if too_long:
-            more = due_of(columns, totals, RULE[WAVES] * budget, RULE)
-            due = tl.maximum(due, tl.minimum(more, columns // (_FEWEST_KEYS // TILE)))
-    splits = tl.maximum(tl.minimum(due, tl.minimum(columns // fewest_tiles, MOST)), 1)
-    parts, scorers = splits, splits
+            more = tl.minimum(due_of(columns, totals, RULE[WAVES] * budget, RULE), most)
+            splits = tl.maximum(splits, tl.minimum(more, columns // (_FEWEST_KEYS // TILE)))
+    parts = splits
     if RULE[IN_CHUNKS]:
-        parts = tl.where(splits > 1, chunk_count(columns, TILE), 1).to(tl.int64)
-        splits = tl.minimum(parts, splits) if RULE[CAPPED] else parts
+        parts = chunk_count(columns, TILE).to(tl.int64)
+        splits = tl.minimum(parts, splits) if RULE[CAPPED] else tl.where(splits > 1, parts, 1)
+        splits = tl.maximum(splits, 1)
         if RULE[IN_STAGES]:
-            is_short = (columns <= RULE[IN_STAGES] * scorers) & ~too_long
-            splits = tl.where(is_short | RULE[MAY_SKIP], scorers, splits)
+            short = is_short(totals, budget, RULE)
+            scorers = tl.maximum(in_one_wave, tl.where(short, tl.minimum(tl.cdiv(columns, RULE[IN_STAGES]), MOST), 0))
+            staged = (short | RULE[MAY_SKIP]) & gains_by_stages(scorers, columns)
+            splits = tl.where(staged, tl.maximum(scorers, splits), splits)
     return splits, tl.where(splits > 1, parts, 0)

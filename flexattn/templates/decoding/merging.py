@@ -19,12 +19,15 @@ from flexattn.templates.decoding.splits import (
     rows_at,
 )
 
-#: The parts whose loads are under way together
+#: The parts of a row whose loads are under way together
 _IN_FLIGHT = tl.constexpr(16)
 
 
 @triton.jit
-def merged_in_order(part, parts, places, splits, real, columns, DIM: tl.constexpr, MAY_END: tl.constexpr = False):
+def merged_in_order(
+    part, parts, places, splits, real, columns, DIM: tl.constexpr, IN_FLIGHT: tl.constexpr,
+    MAY_END: tl.constexpr = False,
+):  # fmt: skip
     """Each row's parts lie from its place on. Another program of this launch may have left them.
 
     With `MAY_END` there is one row, whose parts end sooner if `end_parts` has marked one.
@@ -32,21 +35,21 @@ def merged_in_order(part, parts, places, splits, real, columns, DIM: tl.constexp
     first = 0
     while first < splits:
         later = ()
-        for step in tl.static_range(_IN_FLIGHT):
+        for step in tl.static_range(IN_FLIGHT):
             own, there = places + first + step, real & (first + step < splits)
             pointers = parts.results + own[:, None] * DIM + columns[None, :]
             result = tl.load(pointers, mask=there[:, None], other=0.0, cache_modifier=".cg")
             maximum = tl.load(parts.statistics + 2 * own, mask=there, other=float("-inf"), cache_modifier=".cg")
             row_sum = tl.load(parts.statistics + 2 * own + 1, mask=there, other=0.0, cache_modifier=".cg")
             later += ((result, maximum, row_sum),)
-        for step in tl.static_range(_IN_FLIGHT):
+        for step in tl.static_range(IN_FLIGHT):
             result, maximum, row_sum = later[step]
             if MAY_END:
                 real &= ~(row_sum < 0)
                 result, row_sum = tl.where(real[:, None], result, 0.0), tl.where(real, row_sum, 0.0)
                 maximum = tl.where(real, maximum, float("-inf"))
             part = merged(part, Part(result, maximum, row_sum))
-        first += _IN_FLIGHT
+        first += IN_FLIGHT
         if MAY_END:
             first = tl.where(tl.max(real.to(tl.int32), 0) > 0, first, splits)
     return part
@@ -54,8 +57,8 @@ def merged_in_order(part, parts, places, splits, real, columns, DIM: tl.constexp
 
 @triton.jit
 def merged_row(parts, place, splits, DIM: tl.constexpr):
-    places = place + tl.arange(0, 1)
-    return merged_in_order(no_part(1, DIM), parts, places, splits, places >= 0, tl.arange(0, DIM), DIM, True)
+    places, columns = place + tl.arange(0, 1), tl.arange(0, DIM)
+    return merged_in_order(no_part(1, DIM), parts, places, splits, places >= 0, columns, DIM, _IN_FLIGHT, True)
 
 
 @triton.jit

@@ -1,8 +1,8 @@
-"""What the decoding kernel saves for `values`, where a step under `batch_invariant` takes two stages.
+"""What the decoding kernel saves for `second_stage`, where a step under `batch_invariant` takes two stages.
 
 A chunk's sums are in a fixed order, so a few short sequences would leave most processors idle. But scores need no
 order, and no column of the values needs another. So the decoding kernel's programs share such a sequence's tiles as
-they do by default, and only save the scores. `values` then has a program for every few columns of each chunk.
+they do by default, and only save the scores. `second_stage` then has a task for every few columns of each chunk.
 
 The host knows no lengths. Each tile of rows decides on the GPU, and says so in its record.
 """
@@ -12,32 +12,38 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from flexattn.templates.common.invariance import chunk_count, chunk_of
+from flexattn.templates.common.invariance import CHUNK_KEYS, chunk_count, chunk_of
 from flexattn.templates.common.pages import PAGE_SIZE
 from flexattn.templates.common.records import is_given, record
 from flexattn.templates.common.rows import HEAD_DIM, HEAD_STRIDE, POINTER, ROW_STRIDE, SLAB_STRIDE
 
-# The fields of `saved`, which is absent for any other call. The first four have a place for each key head of each tile
-# of rows, and the first three for `HELD_TILES` key tiles in that.
+# The fields of `saved`, which is absent for any other call. The first three have room for `HELD_TILES` key tiles for
+# each program. The next two have a place for each key head of each tile of rows.
 SCORES = tl.constexpr(0)
 PLACES = tl.constexpr(1)  # each key's value as a uint32, in `PLACE_BYTES` from the cache's start, or -1
 SEEN = tl.constexpr(2)  # only where a mask may hide tiles within the rows' range
-RECORDS = tl.constexpr(3)
-HELD_TILES = tl.constexpr(4)
-SAVED_KEYS = tl.constexpr(5)  # of each of those tiles
-HEIGHT = tl.constexpr(6)  # the most rows that a tile really has, in whole `GROUP`s
-MOST_SCORED = tl.constexpr(7)  # the key tiles of a program. With more, the chunks alone keep enough processors busy.
+TASKS = tl.constexpr(3)  # how many it leaves to the second stage
+RECORDS = tl.constexpr(4)  # which mean nothing without tasks
+HELD_TILES = tl.constexpr(5)
+SAVED_KEYS = tl.constexpr(6)  # of each of those tiles
+HEIGHT = tl.constexpr(7)  # the most rows that a tile really has, in whole `GROUP`s
+SLICES = tl.constexpr(8)  # of the values' columns
+MOST_SCORED = tl.constexpr(9)  # the key tiles of a program. With more, the chunks alone keep enough processors busy.
+
+#: With fewer programs or key tiles, the second stage costs more than it saves.
+FEWEST_SCORERS, FEWEST_SCORED = tl.constexpr(3), tl.constexpr(5)
 
 PLACE_BYTES = tl.constexpr(16)
 
-#: Where a mask may hide tiles, `values` looks for the visible ones among so many tiles and chunks at once.
+#: Where a mask may hide tiles, the second stage looks for visible ones among so many tiles and chunks at once.
 MOST_HELD, MOST_CHUNKS = tl.constexpr(1024), tl.constexpr(64)
 
-#: The rows of a program of `values`
+#: The rows of a task
 GROUP = tl.constexpr(8)
 
-# A record's int64s. From `ARRIVALS` on it counts, for each group and columns, the programs that have left their parts.
-PARTS, STAGED, LOW, HIGH, GAIN_BITS, KV_HEAD, ROW_TILE, FIRST_PART, Q_SLAB, Q_LEN = (tl.constexpr(n) for n in range(10))
+# A record's int64s. Its `LANES` take the chunks in turn, with a task for each group and slice. Without any, a task for
+# each group merges the parts. From `ARRIVALS` on it counts, for each group and slice, the lanes that have ended.
+PARTS, LANES, LOW, HIGH, GAIN_BITS, KV_HEAD, ROW_TILE, FIRST_PART, Q_SLAB, Q_LEN, ORIGIN = map(tl.constexpr, range(11))
 ARRIVALS = tl.constexpr(16)
 RECORD = tl.constexpr(256)
 
@@ -55,12 +61,19 @@ class SavedTiles(NamedTuple):
 
 
 @triton.jit
-def is_staged(saved, splits, low, high, visible):
-    """All its programs must decide alike, but `visible` may be an estimate."""
-    fits = high - low <= saved[HELD_TILES]
+def gains_by_stages(programs, tiles):
+    return (programs >= FEWEST_SCORERS) & (tiles >= FEWEST_SCORED)
+
+
+@triton.jit
+def lanes_of(saved, splits, low, high, visible):
+    """None if it takes one stage. All its programs must decide alike, but `visible` may be an estimate."""
+    chunks = chunk_count(high, saved[SAVED_KEYS]) - chunk_of(low, saved[SAVED_KEYS])
+    fits = (high - low <= saved[HELD_TILES] * splits) & (visible <= saved[MOST_SCORED] * splits)
     if is_given(saved[SEEN]):
-        fits &= chunk_count(high, saved[SAVED_KEYS]) - chunk_of(low, saved[SAVED_KEYS]) <= MOST_CHUNKS
-    return (splits > 1) & (visible <= saved[MOST_SCORED] * splits) & fits
+        fits &= (high - low <= MOST_HELD) & (chunks <= MOST_CHUNKS)
+    most = tl.cdiv(saved[MOST_SCORED] * splits, CHUNK_KEYS // saved[SAVED_KEYS])
+    return tl.where(fits & gains_by_stages(splits, high - low), tl.minimum(chunks, most), 0)
 
 
 @triton.jit
@@ -74,29 +87,39 @@ def number_of(share, site, sizes, walk, ROWS: tl.constexpr, PACKED: tl.constexpr
 
 
 @triton.jit
-def record_share(saved, share, site, sizes, walk, tiles, gain, each, ROWS: tl.constexpr, PACKED: tl.constexpr):
-    """`each` numbers the record's words."""
-    low, high, staged = tiles
-    gain_bits = tl.cast(gain, tl.float32).to(tl.int32, bitcast=True)
-    fields = (share.parts, staged, low, high, gain_bits, share.kv_h, share.row_tile, share.first_part, share.q_slab)
-    fields += (site.q_len,)
+def choose_stages(
+    saved, program, share, site, sizes, walk, tiles, gain, each, ROWS: tl.constexpr, PACKED: tl.constexpr
+):
+    """Returns whether it takes two, and where its sequence's first tile would be among the saved ones.
+
+    `tiles` are as `lanes_of` takes them, and `each` numbers the record's words.
+    """
+    low, high, visible = tiles
+    first = program - share.split * walk.kv_heads + share.kv_h * (share.splits - 1)  # its programs pool their room
+    lanes, origin = lanes_of(saved, share.splits, low, high, visible), first.to(tl.int64) * saved[HELD_TILES] - low
+    if share.split == 0:
+        number, tasks = number_of(share, site, sizes, walk, ROWS, PACKED), tl.maximum(lanes * saved[SLICES], 1)
+        tl.store(saved[TASKS] + number, tl.where(share.parts > 0, tasks * (saved[HEIGHT] // GROUP), 0))
+        if share.parts > 0:
+            gain_bits = tl.cast(gain, tl.float32).to(tl.int32, bitcast=True)
+            fields = (share.parts, lanes, low, high, gain_bits, share.kv_h, share.row_tile, share.first_part)
+            store_record(saved[RECORDS] + number * RECORD, fields + (share.q_slab, site.q_len, origin), each)
+    return lanes > 0, origin
+
+
+@triton.jit
+def store_record(record, fields, each):
     words = each.to(tl.int64) * 0
     for number in tl.static_range(len(fields)):
         words = tl.where(each == number, tl.cast(fields[number], tl.int64), words)
-    tl.store(saved[RECORDS] + number_of(share, site, sizes, walk, ROWS, PACKED) * RECORD + each, words)
+    tl.store(record + each, words)
 
 
 @triton.jit
-def tiles_at(saved, number, low):
-    first = number * saved[HELD_TILES] - low
-    keys = first * saved[SAVED_KEYS]
-    seen = saved[SEEN] + first if is_given(saved[SEEN]) else 0
+def saved_tiles(saved, origin):
+    keys = origin * saved[SAVED_KEYS]
+    seen = saved[SEEN] + origin if is_given(saved[SEEN]) else 0
     return SavedTiles(saved[SCORES] + keys * saved[HEIGHT], saved[PLACES] + keys, seen, saved[HEIGHT])
-
-
-@triton.jit
-def saved_tiles(saved, share, site, sizes, walk, low, ROWS: tl.constexpr, PACKED: tl.constexpr):
-    return tiles_at(saved, number_of(share, site, sizes, walk, ROWS, PACKED), low)
 
 
 @triton.jit
@@ -107,11 +130,11 @@ def score_pointers(saved, first, rows, columns):
 
 
 @triton.jit
-def clear_records(records, count):
+def clear_tasks(tasks, count):
     """For the numbers that are left out."""
     for first in range(0, count, 128):
         each = first + tl.arange(0, 128)
-        tl.store(records + each * RECORD + PARTS, 0, mask=each < count)
+        tl.store(tasks + each, 0, mask=each < count)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from flexattn.templates import packing
 from flexattn.templates.caches import page_checks
 from flexattn.templates.common.invariance import most_chunks
 from flexattn.templates.decoding import stages
+from flexattn.templates.decoding.saving import FEWEST_SCORED, FEWEST_SCORERS
 from flexattn.templates.decoding.splits import FEW, PARTS_SHIFT, share_out
 from flexattn.templates.packing import Placement
 from flexattn.templates.problem import Problem
@@ -111,30 +112,40 @@ def share(
     if "SPLIT_KV" in problem.tuning:
         budget, fewest = problem.tuning["SPLIT_KV"] * row_tiles, 1
     room, height = problem.extras.key_room(problem.key), smaller(rows, tiling.rows)
-    saved = (
-        stages.new_saved(problem, row_tiles, height, tiling, rule.in_stages, rule.may_hide) if rule.in_stages else ()
-    )
+
+    def saved_by(programs: int) -> tuple[Any, ...]:
+        given = (row_tiles, programs, height, tiling, rule.in_stages, rule.may_hide)
+        return stages.new_saved(problem, *given) if rule.in_stages else ()
+
     if not (problem.is_packed or problem.is_paged):
         splits, parts = _dense_splits(room, tiling.columns, _dense_due(room, row_tiles, budget, rule), fewest, rule)
         counts = (height, row_tiles, row_tiles * splits, row_tiles * parts, larger(1, splits if rule.alone else parts))
-        return Sharing(*counts, (), (), saved, parts * 2**PARTS_SHIFT.value + splits, rule.alone)
+        return Sharing(*counts, (), (), saved_by(row_tiles * splits), parts * 2**PARTS_SHIFT.value + splits, rule.alone)
     budgets = rule.waves * budget
-    parts = programs = budgets * (budgets > 1)
+    parts, programs = budgets * (budgets > 1), most_programs(row_tiles, budget, rule)
     if rule.in_chunks:  # each tile of rows that is split has taken at least 2 of the budget
         chunks = most_chunks(room)
         parts = smaller(budgets // 2, row_tiles) * chunks * (bool(rule.in_stages) or chunks > 1)
-        programs = budgets if rule.capped else parts + (rule.in_stages and budget)
-    programs = larger(row_tiles, budgets) if rule.alone else row_tiles + programs
-    counts, sides = (height, row_tiles, programs, parts, 2), packing.sides_of_problem(problem)
+        programs = programs if rule.capped else row_tiles + parts + (rule.in_stages and budget)
+    counts, saved = (height, row_tiles, programs, parts, 2), saved_by(programs)
+    sides = packing.sides_of_problem(problem)
     if not problem.is_packed and not rule.checks_apart and sequences <= FEW.value:
         constants = Literal(fewest), Literal(tiling.columns), Literal(rule[:6])
         return Sharing(*counts, (), (*sides[1], budget, *constants), saved, 0, rule.alone)
     given = packing.placement_arguments(problem.steps, sides, sequences, problem.blocks, _WARPS)
     given |= {"pages": pages, "sizes": (heads // kv_heads, budget, fewest), "TILES": (tiling.rows, tiling.columns)}
-    given |= {"taken": tuple(taken or ()), "records": saved and stages.records_of(saved), "RULE": rule[:6]}
+    given |= {"taken": tuple(taken or ()), "tasks": saved and stages.tasks_of(saved), "RULE": rule[:6]}
     checks = page_checks(problem) if pages else 0
     _SHARE_OUT.launch(problem.steps, 1 + checks, None, {"num_warps": _WARPS}, **given)
     return Sharing(*counts, given["placement"], (), saved, 0, rule.alone)
+
+
+def most_programs(row_tiles: int, budget: int, rule: Rule) -> int:
+    """That `dues` deals out, unless there is one for each chunk."""
+    budgets = rule.waves * budget
+    if not rule.alone:
+        return row_tiles + budgets * (budgets > 1)
+    return larger(budgets, row_tiles + budget if rule.in_stages and row_tiles > budget // 4 else row_tiles)
 
 
 def _dense_due(keys: int, row_tiles: int, budget: int, rule: Rule) -> int:
@@ -153,6 +164,7 @@ def _dense_splits(keys: int, tile: int, due: int, fewest_tiles: int, rule: Rule)
     if rule.in_chunks and splits > 1:
         parts = most_chunks(keys)
         splits = smaller(parts, splits) if rule.capped else parts
-        if rule.in_stages and (rule.may_skip or columns <= rule.in_stages * scorers):
+        gains = rule.in_stages and scorers >= FEWEST_SCORERS.value and columns >= FEWEST_SCORED.value
+        if gains and (rule.may_skip or columns <= rule.in_stages * scorers):
             splits = scorers
     return splits, parts * (splits > 1)

@@ -42,8 +42,8 @@ from flexattn.templates.common.sequences import (
     sequence_at,
     span_of,
 )
-from flexattn.templates.decoding.dues import is_too_long, minds_the_longest, splits_for
-from flexattn.templates.decoding.saving import clear_records
+from flexattn.templates.decoding.dues import WAVES, is_too_long, splits_for
+from flexattn.templates.decoding.saving import clear_tasks
 
 # These take the place of the last three fields of `common.sequences`.
 FIRST_PART = tl.constexpr(5)
@@ -111,14 +111,14 @@ def tiles_of(sequences, b, group, taken, TILES):
 
 
 @triton.jit
-def share_out(placement, queries, keys, built, pages, sizes, taken, records, TILES, CHUNK: tl.constexpr, RULE):
+def share_out(placement, queries, keys, built, pages, sizes, taken, tasks, TILES, CHUNK: tl.constexpr, RULE):
     """The first program fills in the sequences, and meanwhile any others check the `pages`."""
     if is_given(pages):
         if tl.program_id(0) > 0:
             check_pages(tl.program_id(0) - 1, pages, keys)
             return
-    if is_given(records):
-        clear_records(*records)
+    if is_given(tasks):
+        clear_tasks(*tasks)
     group, budget, fewest_tiles = sizes
     lay_out(placement, queries, keys, built, TILES, False, CHUNK)
     tl.debug_barrier()
@@ -129,7 +129,7 @@ def share_out(placement, queries, keys, built, pages, sizes, taken, records, TIL
         rows, columns = tiles_of(sequences, first + tl.arange(0, CHUNK), group, taken, TILES)
         work, count = work + tl.sum(rows * columns, 0), count + tl.sum(rows, 0)
     too_long = work < 0
-    if minds_the_longest(RULE):
+    if RULE[WAVES] > 1:
         for first in range(0, sequences.batch + 1, CHUNK):
             rows, columns = tiles_of(sequences, first + tl.arange(0, CHUNK), group, taken, TILES)
             too_long |= is_too_long(rows, columns, (work, count), budget, TILES[WIDTH], RULE)
@@ -153,7 +153,7 @@ def among_few(number, few, sizes, each, FIRST: tl.constexpr, ROWS: tl.constexpr)
     columns = tl.cdiv(lengths, few[KEY_TILE])
     totals, budget = (tl.sum(rows * columns, 0), sizes.batch * tl.cdiv(sizes.q_len * sizes.group, ROWS)), few[BUDGET]
     too_long = totals[0] < 0
-    if minds_the_longest(few[SPLIT_RULE]):
+    if few[SPLIT_RULE][WAVES] > 1:
         too_long = is_too_long(rows, columns, totals, budget, few[KEY_TILE], few[SPLIT_RULE])
     splits, parts = splits_for(columns, totals, budget, too_long, few[FEWEST_TILES], few[KEY_TILE], few[SPLIT_RULE])
     splits, parts = splits.to(tl.int32), parts.to(tl.int32)

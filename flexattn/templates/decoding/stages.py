@@ -9,10 +9,10 @@ from flexattn.compiler.codegen import ModSource
 from flexattn.runtime.launcher import Aligned, Literal, Template
 from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
-from flexattn.templates.common.invariance import most_chunks
 from flexattn.templates.decoding import saving
 from flexattn.templates.decoding.layouts import WARPS
-from flexattn.templates.decoding.values import REGISTERS, attention_values
+from flexattn.templates.decoding.second_stage import attention_values
+from flexattn.templates.decoding.values import REGISTERS
 from flexattn.templates.hopper.descriptors import is_aligned
 from flexattn.templates.problem import Problem
 from flexattn.templates.triton.tiles import Tiling
@@ -22,13 +22,16 @@ _VALUES = Template(attention_values, aligned=("value", "out", "parts"), gluon=Tr
 #: The arguments that both stages take
 _SHARED = ("out", "stats", "parts", "saved", "scales", "sizes", "ROWS", "PACKED", "HOW")
 
-#: The key heads of all sequences, and their groups of rows. More of either keep the processors busy in one stage.
-_MOST_HEADS, _MOST_GROUPS = 32, 64
+#: The key heads of all sequences. With more, no step is short.
+_MOST_HEADS = 1024
+
+#: So few leave each sequence several programs. Their rows may then be so many groups, and else two for each head.
+_FEW_HEADS, _MOST_GROUPS = 32, 64
 
 #: That there is room for, where a mask may leave a few tiles of a long range
 _MOST_SCORES = 1 << 23
 
-#: A program takes so many bytes of each value, if they divide it. Narrower ones would repeat more of the softmax.
+#: A task takes so many bytes of each value, if they divide it. Narrower ones would repeat more of the softmax.
 _SLICE_BYTES, _FEWEST_COLUMNS = 64, 16
 
 
@@ -37,10 +40,15 @@ def may_stage(problem: Problem, rows: int) -> bool:
     value, dim = problem.value, problem.value.shape[3]
     if problem.backend != "HOPPER" or larger(dim, problem.key.shape[3]) > 256:
         return False
-    heads = problem.extent.batch * problem.key.shape[1]
-    are_few = heads <= _MOST_HEADS and 0 < heads * count_blocks(rows, saving.GROUP.value) <= _MOST_GROUPS
+    heads, groups = problem.extent.batch * problem.key.shape[1], count_blocks(rows, saving.GROUP.value)
+    may_differ = (problem.is_paged or problem.is_packed) and heads <= _MOST_HEADS and groups <= 2
+    are_few = heads * groups > 0 and (may_differ or (has_few_heads(problem) and heads * groups <= _MOST_GROUPS))
     suits = problem.query.element_size() == 2 and value.dtype in (problem.query.dtype, torch.float8_e4m3fn)
     return bool(suits and are_few and dim % _FEWEST_COLUMNS == 0 and has_places(value))
+
+
+def has_few_heads(problem: Problem) -> bool:
+    return bool(problem.extent.batch * problem.key.shape[1] <= _FEW_HEADS)
 
 
 def has_places(cache: Any) -> bool:
@@ -51,44 +59,42 @@ def has_places(cache: Any) -> bool:
 
 def most_scored(problem: Problem, rows: int) -> int:
     """Key tiles for each program. The second stage should be one wave: float8 halves it, and rows add to it."""
-    return (6 if problem.value.element_size() == 1 else 4) - 2 * bool(rows > saving.GROUP.value)
+    many_rows = bool(rows > saving.GROUP.value)
+    return 5 - many_rows if problem.value.element_size() == 1 else 4 - 2 * many_rows
 
 
 def new_saved(
-    problem: Problem, row_tiles: int, height: int, tiling: Tiling, scored: int, may_hide: bool
+    problem: Problem, row_tiles: int, programs: int, height: int, tiling: Tiling, scored: int, may_hide: bool
 ) -> tuple[Any, ...]:
-    """As `saving` describes it."""
-    new, kv_heads, processors = problem.steps.new, problem.key.shape[1], problem.target.processors
-    most = scored * larger(1, processors // kv_heads)
-    count, height = row_tiles * kv_heads, int(count_blocks(height, saving.GROUP.value)) * saving.GROUP.value
+    """As `saving` describes it. The counts are for each key head."""
+    new, kv_heads, dim = problem.steps.new, problem.key.shape[1], int(problem.value.shape[3])
+    count, programs, held = row_tiles * kv_heads, programs * kv_heads, scored
+    height = int(count_blocks(height, saving.GROUP.value)) * saving.GROUP.value
     if may_hide:
-        most = smaller(larger(most, _MOST_SCORES // (count * height * tiling.columns)), saving.MOST_HELD.value)
-    held = smaller(count_blocks(problem.extras.key_room(problem.key), tiling.columns), most)
-    keys = count * held * tiling.columns
+        most = count_blocks(problem.extras.key_room(problem.key), tiling.columns * saving.FEWEST_SCORERS.value)
+        held = smaller(larger(scored, _MOST_SCORES // (programs * height * tiling.columns)), larger(1, most))
+    keys = programs * held * tiling.columns
     by_key = Aligned(new((keys * height,), torch.float32)), Aligned(new((keys,), torch.int32))
-    seen = new((count * held,), torch.int32) if may_hide else ()
-    records = new((count, saving.RECORD.value), torch.int64)
-    return *by_key, seen, records, held, Literal(tiling.columns), Literal(height), Literal(scored)
+    seen = new((programs * held,), torch.int32) if may_hide else ()
+    by_tile = Aligned(new((count,), torch.int32)), new((count, saving.RECORD.value), torch.int64)
+    slices = dim // math.gcd(dim, _SLICE_BYTES // problem.value.element_size())
+    return *by_key, seen, *by_tile, held, *map(Literal, (tiling.columns, height, slices, scored))
 
 
-def records_of(saved: tuple[Any, ...]) -> tuple[torch.Tensor, int]:
-    records = saved[saving.RECORDS.value]
-    return records, records.shape[0]
+def tasks_of(saved: tuple[Any, ...]) -> tuple[torch.Tensor, int]:
+    tasks = saved[saving.TASKS.value].tensor
+    return tasks, tasks.shape[0]
 
 
 def finish(problem: Problem, source: ModSource, arguments: dict[str, Any]) -> None:
-    saved, chunks = arguments["saved"], most_chunks(problem.extras.key_room(problem.key))
-    count, groups = records_of(saved)[1], saved[saving.HEIGHT.value].value // saving.GROUP.value
-    lanes = larger(1, smaller(chunks, _MOST_GROUPS // (problem.extent.batch * problem.key.shape[1])))
-    value, dim = problem.value, int(problem.value.shape[3])
-    columns = math.gcd(dim, _SLICE_BYTES // value.element_size())
+    value, programs = problem.value, problem.target.processors
     _VALUES.launch(
         problem.steps,
-        lanes * count * groups * (dim // columns),
+        programs,
         source,
-        {"num_warps": WARPS, "maxnreg": REGISTERS.value, "launch_pdl": True},
+        # As a dependent launch it would fetch its instructions as it went, which takes 10 µs unless they are cached.
+        {"num_warps": WARPS, "maxnreg": REGISTERS.value},
         value=value.view(torch.int16) if value.element_size() == 1 else value,
-        COLUMNS=columns,
-        walk=(problem.key.shape[1], 0, 0, lanes, count, 0),
+        walk=(problem.key.shape[1], 0, 0, 0, tasks_of(arguments["saved"])[1], programs),
         **{name: arguments[name] for name in _SHARED},
     )

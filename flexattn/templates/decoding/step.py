@@ -6,7 +6,6 @@ takes the same arguments, with float8 caches in pairs and a program for each sha
 """
 
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
 
 from flexattn.templates.common.invariance import chunk_count, chunk_of, merged, tiles_of_chunk
 from flexattn.templates.common.key_ranges import tiles_in_range
@@ -28,7 +27,7 @@ from flexattn.templates.decoding.groups import (
 )
 from flexattn.templates.decoding.layouts import FLAT, GROUP_WARPS, columns_beside, product_layout
 from flexattn.templates.decoding.queries import Task, own_rows
-from flexattn.templates.decoding.saving import MOST_SCORED, RECORD, is_staged, record_share, saved_tiles
+from flexattn.templates.decoding.saving import MOST_SCORED, RECORD, choose_stages, gains_by_stages, saved_tiles
 from flexattn.templates.decoding.scoring import score_range, take_chunk
 from flexattn.templates.decoding.searching import estimate_visible
 from flexattn.templates.decoding.slots import new_ring
@@ -58,8 +57,6 @@ def attention_step(
 ):  # fmt: skip
     stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
     sequences, number = Sequences(*placement), gl.program_id(0)
-    if is_given(saved):
-        gdc_launch_dependents()
     if is_given(few):
         if number >= walk.programs:
             check_pages(number - walk.programs, pages, (few[KV_LENS], few[ROOM]), gl.arange(0, PAGES_AT_ONCE, FLAT))
@@ -82,16 +79,16 @@ def attend(task, source, out, stats, parts, saved, walk, ROWS: gl.constexpr, PAC
     share, sizes = task.share, task.sizes
     low, high = tiles_in_range(own.terms, own.q, site, source.context, MODS, source.TILE)
     if is_given(saved):
-        visible, words = high - low, gl.arange(0, RECORD, FLAT)
+        visible = high - low
         if may_hide(source.context, MODS[MASK]):
-            if (share.splits > 1) & (visible > saved[MOST_SCORED] * share.splits):
+            if gains_by_stages(share.splits, visible) & (visible > saved[MOST_SCORED] * share.splits):
                 visible = estimate_visible(low, high, own, site, source.context, MODS, source.TILE)
-        staged = is_staged(saved, share.splits, low, high, visible)
-        if share.split == 0:
-            record_share(saved, share, site, sizes, walk, (low, high, staged), own.terms[GAIN], words, ROWS, PACKED)
+        staged, origin = choose_stages(
+            saved, gl.program_id(0), share, site, sizes, walk, (low, high, visible), own.terms[GAIN],
+            gl.arange(0, RECORD, FLAT), ROWS, PACKED,
+        )  # fmt: skip
         if staged:
-            kept = saved_tiles(saved, share, site, sizes, walk, low, ROWS, PACKED)
-            score_range(kept, (low + share.split, high, share.splits), source, own, site, MODS)
+            score_range(saved_tiles(saved, origin), (low + share.split, high, share.splits), source, own, site, MODS)
             return
     span, found = (low, high), (own, rows, site, parts, walk)
     chunks = chunk_of(low, source.TILE) + share.split, chunk_count(high, source.TILE), share.splits

@@ -1,87 +1,44 @@
-"""The second stage of a step under `batch_invariant`: see `saving`. It also merges the parts of the longer sequences.
+"""How `second_stage` sums a slice of the values for a `GROUP` of rows, from the scores that `saving` describes.
 
-A program takes a `GROUP` of rows and a few `COLUMNS`, through every so many chunks. One group of warps loads a chunk's
-values while the other finds all its weights. Only the products are then left to be summed in order. Values in float8
-come in pairs.
+One group of warps loads a chunk's values while the other finds all its weights. Only the products are then left to be
+summed in order. Values in float8 come in pairs.
 """
 
 from typing import Any, NamedTuple
-
-import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
 from flexattn.templates.common.invariance import (
     CHUNK_KEYS,
     SUM_PARTS,
     Part,
-    chunk_count,
-    chunk_of,
     invariant_weights,
-    merged,
     partial_sums,
-    tiles_of_chunk,
     whole_sums,
 )
-from flexattn.templates.common.pages import head_scale
 from flexattn.templates.common.records import is_given
-from flexattn.templates.common.rows import HEAD_DIM, PADDED_DIM, POINTER
-from flexattn.templates.common.schedule import Sizes
-from flexattn.templates.common.scores import Site, Statistics, no_scores_yet, raise_maximum
+from flexattn.templates.common.rows import POINTER
+from flexattn.templates.common.scores import no_scores_yet, raise_maximum
 from flexattn.templates.decoding.copying import copy_rows
 from flexattn.templates.decoding.float8 import one_of_each
 from flexattn.templates.decoding.layouts import (
     FLAT,
     GROUP_WARPS,
-    IN_EACH_WARP,
     IN_FOURS,
     LEFT,
     PRODUCT,
     RIGHT,
     SCORE_ROWS,
     WARPS,
-    running_counts,
     swizzled,
 )
-from flexattn.templates.decoding.merging import merged_in_order
 from flexattn.templates.decoding.saving import (
-    ARRIVALS,
-    FIRST_PART,
-    GAIN_BITS,
     GROUP,
-    HEIGHT,
-    HIGH,
-    KV_HEAD,
-    LOW,
-    MOST_CHUNKS,
-    MOST_HELD,
-    PARTS,
-    Q_LEN,
-    Q_SLAB,
-    RECORD,
-    RECORDS,
-    ROW_TILE,
-    SAVED_KEYS,
-    STAGED,
     score_pointers,
-    tiles_at,
 )
-from flexattn.templates.decoding.splits import (
-    Parts,
-    Share,
-    SplitWalk,
-    finish_columns,
-    part_rows,
-    rows_at,
-    store_columns,
-)
-from flexattn.templates.decoding.tiles import part_of, without_padding
-from flexattn.triton_private import async_copy, gl, gluon, mma_v2, reinterpreted, thread_barrier
+from flexattn.templates.decoding.tiles import without_padding
+from flexattn.triton_private import async_copy, gl, gluon, mma_v2, reinterpreted
 
 #: A thread's, in either group. With fewer, ptxas overlaps nothing.
 REGISTERS = gl.constexpr(248)
-
-#: So many all run at once, so it does not pay to look for empty ones.
-FEW_CHUNKS = gl.constexpr(4)
 
 #: (rows, columns), without the copies that `PRODUCT` has of so few rows
 RESULT = gl.constexpr(gl.BlockedLayout([1, 1], [2, 16], [WARPS, 1], [1, 0]))
@@ -107,72 +64,6 @@ class Source(NamedTuple):
     first_row: Any
     rows: Any  # that are real, from there on
     gain: Any
-
-
-@gluon.jit
-def attention_values(
-    value, out, stats, parts, saved, scales, sizes, walk,
-    ROWS: gl.constexpr, COLUMNS: gl.constexpr, PACKED: gl.constexpr, HOW, MODS,
-):  # fmt: skip
-    """`walk` has the number of records for its `shares`. Each has as many `lanes`, which take its chunks in turn."""
-    stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
-    SLICES: gl.constexpr = out[HEAD_DIM] // COLUMNS
-    PIECES: gl.constexpr = SLICES * saved[HEIGHT] // GROUP
-    piece, place = gl.program_id(0) % PIECES, gl.program_id(0) // PIECES
-    number, lane = place % walk.shares, place // walk.shares  # the later lanes, which may be idle, start last
-    first_row, first_column = piece // SLICES * GROUP, piece % SLICES * COLUMNS
-    gdc_wait()  # for the end of the first stage, during which this one is launched
-    record, fields = saved[RECORDS] + number * RECORD, ()
-    for field in gl.static_range(Q_LEN + 1):  # volatile, or half of them would wait for the test below
-        fields += (gl.load(record + field, volatile=True).to(gl.int32),)
-    share = Share(fields[KV_HEAD], fields[ROW_TILE], 0, 0, fields[PARTS], fields[FIRST_PART], fields[Q_SLAB], 0)
-    site, low, high = Site(0, 0, fields[Q_LEN], 0, 0), fields[LOW], fields[HIGH]
-    first, end = chunk_of(low, saved[SAVED_KEYS]), chunk_count(high, saved[SAVED_KEYS])
-    tiles, count = tiles_at(saved, number.to(gl.int64), low), end - first
-    if is_given(tiles.seen):
-        counts = gl.arange(1, MOST_CHUNKS + 1, IN_EACH_WARP)
-        if (share.parts > 0) & (fields[STAGED] != 0) & (count > FEW_CHUNKS):
-            counts = count_filled_chunks(tiles.seen, low, high - low, saved[SAVED_KEYS])
-            count = gl.max(counts, 0)
-    lanes = gl.where(fields[STAGED] != 0, gl.maximum(gl.minimum(count, walk.lanes), 1), 1)
-    real_rows = site.q_len * sizes.group - share.row_tile * ROWS - first_row
-    if (share.parts == 0) | (lane >= lanes) | (real_rows <= 0):
-        return
-
-    offsets = first_row + gl.arange(0, GROUP, RESULT_ROWS)
-    columns = first_column + gl.arange(0, COLUMNS, RESULT_COLUMNS)
-    places, real = part_rows(share, walk, offsets, ROWS), offsets - first_row < real_rows
-    part = no_part(GROUP, COLUMNS, RESULT)
-    if fields[STAGED] != 0:
-        gain = fields[GAIN_BITS].to(gl.float32, bitcast=True)
-        WIDTH: gl.constexpr = COLUMNS // 2 if value.dtype.element_ty == gl.int16 else COLUMNS
-        own_values = value + piece % SLICES * WIDTH
-        source = Source(tiles, own_values, first_row, real_rows, gain)
-        v_scale, shared = head_scale(scales[1], share.kv_h), new_shared(value, out, saved[SAVED_KEYS], WIDTH)
-        for turn in range(lane, count, lanes):
-            chunk = first + (gl.sum((counts <= turn).to(gl.int32), 0) if is_given(tiles.seen) else turn)
-            start, stop = tiles_of_chunk(chunk, low, high, saved[SAVED_KEYS])
-            part = merged(part, part_of(*take_chunk(shared, source, start, stop, MODS), gain, v_scale, HOW, MODS))
-            if lanes > 1:
-                store_columns(parts, part, places + turn, real, columns, out[PADDED_DIM])
-                part = no_part(GROUP, COLUMNS, RESULT)
-    if lanes > 1:  # the last to arrive merges
-        thread_barrier()
-        if gl.atomic_add(record + ARRIVALS + piece, 1, sem="acq_rel") < lanes - 1:
-            return
-    if (lanes > 1) | (fields[STAGED] == 0):
-        part = merged_in_order(no_part(GROUP, COLUMNS, RESULT), parts, places, count, real, columns, out[PADDED_DIM])
-    rows = rows_at(offsets, share, site, sizes, ROWS)
-    finish_columns(out, stats, part, rows, columns, share.q_slab, site, sizes, PACKED)
-
-
-@gluon.jit
-def count_filled_chunks(seen, low, held, TILE: gl.constexpr):
-    """For each of `MOST_CHUNKS` from the first, how many up to it have a visible tile."""
-    each = gl.arange(0, MOST_HELD, FLAT)
-    found = gl.load(seen + low + each, mask=each < held, other=0).to(gl.int64)
-    bits = tl.reduce_or(found << gl.minimum(chunk_of(low + each, TILE) - chunk_of(low, TILE), MOST_CHUNKS - 1), 0)
-    return running_counts(bits)
 
 
 @gluon.jit
