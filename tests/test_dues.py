@@ -70,7 +70,7 @@ def test_the_programs_and_the_split_tiles_are_within_the_hosts_bounds(rule):
         ([16] * 4, IN_STAGES, [4] * 4),
         ([40, 28, 20, 8], IN_STAGES, [3, 2, 2, 1]),  # too long for two stages, so all go by chunks
         ([24] + [1] * 15, IN_STAGES, [5] + [1] * 15),  # though the short ones alone are a wave
-        ([4], IN_STAGES, [1]),  # too short to gain
+        ([2], IN_STAGES, [1]),  # too short to gain
     ],
 )
 def test_the_splits_of_some_batches(columns, rule, splits):

@@ -99,8 +99,7 @@ def attend(
     if _may_take_waves(problem, mods, own_rows, tiling, rule):
         rule = rule._replace(waves=_WAVES)
     pages = cache["pages"] if taken is None or taken.fewest == 0 else ()
-    is_alone = rule.alone or (rule.in_stages and stages.has_few_heads(problem) and problem.key.element_size() > 1)
-    sharing = share(problem, rows, tiling, pages, taken, 1 if is_alone else RESIDENT, rule)
+    sharing = share(problem, rows, tiling, pages, taken, _resident(problem, template, rule), rule)
     bound = mods.for_kernel(_ROLE._replace(gluon=template.gluon))
     programs = shares = sharing.programs * kv_heads
     if rule.in_chunks and not rule.capped:  # whole waves, with a program for each tile of rows
@@ -169,6 +168,12 @@ def _choose(problem: Problem, rows: int, tiling: tiles.Tiling, in_pairs: bool, r
     return _STEP, rule._replace(capped=True, alone=_suits_groups(problem, rows, tiling))
 
 
+def _resident(problem: Problem, template: Template, rule: Rule) -> int:
+    """The programs on a processor at once. Those that may score a few 16-bit heads load too far ahead for two."""
+    loads_far = template is _DECODE and problem.key.element_size() > 1 and stages.has_few_heads(problem)
+    return 1 if rule.alone or (rule.in_stages and loads_far) else RESIDENT
+
+
 def _suits_groups(problem: Problem, rows: int, tiling: tiles.Tiling) -> bool:
     """With more tiles, each program's start should be hidden by another. The products must fit in the keys' place."""
     fits = 4 * tiling.rows <= padded_width(problem.key) * problem.key.element_size()
@@ -193,7 +198,7 @@ def _takes_gluon(problem: Problem, rows: int, tiling: tiles.Tiling, in_pairs: bo
     in_16_bits = problem.query.element_size() == 2 and all(cache.dtype == problem.query.dtype for cache in caches)
     widest = 256 if tiling.rows <= PRODUCT_ROWS.value else 128  # for want of registers
     fits = all(32 < cache.shape[3] <= widest and cache.shape[3] % 16 == 0 for cache in caches)
-    pays = in_pairs or (in_16_bits and (tiling.rows == TALL.value or _suits_groups(problem, rows, tiling)))
+    pays = in_pairs or (in_16_bits and (tiling.rows != _TALLEST_SHORT or _suits_groups(problem, rows, tiling)))
     return fits and pays and all(map(stages.has_places, caches))
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from flexattn.templates.common.pages import is_cached, pages_of, without_block_padding
 from flexattn.templates.common.records import is_given, record
 from flexattn.templates.common.rows import HEAD_DIM, PADDED_DIM, POINTER
-from flexattn.templates.decoding.layouts import FLAT, WARPS, ones_in, running_counts, swizzled
+from flexattn.templates.decoding.layouts import FLAT, PLAIN, WARPS, ones_in, running_counts, swizzled
 from flexattn.templates.decoding.saving import PLACE_BYTES, places_in
 from flexattn.triton_private import async_copy, copy_async, gl, gluon, thread_barrier
 
@@ -25,7 +25,7 @@ KEYS, VALUES = gl.constexpr(0), gl.constexpr(1)
 
 class Stages(NamedTuple):
     tiles: Any
-    places: Any  # these have one more
+    places: Any  # these have room for more turns
 
 
 @record
@@ -47,7 +47,7 @@ def new_stages(source, SIDE: gl.constexpr, COUNT: gl.constexpr = STAGES, LAYOUT:
     DTYPE: gl.constexpr = source.caches[SIDE][POINTER].dtype.element_ty
     return Stages(
         gl.allocate_shared_memory(DTYPE, [COUNT, source.TILE, WIDTH], swizzled(WIDTH) if LAYOUT is None else LAYOUT),
-        gl.allocate_shared_memory(gl.int32, [COUNT + 1, source.TILE], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.int32, [max(COUNT, STAGES) + 1, source.TILE], PLAIN),
     )
 
 
@@ -103,15 +103,15 @@ def leave_places(stages, source, turn, tile, pages):
 
 
 @gluon.jit
-def copy_tile(stages, source, turn):
+def copy_tile(stages, source, turn, FIRST: gl.constexpr = KEYS, LAST: gl.constexpr = VALUES):
     places = ()
-    for side in gl.static_range(2):  # first, or the second would wait behind the copies
+    for side in gl.static_range(FIRST, LAST + 1):  # first, or the second would wait behind the copies
         places += (stage_of(stages[side].places, turn).load(gl.SliceLayout(1, COPY)) if is_given(stages[side]) else 0,)
-    for side in gl.static_range(2):
+    for side in gl.static_range(FIRST, LAST + 1):
         if is_given(stages[side]):
             columns = gl.arange(0, source.caches[side][PADDED_DIM], gl.SliceLayout(0, COPY))[None, :]
             first_row, wanted = source.caches[side][POINTER] + columns, columns < source.caches[side][HEAD_DIM]
-            copy_rows(stage_of(stages[side].tiles, turn), first_row, places[side][:, None], wanted)
+            copy_rows(stage_of(stages[side].tiles, turn), first_row, places[side - FIRST][:, None], wanted)
     async_copy.commit_group()
 
 
@@ -131,7 +131,7 @@ def start_copying(stages, source, tiles):
     for turn in gl.static_range(STAGES):
         leave_places(stages, source, turn, tile_of(tiles, turn), pages[turn])
     thread_barrier()
-    for turn in gl.static_range(STAGES - 1):
+    for turn in gl.static_range(stages[KEYS].tiles.shape[0] - 1):
         copy_tile(stages, source, turn)
     return pages
 

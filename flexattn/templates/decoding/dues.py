@@ -78,6 +78,6 @@ def splits_for(columns, totals, budget, too_long, fewest_tiles, TILE: tl.constex
         if RULE[IN_STAGES]:
             short = is_short(totals, budget, RULE)
             scorers = tl.maximum(in_one_wave, tl.where(short, tl.minimum(tl.cdiv(columns, RULE[IN_STAGES]), MOST), 0))
-            staged = (short | RULE[MAY_SKIP]) & gains_by_stages(scorers, columns)
+            staged = (short | RULE[MAY_SKIP]) & gains_by_stages(scorers, columns, RULE[IN_STAGES], TILE)
             splits = tl.where(staged, tl.maximum(scorers, splits), splits)
     return splits, tl.where(splits > 1, parts, 0)

@@ -25,6 +25,9 @@ IN_FOURS = gl.constexpr(gl.BlockedLayout([4], [32], [WARPS], [0]))
 #: For 64 numbers, which a warp then sums by itself
 IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [WARPS], [0]))
 
+#: Of a row of numbers in shared memory
+PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
 
 @gluon.constexpr_function
 def product_layout(rows, columns):

@@ -30,8 +30,8 @@ HEIGHT = tl.constexpr(7)  # the most rows that a tile really has, in whole `GROU
 SLICES = tl.constexpr(8)  # of the values' columns
 MOST_SCORED = tl.constexpr(9)  # the key tiles of a program. With more, the chunks alone keep enough processors busy.
 
-#: With fewer programs or key tiles, the second stage costs more than it saves.
-FEWEST_SCORERS, FEWEST_SCORED = tl.constexpr(3), tl.constexpr(5)
+#: With fewer key tiles, the second stage costs more than it saves.
+FEWEST_SCORED = tl.constexpr(3)
 
 PLACE_BYTES = tl.constexpr(16)
 
@@ -60,9 +60,15 @@ class SavedTiles(NamedTuple):
     height: Any
 
 
+@triton.constexpr_function
+def fewest_scorers(scored, tile):
+    """Enough for a chunk, so that the second stage has about as many tasks as the first had programs."""
+    return CHUNK_KEYS.value // tile // scored
+
+
 @triton.jit
-def gains_by_stages(programs, tiles):
-    return (programs >= FEWEST_SCORERS) & (tiles >= FEWEST_SCORED)
+def gains_by_stages(programs, tiles, SCORED: tl.constexpr, TILE: tl.constexpr):
+    return (programs >= fewest_scorers(SCORED, TILE)) & (tiles >= FEWEST_SCORED)
 
 
 @triton.jit
@@ -73,7 +79,8 @@ def lanes_of(saved, splits, low, high, visible):
     if is_given(saved[SEEN]):
         fits &= (high - low <= MOST_HELD) & (chunks <= MOST_CHUNKS)
     most = tl.cdiv(saved[MOST_SCORED] * splits, CHUNK_KEYS // saved[SAVED_KEYS])
-    return tl.where(fits & gains_by_stages(splits, high - low), tl.minimum(chunks, most), 0)
+    fits &= gains_by_stages(splits, high - low, saved[MOST_SCORED], saved[SAVED_KEYS])
+    return tl.where(fits, tl.minimum(chunks, most), 0)
 
 
 @triton.jit

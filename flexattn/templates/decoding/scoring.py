@@ -11,6 +11,7 @@ from flexattn.templates.decoding.copying import (
     STAGES,
     VALUES,
     await_tile,
+    copy_tile,
     keys_of,
     look_ahead,
     new_stages,
@@ -51,7 +52,10 @@ from flexattn.templates.decoding.values import add_products, in_one_tile
 from flexattn.templates.hopper.products import left_layout
 from flexattn.templates.hopper.ring import FOR_WGMMA
 from flexattn.templates.hopper.softmax import for_rows
-from flexattn.triton_private import gl, gluon, mma_v2, warpgroup_mma, warpgroup_mma_wait
+from flexattn.triton_private import async_copy, gl, gluon, mma_v2, thread_barrier, warpgroup_mma, warpgroup_mma_wait
+
+#: Of 16 bits, in the stages of a program that shares its processor with another
+_ELEMENTS = gl.constexpr(48 * 1024)
 
 
 @gluon.jit
@@ -160,15 +164,23 @@ def take_chunk(first, end, source, own, site, MODS):
 
 @gluon.jit
 def take_short(state, tiles, source, own, site, MODS):
+    """If it is `TIGHT`, the keys have two stages and the values one, which is refilled once they are in registers."""
     ROWS: gl.constexpr = own.q.whole.shape[0]
-    stages = new_stages(source, KEYS), new_stages(source, VALUES)
+    WIDTH: gl.constexpr = source.caches[KEYS][PADDED_DIM] + source.caches[VALUES][PADDED_DIM]
+    TIGHT: gl.constexpr = STAGES * source.TILE * WIDTH > _ELEMENTS
+    stages = new_stages(source, KEYS, 2 if TIGHT else STAGES), new_stages(source, VALUES, 1 if TIGHT else STAGES)
     rounded = gl.allocate_shared_memory(own.queries.dtype, [own.queries.shape[0], source.TILE], swizzled(source.TILE))
     result, running, sums = state
     pages = start_copying(stages, source, tiles)
+    if TIGHT:
+        async_copy.commit_group()  # each turn waits twice, for all but the last group of copies
     ready = arranged(own, source.caches[KEYS])
     for turn in range(turns_of(tiles)):
         await_tile()
-        refill(stages, source, turn)
+        if TIGHT:
+            copy_tile(stages, source, turn + 1, KEYS, KEYS)
+        else:
+            refill(stages, source, turn)
         product = short_product(ready, stage_of(stages[KEYS].tiles, turn))
         scores = short_scores(
             product, stage_of(stages[KEYS].places, turn), tile_of(tiles, turn), source, own, site, MODS
@@ -176,7 +188,12 @@ def take_short(state, tiles, source, own, site, MODS):
         weights, rescale, running, sums = weights_of(scores, running, sums, own, MODS)
         rounded.slice(0, ROWS).store(weights.to(rounded.dtype))  # the padding may hold anything
         pages = look_ahead(stages, source, tiles, turn, pages)
+        if TIGHT:
+            await_tile()
         values = stage_of(stages[VALUES].tiles, turn).load(RIGHT)
+        if TIGHT:
+            thread_barrier()
+            copy_tile(stages, source, turn + 1, VALUES, VALUES)
         if ROWS < PRODUCT_ROWS:
             rescale = gl.permute(gl.join(rescale, rescale), (1, 0)).reshape([PRODUCT_ROWS])
         result = add_products(result, gl.convert_layout(rescale, SCORE_ROWS), rounded.load(LEFT), values)

@@ -16,7 +16,7 @@ from flexattn.templates.common.invariance import (
 )
 from flexattn.templates.common.pages import head_scale
 from flexattn.templates.common.records import is_given
-from flexattn.templates.common.rows import HEAD_DIM, PADDED_DIM
+from flexattn.templates.common.rows import HEAD_DIM, PADDED_DIM, POINTER
 from flexattn.templates.common.schedule import Sizes
 from flexattn.templates.common.scores import Site, Statistics
 from flexattn.templates.decoding.layouts import (
@@ -64,7 +64,6 @@ from flexattn.templates.decoding.values import (
     RESULT,
     RESULT_COLUMNS,
     Source,
-    new_shared,
     no_part,
     take_chunk,
 )
@@ -189,11 +188,11 @@ def sum_slice(
         columns, part = task.slice * COLUMNS + gl.arange(0, COLUMNS, RESULT_COLUMNS), no_part(GROUP, COLUMNS, RESULT)
         gain, v_scale = task.fields[GAIN_BITS].to(gl.float32, bitcast=True), head_scale(scales[1], task.fields[KV_HEAD])
         source = Source(tiles, value + task.slice * WIDTH, task.first_row, task.rows, gain)
-        shared = new_shared(value, out, saved[SAVED_KEYS], WIDTH)
         for turn in range(task.lane, count, lanes):
             chunk = first + (gl.sum((counts <= turn).to(gl.int32), 0) if is_given(tiles.seen) else turn)
             start, stop = tiles_of_chunk(chunk, low, high, saved[SAVED_KEYS])
-            part = merged(part, part_of(*take_chunk(shared, source, start, stop, MODS), gain, v_scale, HOW, MODS))
+            sums = take_chunk(source, start, stop, saved[SAVED_KEYS], WIDTH, out[POINTER].dtype.element_ty, MODS)
+            part = merged(part, part_of(*sums, gain, v_scale, HOW, MODS))
             if lanes > 1:
                 store_columns(parts, part, places + turn, real, columns, out[PADDED_DIM])
                 part = no_part(GROUP, COLUMNS, RESULT)

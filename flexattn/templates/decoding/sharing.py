@@ -11,7 +11,7 @@ from flexattn.templates import packing
 from flexattn.templates.caches import page_checks
 from flexattn.templates.common.invariance import most_chunks
 from flexattn.templates.decoding import stages
-from flexattn.templates.decoding.saving import FEWEST_SCORED, FEWEST_SCORERS
+from flexattn.templates.decoding.saving import FEWEST_SCORED, fewest_scorers
 from flexattn.templates.decoding.splits import FEW, PARTS_SHIFT, share_out
 from flexattn.templates.packing import Placement
 from flexattn.templates.problem import Problem
@@ -164,7 +164,7 @@ def _dense_splits(keys: int, tile: int, due: int, fewest_tiles: int, rule: Rule)
     if rule.in_chunks and splits > 1:
         parts = most_chunks(keys)
         splits = smaller(parts, splits) if rule.capped else parts
-        gains = rule.in_stages and scorers >= FEWEST_SCORERS.value and columns >= FEWEST_SCORED.value
+        gains = rule.in_stages and scorers >= fewest_scorers(rule.in_stages, tile) and columns >= FEWEST_SCORED.value
         if gains and (rule.may_skip or columns <= rule.in_stages * scorers):
             splits = scorers
     return splits, parts * (splits > 1)

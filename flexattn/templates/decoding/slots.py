@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from flexattn.templates.common.rows import PADDED_DIM
 from flexattn.templates.decoding.copying import KEYS, VALUES, new_stages
-from flexattn.templates.decoding.layouts import FLAT, GROUP_WARPS, swizzled
+from flexattn.templates.decoding.layouts import FLAT, GROUP_WARPS, PLAIN, swizzled
 from flexattn.templates.decoding.tiles import PRODUCT_ROWS
 from flexattn.templates.hopper.ring import Ring, new_barriers, phase_of, slot_of
 from flexattn.triton_private import arrive_after_copies, gl, gluon, mbarrier, reinterpreted, thread_barrier
@@ -18,7 +18,6 @@ NO_TILE = gl.constexpr(-1)
 #: Steps skip the slots whose tiles would be beyond so many elements of 16 bits.
 _SLOTS, _ELEMENTS = gl.constexpr(8), gl.constexpr(96 * 1024)
 
-_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _FOR_PRODUCTS = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
 
 
@@ -36,8 +35,8 @@ def new_ring(source, ROWS: gl.constexpr):
     COUNT: gl.constexpr = min(_SLOTS, _ELEMENTS // (source.TILE * WIDTH))
     slots = Slots(
         (new_stages(source, KEYS, COUNT), new_stages(source, VALUES, COUNT)),
-        gl.allocate_shared_memory(gl.int32, [_SLOTS, 1], _PLAIN),
-        gl.allocate_shared_memory(gl.float32, [3 * COUNT, max(ROWS, PRODUCT_ROWS)], _PLAIN),
+        gl.allocate_shared_memory(gl.int32, [_SLOTS, 1], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [3 * COUNT, max(ROWS, PRODUCT_ROWS)], PLAIN),
         new_barriers(_SLOTS, 1),
         new_barriers(_SLOTS, 1),
     )

@@ -12,7 +12,7 @@ from flexattn.sparsity.states import count_blocks
 from flexattn.templates.decoding import saving
 from flexattn.templates.decoding.layouts import WARPS
 from flexattn.templates.decoding.second_stage import attention_values
-from flexattn.templates.decoding.values import REGISTERS
+from flexattn.templates.decoding.values import LAUNCH_REGISTERS
 from flexattn.templates.hopper.descriptors import is_aligned
 from flexattn.templates.problem import Problem
 from flexattn.templates.triton.tiles import Tiling
@@ -71,7 +71,8 @@ def new_saved(
     count, programs, held = row_tiles * kv_heads, programs * kv_heads, scored
     height = int(count_blocks(height, saving.GROUP.value)) * saving.GROUP.value
     if may_hide:
-        most = count_blocks(problem.extras.key_room(problem.key), tiling.columns * saving.FEWEST_SCORERS.value)
+        room = count_blocks(problem.extras.key_room(problem.key), tiling.columns)
+        most = count_blocks(room, saving.fewest_scorers(scored, tiling.columns))
         held = smaller(larger(scored, _MOST_SCORES // (programs * height * tiling.columns)), larger(1, most))
     keys = programs * held * tiling.columns
     by_key = Aligned(new((keys * height,), torch.float32)), Aligned(new((keys,), torch.int32))
@@ -93,7 +94,7 @@ def finish(problem: Problem, source: ModSource, arguments: dict[str, Any]) -> No
         programs,
         source,
         # As a dependent launch it would fetch its instructions as it went, which takes 10 µs unless they are cached.
-        {"num_warps": WARPS, "maxnreg": REGISTERS.value},
+        {"num_warps": WARPS, "maxnreg": LAUNCH_REGISTERS},
         value=value.view(torch.int16) if value.element_size() == 1 else value,
         walk=(problem.key.shape[1], 0, 0, 0, tasks_of(arguments["saved"])[1], programs),
         **{name: arguments[name] for name in _SHARED},

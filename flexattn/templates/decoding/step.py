@@ -81,7 +81,8 @@ def attend(task, source, out, stats, parts, saved, walk, ROWS: gl.constexpr, PAC
     if is_given(saved):
         visible = high - low
         if may_hide(source.context, MODS[MASK]):
-            if gains_by_stages(share.splits, visible) & (visible > saved[MOST_SCORED] * share.splits):
+            gains = gains_by_stages(share.splits, visible, saved[MOST_SCORED], source.TILE)
+            if gains & (visible > saved[MOST_SCORED] * share.splits):
                 visible = estimate_visible(low, high, own, site, source.context, MODS, source.TILE)
         staged, origin = choose_stages(
             saved, gl.program_id(0), share, site, sizes, walk, (low, high, visible), own.terms[GAIN],

@@ -1,7 +1,7 @@
 """How `second_stage` sums a slice of the values for a `GROUP` of rows, from the scores that `saving` describes.
 
-One group of warps loads a chunk's values while the other finds all its weights. Only the products are then left to be
-summed in order. Values in float8 come in pairs.
+Only the products must be summed in order, so one group of warps does nothing else. A second copies the values and a
+third finds the weights, a `RUN` of keys at a time. Values in float8 come in pairs.
 """
 
 from typing import Any, NamedTuple
@@ -15,7 +15,6 @@ from flexattn.templates.common.invariance import (
     whole_sums,
 )
 from flexattn.templates.common.records import is_given
-from flexattn.templates.common.rows import POINTER
 from flexattn.templates.common.scores import no_scores_yet, raise_maximum
 from flexattn.templates.decoding.copying import copy_rows
 from flexattn.templates.decoding.float8 import one_of_each
@@ -24,21 +23,25 @@ from flexattn.templates.decoding.layouts import (
     GROUP_WARPS,
     IN_FOURS,
     LEFT,
+    PLAIN,
     PRODUCT,
     RIGHT,
     SCORE_ROWS,
     WARPS,
     swizzled,
 )
-from flexattn.templates.decoding.saving import (
-    GROUP,
-    score_pointers,
-)
+from flexattn.templates.decoding.saving import GROUP, score_pointers
 from flexattn.templates.decoding.tiles import without_padding
-from flexattn.triton_private import async_copy, gl, gluon, mma_v2, reinterpreted
+from flexattn.templates.hopper.ring import Ring, await_empty, await_full, new_barriers, release, slot_of
+from flexattn.triton_private import arrive_after_copies, gl, gluon, mbarrier, mma_v2, reinterpreted, thread_barrier
 
-#: A thread's, in either group. With fewer, ptxas overlaps nothing.
-REGISTERS = gl.constexpr(248)
+#: A thread's registers. The group that sums has the rest.
+LAUNCH_REGISTERS = 168
+_WEIGHING_REGISTERS, _COPYING_REGISTERS = gl.constexpr(160), gl.constexpr(96)
+
+#: The keys in each slot of a ring that holds the shortest chunk
+RUN = gl.constexpr(512)
+_SLOTS = gl.constexpr(CHUNK_KEYS.value // RUN.value)
 
 #: (rows, columns), without the copies that `PRODUCT` has of so few rows
 RESULT = gl.constexpr(gl.BlockedLayout([1, 1], [2, 16], [WARPS, 1], [1, 0]))
@@ -50,7 +53,7 @@ BY_TILE = gl.constexpr(gl.BlockedLayout([1, 1, 4], [1, 8, 4], [WARPS, 1, 1], [2,
 
 
 class Shared(NamedTuple):
-    """For each tile of a span, which is as long as the shortest chunk."""
+    """For each tile in the ring."""
 
     v: Any
     weights: Any
@@ -67,16 +70,16 @@ class Source(NamedTuple):
 
 
 @gluon.jit
-def new_shared(value, out, TILE: gl.constexpr, COLUMNS: gl.constexpr):
+def new_ring(source, TILE: gl.constexpr, COLUMNS: gl.constexpr, WEIGHTS: gl.constexpr):
+    """A slot is full once each copying thread has arrived, and one for the weights."""
     TILES: gl.constexpr = CHUNK_KEYS // TILE
-    VALUES: gl.constexpr = value.dtype.element_ty
-    WEIGHTS: gl.constexpr = out[POINTER].dtype.element_ty
-    return Shared(
-        gl.allocate_shared_memory(VALUES, [TILES, TILE, COLUMNS], swizzled(COLUMNS)),
+    shared = Shared(
+        gl.allocate_shared_memory(source.v.dtype.element_ty, [TILES, TILE, COLUMNS], swizzled(COLUMNS)),
         gl.allocate_shared_memory(WEIGHTS, [TILES // 2, 2 * GROUP, TILE], swizzled(TILE)),
         gl.allocate_shared_memory(gl.float32, [TILES, GROUP, SUM_PARTS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
-        gl.allocate_shared_memory(gl.float32, [TILES // 2, 2 * GROUP], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.float32, [TILES // 2, 2 * GROUP], PLAIN),
     )
+    return Ring(shared, new_barriers(_SLOTS, 1 + 32 * GROUP_WARPS), new_barriers(_SLOTS, 1))
 
 
 @gluon.jit
@@ -86,40 +89,56 @@ def no_part(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def whole(tiles):
-    """One above the other."""
+def run_in(tiles, slot):
+    """Its tiles, one above the other."""
+    HEIGHT: gl.constexpr = tiles.shape[0] * tiles.shape[1] // _SLOTS
     if len(tiles.shape) == 2:
-        return reinterpreted(tiles, tiles.dtype, [tiles.shape[0] * tiles.shape[1]], tiles.layout)
+        return reinterpreted(tiles, tiles.dtype, [_SLOTS, HEIGHT], tiles.layout).index(slot)
     else:
-        return reinterpreted(tiles, tiles.dtype, [tiles.shape[0] * tiles.shape[1], tiles.shape[2]], tiles.layout)
+        return reinterpreted(tiles, tiles.dtype, [_SLOTS, HEIGHT, tiles.shape[2]], tiles.layout).index(slot)
 
 
 @gluon.jit
-def take_chunk(shared, source, start, end, MODS):
-    """Returns its result, the softmax's `running`, and the rows' sums."""
-    COLUMNS: gl.constexpr = shared.v.shape[2]
-    TILES: gl.constexpr = shared.v.shape[0]
-    result, sums = (
-        gl.zeros([2 * GROUP, COLUMNS], gl.float32, PRODUCT),
-        gl.zeros([GROUP, SUM_PARTS], gl.float32, RESULT),
+def take_chunk(source, start, end, TILE: gl.constexpr, COLUMNS: gl.constexpr, WEIGHTS: gl.constexpr, MODS):
+    """Returns its result, the softmax's `running`, and the rows' sums. `COLUMNS` counts pairs, if there are any."""
+    ring, maxima = new_ring(source, TILE, COLUMNS, WEIGHTS), gl.allocate_shared_memory(gl.float32, [GROUP], PLAIN)
+    result, row_sums = gl.warp_specialize(
+        [
+            (sum_runs, (ring, source, start, end)),
+            (weigh_runs, (ring, maxima, source, start, end, MODS)),
+            (copy_runs, (ring, source, start, end)),
+        ],
+        [GROUP_WARPS, GROUP_WARPS],
+        [_WEIGHING_REGISTERS, _COPYING_REGISTERS],
     )
-    result = (result, result) if shared.v.dtype == gl.int16 else (result,)
-    largest = gl.full([TILES * GROUP], float("-inf"), gl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+    for slot in gl.static_range(_SLOTS):
+        mbarrier.invalidate(ring.full.index(slot))
+        mbarrier.invalidate(ring.empty.index(slot))
+    return result, running_at(maxima.load(RESULT_ROWS), source.gain, MODS), row_sums
+
+
+@gluon.jit
+def sum_runs(ring, source, start, end):
+    TILES: gl.constexpr = ring.tiles.v.shape[0]
+    PAIRS: gl.constexpr = TILES // _SLOTS // 2
+    COLUMNS: gl.constexpr = ring.tiles.v.shape[2]
+    result = gl.zeros([2 * GROUP, COLUMNS], gl.float32, PRODUCT)
+    result = (result, result) if ring.tiles.v.dtype == gl.int16 else (result,)
+    sums, step = gl.zeros([GROUP, SUM_PARTS], gl.float32, RESULT), gl.to_tensor(0)
     for first in range(start, end, TILES):
-        seen = is_seen(source, first + gl.arange(0, 32, FLAT), end)  # a span has 32 tiles at most
-        largest = gl.warp_specialize(
-            [(find_weights, (shared, source, first, end, largest, MODS)), (copy_values, (shared, source, first, end))],
-            [GROUP_WARPS],
-            [REGISTERS],
-        )[0]
-        bits = gl.sum(seen.to(gl.int32) << gl.arange(0, 32, FLAT), 0)
-        for pair in range(gl.cdiv(gl.minimum(end - first, TILES), 2)):  # a tile past the end changes nothing
-            if not is_given(source.tiles.seen) or bits >> 2 * pair & 3 != 0:
-                result, sums = add_two_tiles(result, sums, shared, pair)
-    maxima = gl.convert_layout(gl.max(largest.reshape([TILES, GROUP]), 0), RESULT_ROWS)
+        each = gl.arange(0, 32, FLAT)  # the ring has so many tiles at most
+        bits = gl.sum(is_seen(source, first + each, end).to(gl.int32) << each, 0)
+        pairs = gl.cdiv(gl.minimum(end - first, TILES), 2)  # a tile past the end changes nothing
+        for first_pair in range(0, pairs, PAIRS):
+            await_full(ring, step)
+            for pair in range(first_pair, gl.minimum(first_pair + PAIRS, pairs)):
+                if not is_given(source.tiles.seen) or bits >> 2 * pair & 3 != 0:
+                    result, sums = add_two_tiles(result, sums, ring.tiles, pair)
+            thread_barrier()
+            release(ring, step)
+            step += 1
     row_sums = gl.convert_layout(whole_sums(sums), RESULT_ROWS)
-    result = gl.convert_layout(without_padding(in_one_tile(result), GROUP), RESULT)
-    return result, running_at(maxima, source.gain, MODS), row_sums
+    return gl.convert_layout(without_padding(in_one_tile(result), GROUP), RESULT), row_sums
 
 
 @gluon.jit
@@ -137,34 +156,64 @@ def is_seen(source, tiles, end):
 
 
 @gluon.jit
-def copy_values(shared, source, first, end):
-    """The second group's work."""
-    TILE: gl.constexpr = shared.v.shape[1]
-    COLUMNS: gl.constexpr = shared.v.shape[2]
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // COLUMNS, COLUMNS // 8], [GROUP_WARPS, 1], [1, 0])
-    keys = gl.arange(0, CHUNK_KEYS, IN_FOURS)
-    tiles, columns = first + keys // TILE, gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+def places_of(source, first, end, TILE: gl.constexpr):
+    """A run's, and whether each is seen."""
+    keys = gl.arange(0, RUN, IN_FOURS)
+    tiles = first + keys // TILE
     places = gl.load(source.tiles.places + first.to(gl.int64) * TILE + keys, mask=tiles < end, other=-1)
-    places = gl.convert_layout(gl.where(is_seen(source, tiles, end), places, -1), gl.SliceLayout(1, LAYOUT))
-    copy_rows(whole(shared.v), source.v + columns[None, :], places[:, None], True)
-    async_copy.commit_group()
-    async_copy.wait_group(0)
+    return places, is_seen(source, tiles, end)
 
 
 @gluon.jit
-def scores_of(source, tiles, rows, end, TILE: gl.constexpr):
+def copy_runs(ring, source, start, end):
+    TILE: gl.constexpr = ring.tiles.v.shape[1]
+    COLUMNS: gl.constexpr = ring.tiles.v.shape[2]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // COLUMNS, COLUMNS // 8], [GROUP_WARPS, 1], [1, 0])
+    places, seen = places_of(source, start, end, TILE)
+    for step in range(gl.cdiv(end - start, RUN // TILE)):
+        following = places_of(source, start + (step + 1) * (RUN // TILE), end, TILE)
+        own = gl.convert_layout(gl.where(seen, places, -1), gl.SliceLayout(1, LAYOUT))
+        first_row = source.v + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+        await_empty(ring, step)
+        copy_rows(run_in(ring.tiles.v, slot_of(ring, step)), first_row, own[:, None], True)
+        arrive_after_copies(ring.full.index(slot_of(ring, step)), increment_count=False)
+        places, seen = following
+
+
+@gluon.jit
+def scores_of(source, first, end, TILE: gl.constexpr):
+    """A run's, and whether each row of them is seen."""
+    each = gl.arange(0, RUN // TILE * GROUP, gl.SliceLayout(1, SCORE_LAYOUT))
+    tiles, rows = (first + each // GROUP)[:, None], (each % GROUP)[:, None]
     columns = gl.arange(0, TILE, gl.SliceLayout(0, SCORE_LAYOUT))[None, :]
-    pointers = score_pointers(source.tiles, tiles * TILE, source.first_row + rows, columns)
-    return gl.load(gl.multiple_of(pointers, [1, 16]), mask=(tiles < end) & (rows < source.rows), other=float("-inf"))
+    pointers = gl.multiple_of(score_pointers(source.tiles, tiles * TILE, source.first_row + rows, columns), [1, 16])
+    scores = gl.load(pointers, mask=(tiles < end) & (rows < source.rows), other=float("-inf"))
+    return scores, is_seen(source, first + each // GROUP, end)
 
 
 @gluon.jit
-def find_weights(shared, source, first, end, earlier, MODS):
-    """`earlier` is each row's largest score before the span. Returns that after it."""
-    TILES: gl.constexpr = shared.v.shape[0]
-    each, gain = gl.arange(0, TILES * GROUP, gl.SliceLayout(1, SCORE_LAYOUT)), source.gain
-    seen = is_seen(source, first + each // GROUP, end)
-    scores = scores_of(source, (first + each // GROUP)[:, None], (each % GROUP)[:, None], end, shared.v.shape[1])
+def weigh_runs(ring, maxima, source, start, end, MODS):
+    """It leaves each row's largest score in `maxima`."""
+    TILE: gl.constexpr = ring.tiles.v.shape[1]
+    scores, seen = scores_of(source, start, end, TILE)
+    largest = gl.full([RUN // TILE * GROUP], float("-inf"), gl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+    for step in range(gl.cdiv(end - start, RUN // TILE)):
+        following, slot = scores_of(source, start + (step + 1) * (RUN // TILE), end, TILE), slot_of(ring, step)
+        weights, rescale, largest = find_weights(scores, seen, largest, source.gain, MODS)
+        await_empty(ring, step)
+        run_in(ring.tiles.rescales, slot).store(rescale)
+        run_in(ring.tiles.weights, slot).store(weights.to(ring.tiles.weights.dtype))
+        run_in(ring.tiles.sums, slot).store(partial_sums(weights))
+        thread_barrier()
+        mbarrier.arrive(ring.full.index(slot))
+        scores, seen = following
+    maxima.store(gl.max(largest.reshape([RUN // TILE, GROUP]), 0))
+
+
+@gluon.jit
+def find_weights(scores, seen, earlier, gain, MODS):
+    """`earlier` is each row's largest score before the run. Also returns each tile's rescaling, and that after it."""
+    TILES: gl.constexpr = scores.shape[0] // GROUP
     largest = gl.where(seen, gl.max(scores, 1), float("-inf"))
     turned = gl.permute(largest.reshape([TILES, GROUP]), (1, 0))
     others = gl.convert_layout(turned, gl.SliceLayout(0, BY_TILE))[None, :, :]
@@ -173,10 +222,7 @@ def find_weights(shared, source, first, end, earlier, MODS):
     before = gl.maximum(earlier, largest_of(gl.where(other < own, others, float("-inf"))))
     running, rescale = raise_maximum(largest, running_at(before, gain, MODS), gain, MODS)
     weights = gl.where(seen[:, None], invariant_weights(scores, running, gain, MODS), 0.0)
-    whole(shared.rescales).store(rescale)
-    whole(shared.weights).store(weights.to(shared.weights.dtype))
-    whole(shared.sums).store(partial_sums(weights))
-    return (gl.maximum(earlier, largest_of(gl.broadcast(others, own)[0])),)
+    return weights, rescale, gl.maximum(earlier, largest_of(gl.broadcast(others, own)[0]))
 
 
 @gluon.jit
