@@ -217,8 +217,9 @@ def test_two_stages_give_the_bits_of_one(dims, dtype, cached, mask_mod):
         (18, None, 128, torch.bfloat16, causal),
         (36, 1, 128, torch.float8_e4m3fn, causal),
         (27, 1, 64, torch.bfloat16, causal),
+        (27, 8, 64, torch.bfloat16, causal),
     ],
-    ids=["step", "empty chunks", "drafts", "narrow drafts", "packed", "one group", "portable"],
+    ids=["step", "empty chunks", "drafts", "narrow drafts", "packed", "one group", "one group in 16 bits", "portable"],
 )
 def test_a_step_in_one_wave_of_programs_and_in_several(count, rows, dim, cached, mask_mod):
     """So many sequences of eight key heads fill a wave badly. As they grow or differ, either mode takes more."""
@@ -234,6 +235,37 @@ def test_a_step_in_one_wave_of_programs_and_in_several(count, rows, dim, cached,
         assert same_bits(invariant, step(kernel_options={"BACKEND": "TRITON", "SPLIT_KV": 1}), 0, 36), lengths
         judge_paged(default, query, cache, keywords)
     judge_paged(invariant, query, cache, keywords)
+
+
+@pytest.mark.hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("count", "rows", "dims", "cached", "mask_mod"),
+    [
+        (8, 1, (128, 128), torch.float8_e4m3fn, causal),
+        (8, 3, (128, 128), torch.bfloat16, lambda b, h, q, kv: kv // 700 % 3 > h // 16),
+        (40, None, (128, 128), torch.bfloat16, causal),
+        (40, 1, (192, 80), torch.bfloat16, masks.sliding_window(2500)),
+        (70, 1, (64, 64), torch.float8_e4m3fn, lambda b, h, q, kv: kv // 700 % 3 > 0),
+        (20, 1, (32, 32), torch.bfloat16, causal),
+    ],
+    ids=["groups", "drafts", "packed", "wide heads", "many records", "portable"],
+)
+def test_long_sequences_among_many_short_ones(count, rows, dims, cached, mask_mod):
+    """They take two stages, with up to several tasks for a program. What one step leaves must not reach the next."""
+    gpu, chooser = on("cuda", torch.bfloat16), random.Random(count)
+    cache = make_cache(gpu, [7000] * count, 48, 8, dims, dtype=cached)
+    query = queries(gpu, count, 32, dims[0]) if rows is None else queries(gpu, count, 32, rows, dims[0])
+    keywords = {"cu_seqlens_q": None if rows else cumulative(gpu, [1] * count), "mask_mod": mask_mod, **INVARIANT}
+    step = lambda **given: flex_attention_paged(query, *cache, **keywords, sink=query.new_ones(32).float(), **given)
+    graph, results = captured(step)
+    for longest in ([7000], [2049, 2048], [], [1600, 1700, 1800, 2100], [7000] * 5, [4100]):
+        lengths = longest + chooser.choices([0, 1, 100], k=count - len(longest))
+        cache[3].copy_(torch.tensor(chooser.sample(lengths, count)))
+        graph.replay()
+        alone = step(kernel_options={"BACKEND": "TRITON", "SPLIT_KV": 1})
+        assert all(map(torch.equal, results, alone)), cache[3]
+    judge_paged(results, query, cache, keywords | {"sink": query.new_ones(32).float()})
 
 
 @pytest.mark.gpu

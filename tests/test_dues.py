@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from flexattn.templates.decoding.dues import is_too_long, splits_for
-from flexattn.templates.decoding.sharing import Rule, most_programs
+from flexattn.templates.decoding.dues import Rule, is_too_long, splits_for
+from flexattn.templates.decoding.sharing import most_programs
 
 pytestmark = pytest.mark.interpreted
 
@@ -64,6 +64,7 @@ def test_the_programs_and_the_split_tiles_are_within_the_hosts_bounds(rule):
         ([256] * 9, IN_WAVES, [5] * 9),  # one wave would leave 7 of 16 idle
         ([1024, 1024, 272], IN_WAVES, [7, 7, 2]),  # rounded down, the last would have one
         ([1024] + [8] * 15, IN_WAVES, [30] + [1] * 15),
+        ([96] + [1] * 11, IN_WAVES, [6] + [1] * 11),  # with five, one would take two chunks
         ([256] * 16, BY_DEFAULT, [1] * 16),
         ([256] * 9, BY_DEFAULT, [5] * 9),
         ([16] * 9, BY_DEFAULT, [1] * 9),  # too short to pay

@@ -316,7 +316,7 @@ def test_batch_invariant_calls_are_compiled_to_one_arithmetic():
 
 @pytest.mark.parametrize(
     ("dtype", "sequences", "groups"),
-    [(torch.bfloat16, 1, 4), (torch.float8_e4m3fn, 1, 4), (torch.float8_e4m3fn, 100, 1)],
+    [(torch.bfloat16, 1, 4), (torch.float8_e4m3fn, 1, 4), (torch.bfloat16, 100, 1), (torch.float8_e4m3fn, 100, 1)],
 )
 @pytest.mark.parametrize("mask_mod", [causal, lambda b, h, q, kv: kv // 100 % 4 > 0], ids=["causal", "stripes"])
 def test_an_invariant_step_keeps_its_loops_in_registers_and_overlaps_their_products(mask_mod, dtype, sequences, groups):
@@ -324,10 +324,11 @@ def test_an_invariant_step_keeps_its_loops_in_registers_and_overlaps_their_produ
     tokens.k, tokens.v = tokens.k.to(dtype), tokens.v.to(dtype)
     with offline.compiling("sm90", "HOPPER") as kernels:
         invariance.paged([tokens] * sequences, mask_mod=mask_mod, **invariance.INVARIANT)
-    step, *values = (kernel for kernel in kernels if kernel.name.endswith(("attention_step", "attention_values")))
-    assert step.metadata.num_warps == 4 * groups and len(values) == (sequences == 1)
-    for kernel in (step, *values):
-        assert kernel.metadata.shared <= (113 if groups == 1 else 227) * 1024  # two to a processor, or one
+    step, values = (kernel for kernel in kernels if kernel.name.endswith(("attention_step", "attention_values")))
+    assert step.metadata.num_warps == 4 * groups
+    for kernel in (step, values):
+        shares = kernel is step and groups == 1  # its processor with another program
+        assert kernel.metadata.shared <= (113 if shares else 227) * 1024
         instructions, graph = sass.control_flow(sass.disassemble(kernel))
         assert not any(re.search("LDL|STL", instruction) for instruction in instructions)
         for loop in sass.innermost_loops(graph, {at for at, text in enumerate(instructions) if "HMMA" in text}):

@@ -14,10 +14,11 @@ from flexattn.templates.caches import cache_arguments, has_float8, page_checks
 from flexattn.templates.common.invariance import most_chunks
 from flexattn.templates.decoding import stages
 from flexattn.templates.decoding.attend import attention_decode
+from flexattn.templates.decoding.dues import Rule
 from flexattn.templates.decoding.groups import LAUNCH_REGISTERS
 from flexattn.templates.decoding.layouts import TALL, WARPS
 from flexattn.templates.decoding.merging import merge_parts
-from flexattn.templates.decoding.sharing import RESIDENT, QueryCounts, Rule, Sharing, has_first_key, rule_for, share
+from flexattn.templates.decoding.sharing import RESIDENT, QueryCounts, Sharing, has_first_key, rule_for, share
 from flexattn.templates.decoding.splits import FIRST_PART, FIRST_PROGRAM
 from flexattn.templates.decoding.step import attention_step
 from flexattn.templates.decoding.tiles import PRODUCT_ROWS
@@ -175,9 +176,15 @@ def _resident(problem: Problem, template: Template, rule: Rule) -> int:
 
 
 def _suits_groups(problem: Problem, rows: int, tiling: tiles.Tiling) -> bool:
-    """With more tiles, each program's start should be hidden by another. The products must fit in the keys' place."""
+    """The products must fit in the keys' place."""
     fits = 4 * tiling.rows <= padded_width(problem.key) * problem.key.element_size()
-    return bool(fits and _count_tiles(problem, rows, tiling.rows) <= 2 * problem.target.processors)
+    return bool(fits and _count_tiles(problem, rows, tiling.rows) <= _most_in_groups(problem, tiling))
+
+
+def _most_in_groups(problem: Problem, tiling: tiles.Tiling) -> int:
+    """Tiles of rows. More would leave no processor to share a long sequence's keys, and take a second wave if short.
+    One group is too slow at a taller tile to be left alone with it."""
+    return problem.target.processors * (8 if tiling.rows <= PRODUCT_ROWS.value else 15) // 10
 
 
 def _may_take_waves(problem: Problem, mods: CallMods, rows: int, tiling: tiles.Tiling, rule: Rule) -> bool:

@@ -4,22 +4,32 @@
 `budget` is one wave of programs for each key head.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from flexattn.runtime.options import MOST_SPLITS
-from flexattn.templates.common.invariance import chunk_count
+from flexattn.templates.common.invariance import CHUNK_KEYS, chunk_count
 from flexattn.templates.decoding.saving import gains_by_stages
 
 MOST = tl.constexpr(MOST_SPLITS)
 
-# The fields of a `RULE`
-IN_CHUNKS = tl.constexpr(0)  # a tile of rows that is due several programs has a part and a program for each chunk
-CAPPED = tl.constexpr(1)  # but no more programs than it is due
-IN_STAGES = tl.constexpr(2)  # unless 0, a short step has programs for two stages. This is their `MOST_SCORED`.
-MAY_SKIP = tl.constexpr(3)  # the mask may hide most tiles, so any step may be short
-ALONE = tl.constexpr(4)  # each program has a processor to itself
-WAVES = tl.constexpr(5)  # of programs, if in one wave some program `is_too_long`
+
+class Rule(NamedTuple):
+    """A kernel's `RULE` is the first six."""
+
+    in_chunks: bool = False  # a tile of rows that is due several programs has a part and a program for each chunk
+    capped: bool = False  # but no more programs than it is due
+    in_stages: int = 0  # unless 0, a short step has programs for two stages. This is their `MOST_SCORED`.
+    may_skip: bool = False  # the mask may hide most tiles, so any step may be short
+    alone: bool = False  # each program has a processor to itself
+    waves: int = 1  # of programs, if in one wave some program `is_too_long`
+    may_hide: bool = False  # tiles within the range of keys that the mask gives a row
+    checks_apart: bool = False  # the pages, since an assertion anywhere in a kernel serialises its wgmma
+
+
+IN_CHUNKS, CAPPED, IN_STAGES, MAY_SKIP, ALONE, WAVES = map(tl.constexpr, range(6))
 
 #: Further waves make no program shorter than this, since each has to start and to be merged.
 _FEWEST_KEYS = tl.constexpr(1024)
@@ -49,7 +59,11 @@ def is_too_long(rows, columns, totals, budget, TILE: tl.constexpr, RULE):
     Further waves take about a quarter more than the mean, or a half if no other program hides their start.
     """
     quarters = (6 if RULE[ALONE] else 5) * totals[0] + 4 * _SLACK_KEYS // TILE * budget
-    exceeds = (4 * budget * columns > due_of(columns, totals, budget, RULE) * quarters) | (totals[1] > budget)
+    due = due_of(columns, totals, budget, RULE)
+    if RULE[ALONE]:  # its longest program takes whole chunks
+        CHUNK: tl.constexpr = CHUNK_KEYS // TILE
+        columns, due = tl.minimum(tl.cdiv(columns, due * CHUNK) * CHUNK, columns), 1
+    exceeds = (4 * budget * columns > due * quarters) | (totals[1] > budget)
     return tl.max(((rows > 0) & exceeds).to(tl.int32), 0) > 0
 
 

@@ -11,6 +11,7 @@ from flexattn.templates import packing
 from flexattn.templates.caches import page_checks
 from flexattn.templates.common.invariance import most_chunks
 from flexattn.templates.decoding import stages
+from flexattn.templates.decoding.dues import Rule
 from flexattn.templates.decoding.saving import FEWEST_SCORED, fewest_scorers
 from flexattn.templates.decoding.splits import FEW, PARTS_SHIFT, share_out
 from flexattn.templates.packing import Placement
@@ -57,19 +58,6 @@ class QueryCounts(NamedTuple):
     most: int
 
 
-class Rule(NamedTuple):
-    """`dues` describes the first six."""
-
-    in_chunks: bool = False
-    capped: bool = False
-    in_stages: int = 0
-    may_skip: bool = False
-    alone: bool = False
-    waves: int = 1
-    may_hide: bool = False  # see `may_hide_tiles`
-    checks_apart: bool = False  # the pages, since an assertion anywhere in a kernel serialises its wgmma
-
-
 EVENLY = Rule()
 
 
@@ -112,23 +100,19 @@ def share(
     if "SPLIT_KV" in problem.tuning:
         budget, fewest = problem.tuning["SPLIT_KV"] * row_tiles, 1
     room, height = problem.extras.key_room(problem.key), smaller(rows, tiling.rows)
-
-    def saved_by(programs: int) -> tuple[Any, ...]:
-        given = (row_tiles, programs, height, tiling, rule.in_stages, rule.may_hide)
-        return stages.new_saved(problem, *given) if rule.in_stages else ()
-
     if not (problem.is_packed or problem.is_paged):
         splits, parts = _dense_splits(room, tiling.columns, _dense_due(room, row_tiles, budget, rule), fewest, rule)
         counts = (height, row_tiles, row_tiles * splits, row_tiles * parts, larger(1, splits if rule.alone else parts))
-        return Sharing(*counts, (), (), saved_by(row_tiles * splits), parts * 2**PARTS_SHIFT.value + splits, rule.alone)
+        saved = stages.new_saved(problem, row_tiles, row_tiles * splits, height, tiling, rule)
+        return Sharing(*counts, (), (), saved, parts * 2**PARTS_SHIFT.value + splits, rule.alone)
     budgets = rule.waves * budget
     parts, programs = budgets * (budgets > 1), most_programs(row_tiles, budget, rule)
     if rule.in_chunks:  # each tile of rows that is split has taken at least 2 of the budget
         chunks = most_chunks(room)
         parts = smaller(budgets // 2, row_tiles) * chunks * (bool(rule.in_stages) or chunks > 1)
         programs = programs if rule.capped else row_tiles + parts + (rule.in_stages and budget)
-    counts, saved = (height, row_tiles, programs, parts, 2), saved_by(programs)
-    sides = packing.sides_of_problem(problem)
+    counts, sides = (height, row_tiles, programs, parts, 2), packing.sides_of_problem(problem)
+    saved = stages.new_saved(problem, row_tiles, programs, height, tiling, rule)
     if not problem.is_packed and not rule.checks_apart and sequences <= FEW.value:
         constants = Literal(fewest), Literal(tiling.columns), Literal(rule[:6])
         return Sharing(*counts, (), (*sides[1], budget, *constants), saved, 0, rule.alone)

@@ -10,9 +10,10 @@ from flexattn.runtime.launcher import Aligned, Literal, Template
 from flexattn.runtime.symbols import larger, smaller
 from flexattn.sparsity.states import count_blocks
 from flexattn.templates.decoding import saving
+from flexattn.templates.decoding.dues import Rule
 from flexattn.templates.decoding.layouts import WARPS
 from flexattn.templates.decoding.second_stage import attention_values
-from flexattn.templates.decoding.values import LAUNCH_REGISTERS
+from flexattn.templates.decoding.values import LAUNCH_REGISTERS, LAUNCH_REGISTERS_FOR_PAIRS
 from flexattn.templates.hopper.descriptors import is_aligned
 from flexattn.templates.problem import Problem
 from flexattn.templates.triton.tiles import Tiling
@@ -31,8 +32,8 @@ _FEW_HEADS, _MOST_GROUPS = 32, 64
 #: That there is room for, where a mask may leave a few tiles of a long range
 _MOST_SCORES = 1 << 23
 
-#: A task takes so many bytes of each value, if they divide it. Narrower ones would repeat more of the softmax.
-_SLICE_BYTES, _FEWEST_COLUMNS = 64, 16
+#: A task takes so many columns of the values, if they divide a head. Fewer would repeat more of the softmax.
+_SLICE, _NARROWEST_SLICE = 64, 16
 
 
 def may_stage(problem: Problem, rows: int) -> bool:
@@ -44,7 +45,7 @@ def may_stage(problem: Problem, rows: int) -> bool:
     may_differ = (problem.is_paged or problem.is_packed) and heads <= _MOST_HEADS and groups <= 2
     are_few = heads * groups > 0 and (may_differ or (has_few_heads(problem) and heads * groups <= _MOST_GROUPS))
     suits = problem.query.element_size() == 2 and value.dtype in (problem.query.dtype, torch.float8_e4m3fn)
-    return bool(suits and are_few and dim % _FEWEST_COLUMNS == 0 and has_places(value))
+    return bool(suits and are_few and dim % _NARROWEST_SLICE == 0 and has_places(value))
 
 
 def has_few_heads(problem: Problem) -> bool:
@@ -58,27 +59,31 @@ def has_places(cache: Any) -> bool:
 
 
 def most_scored(problem: Problem, rows: int) -> int:
-    """Key tiles for each program. The second stage should be one wave: float8 halves it, and rows add to it."""
-    many_rows = bool(rows > saving.GROUP.value)
-    return 5 - many_rows if problem.value.element_size() == 1 else 4 - 2 * many_rows
+    """Key tiles for each program. The second stage should be one wave, and rows add to it."""
+    if problem.value.element_size() == 1:
+        return 5 if rows <= saving.GROUP.value else 4
+    return 4 if rows <= 2 * saving.GROUP.value else 2
 
 
 def new_saved(
-    problem: Problem, row_tiles: int, programs: int, height: int, tiling: Tiling, scored: int, may_hide: bool
+    problem: Problem, row_tiles: int, programs: int, height: int, tiling: Tiling, rule: Rule
 ) -> tuple[Any, ...]:
     """As `saving` describes it. The counts are for each key head."""
+    if not rule.in_stages:
+        return ()
     new, kv_heads, dim = problem.steps.new, problem.key.shape[1], int(problem.value.shape[3])
-    count, programs, held = row_tiles * kv_heads, programs * kv_heads, scored
+    count, programs, held, scored = row_tiles * kv_heads, programs * kv_heads, rule.in_stages, rule.in_stages
     height = int(count_blocks(height, saving.GROUP.value)) * saving.GROUP.value
-    if may_hide:
+    if rule.may_hide:
         room = count_blocks(problem.extras.key_room(problem.key), tiling.columns)
         most = count_blocks(room, saving.fewest_scorers(scored, tiling.columns))
         held = smaller(larger(scored, _MOST_SCORES // (programs * height * tiling.columns)), larger(1, most))
     keys = programs * held * tiling.columns
     by_key = Aligned(new((keys * height,), torch.float32)), Aligned(new((keys,), torch.int32))
-    seen = new((programs * held,), torch.int32) if may_hide else ()
+    seen = new((programs * held,), torch.int32) if rule.may_hide else ()
     by_tile = Aligned(new((count,), torch.int32)), new((count, saving.RECORD.value), torch.int64)
-    slices = dim // math.gcd(dim, _SLICE_BYTES // problem.value.element_size())
+    has_spare = rule.alone and height == saving.GROUP.value and problem.value.element_size() > 1  # processors
+    slices = dim // math.gcd(dim, _SLICE // 2 if has_spare else _SLICE)
     return *by_key, seen, *by_tile, held, *map(Literal, (tiling.columns, height, slices, scored))
 
 
@@ -88,14 +93,14 @@ def tasks_of(saved: tuple[Any, ...]) -> tuple[torch.Tensor, int]:
 
 
 def finish(problem: Problem, source: ModSource, arguments: dict[str, Any]) -> None:
-    value, programs = problem.value, problem.target.processors
+    value, programs, in_pairs = problem.value, problem.target.processors, problem.value.element_size() == 1
     _VALUES.launch(
         problem.steps,
         programs,
         source,
         # As a dependent launch it would fetch its instructions as it went, which takes 10 µs unless they are cached.
-        {"num_warps": WARPS, "maxnreg": LAUNCH_REGISTERS},
-        value=value.view(torch.int16) if value.element_size() == 1 else value,
+        {"num_warps": WARPS, "maxnreg": LAUNCH_REGISTERS_FOR_PAIRS if in_pairs else LAUNCH_REGISTERS},
+        value=value.view(torch.int16) if in_pairs else value,
         walk=(problem.key.shape[1], 0, 0, 0, tasks_of(arguments["saved"])[1], programs),
         **{name: arguments[name] for name in _SHARED},
     )

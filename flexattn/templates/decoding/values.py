@@ -1,7 +1,8 @@
 """How `second_stage` sums a slice of the values for a `GROUP` of rows, from the scores that `saving` describes.
 
 Only the products must be summed in order, so one group of warps does nothing else. A second copies the values and a
-third finds the weights, a `RUN` of keys at a time. Values in float8 come in pairs.
+third finds the weights, a `RUN` of keys at a time. Values in float8 come in pairs, and a fourth group then sums the odd
+columns, since one warp cannot convert both as fast as it multiplies.
 """
 
 from typing import Any, NamedTuple
@@ -35,13 +36,12 @@ from flexattn.templates.decoding.tiles import without_padding
 from flexattn.templates.hopper.ring import Ring, await_empty, await_full, new_barriers, release, slot_of
 from flexattn.triton_private import arrive_after_copies, gl, gluon, mbarrier, mma_v2, reinterpreted, thread_barrier
 
-#: A thread's registers. The group that sums has the rest.
-LAUNCH_REGISTERS = 168
-_WEIGHING_REGISTERS, _COPYING_REGISTERS = gl.constexpr(160), gl.constexpr(96)
+#: A thread's registers, with three groups and with four. The first group has the rest.
+LAUNCH_REGISTERS, LAUNCH_REGISTERS_FOR_PAIRS = 168, 128
+_WEIGHING_REGISTERS, _COPYING_REGISTERS, _SUMMING_REGISTERS = gl.constexpr(144), gl.constexpr(72), gl.constexpr(128)
 
-#: The keys in each slot of a ring that holds the shortest chunk
-RUN = gl.constexpr(512)
-_SLOTS = gl.constexpr(CHUNK_KEYS.value // RUN.value)
+#: The keys in each slot of the ring, and the values' elements of 16 bits in all of them, at most
+RUN, _ELEMENTS = gl.constexpr(512), gl.constexpr(64 * 1024)
 
 #: (rows, columns), without the copies that `PRODUCT` has of so few rows
 RESULT = gl.constexpr(gl.BlockedLayout([1, 1], [2, 16], [WARPS, 1], [1, 0]))
@@ -50,6 +50,8 @@ RESULT_ROWS, RESULT_COLUMNS = (gl.constexpr(gl.SliceLayout(axis, RESULT.value)) 
 #: (tiles times rows, keys), and the same with the tiles apart. A warp has whole tiles, and folds a row within threads.
 SCORE_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [WARPS, 1], [1, 0]))
 BY_TILE = gl.constexpr(gl.BlockedLayout([1, 1, 4], [1, 8, 4], [WARPS, 1, 1], [2, 1, 0]))
+
+_PLAIN_TILE = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
 class Shared(NamedTuple):
@@ -72,14 +74,17 @@ class Source(NamedTuple):
 @gluon.jit
 def new_ring(source, TILE: gl.constexpr, COLUMNS: gl.constexpr, WEIGHTS: gl.constexpr):
     """A slot is full once each copying thread has arrived, and one for the weights."""
-    TILES: gl.constexpr = CHUNK_KEYS // TILE
+    SLOTS: gl.constexpr = min(CHUNK_KEYS, _ELEMENTS // COLUMNS) // RUN
+    TILES: gl.constexpr = SLOTS * RUN // TILE
     shared = Shared(
         gl.allocate_shared_memory(source.v.dtype.element_ty, [TILES, TILE, COLUMNS], swizzled(COLUMNS)),
         gl.allocate_shared_memory(WEIGHTS, [TILES // 2, 2 * GROUP, TILE], swizzled(TILE)),
-        gl.allocate_shared_memory(gl.float32, [TILES, GROUP, SUM_PARTS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
+        gl.allocate_shared_memory(gl.float32, [TILES, GROUP, SUM_PARTS], _PLAIN_TILE),
         gl.allocate_shared_memory(gl.float32, [TILES // 2, 2 * GROUP], PLAIN),
     )
-    return Ring(shared, new_barriers(_SLOTS, 1 + 32 * GROUP_WARPS), new_barriers(_SLOTS, 1))
+    return Ring(
+        shared, new_barriers(SLOTS, 1 + 32 * GROUP_WARPS), new_barriers(SLOTS, 2 if shared.v.dtype == gl.int16 else 1)
+    )
 
 
 @gluon.jit
@@ -89,41 +94,63 @@ def no_part(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def run_in(tiles, slot):
-    """Its tiles, one above the other."""
-    HEIGHT: gl.constexpr = tiles.shape[0] * tiles.shape[1] // _SLOTS
+def run_in(ring, tiles, step):
+    """Those of its tiles, one above the other."""
+    SLOTS: gl.constexpr = ring.full.shape[0]
+    HEIGHT: gl.constexpr = tiles.shape[0] * tiles.shape[1] // SLOTS
     if len(tiles.shape) == 2:
-        return reinterpreted(tiles, tiles.dtype, [_SLOTS, HEIGHT], tiles.layout).index(slot)
+        runs = reinterpreted(tiles, tiles.dtype, [SLOTS, HEIGHT], tiles.layout)
     else:
-        return reinterpreted(tiles, tiles.dtype, [_SLOTS, HEIGHT, tiles.shape[2]], tiles.layout).index(slot)
+        runs = reinterpreted(tiles, tiles.dtype, [SLOTS, HEIGHT, tiles.shape[2]], tiles.layout)
+    return runs.index(slot_of(ring, step))
 
 
 @gluon.jit
 def take_chunk(source, start, end, TILE: gl.constexpr, COLUMNS: gl.constexpr, WEIGHTS: gl.constexpr, MODS):
     """Returns its result, the softmax's `running`, and the rows' sums. `COLUMNS` counts pairs, if there are any."""
     ring, maxima = new_ring(source, TILE, COLUMNS, WEIGHTS), gl.allocate_shared_memory(gl.float32, [GROUP], PLAIN)
-    result, row_sums = gl.warp_specialize(
-        [
-            (sum_runs, (ring, source, start, end)),
-            (weigh_runs, (ring, maxima, source, start, end, MODS)),
-            (copy_runs, (ring, source, start, end)),
-        ],
-        [GROUP_WARPS, GROUP_WARPS],
-        [_WEIGHING_REGISTERS, _COPYING_REGISTERS],
-    )
-    for slot in gl.static_range(_SLOTS):
+    if ring.tiles.v.dtype == gl.int16:
+        odd = gl.allocate_shared_memory(gl.float32, [GROUP, COLUMNS], _PLAIN_TILE)
+        even, row_sums = gl.warp_specialize(
+            [
+                (sum_runs, (ring, source, start, end)),
+                (weigh_runs, (ring, source, start, end, maxima, MODS)),
+                (copy_runs, (ring, source, start, end)),
+                (sum_odd, (ring, source, start, end, odd)),
+            ],
+            [GROUP_WARPS, GROUP_WARPS, GROUP_WARPS],
+            [_WEIGHING_REGISTERS, _COPYING_REGISTERS, _SUMMING_REGISTERS],
+        )
+        result = in_one_tile((even, odd.load(even.type.layout)))
+    else:
+        result, row_sums = gl.warp_specialize(
+            [
+                (sum_runs, (ring, source, start, end)),
+                (weigh_runs, (ring, source, start, end, maxima, MODS)),
+                (copy_runs, (ring, source, start, end)),
+            ],
+            [GROUP_WARPS, GROUP_WARPS],
+            [_WEIGHING_REGISTERS, _COPYING_REGISTERS],
+        )
+    SLOTS: gl.constexpr = ring.full.shape[0]
+    for slot in gl.static_range(SLOTS):
         mbarrier.invalidate(ring.full.index(slot))
         mbarrier.invalidate(ring.empty.index(slot))
-    return result, running_at(maxima.load(RESULT_ROWS), source.gain, MODS), row_sums
+    return gl.convert_layout(result, RESULT), running_at(maxima.load(RESULT_ROWS), source.gain, MODS), row_sums
 
 
 @gluon.jit
-def sum_runs(ring, source, start, end):
+def sum_odd(ring, source, start, end, result):
+    result.store(sum_runs(ring, source, start, end, 1)[0])
+
+
+@gluon.jit
+def sum_runs(ring, source, start, end, SIDE: gl.constexpr = 0):
+    """Returns the result, of that `SIDE` of any pairs, and the rows' sums."""
     TILES: gl.constexpr = ring.tiles.v.shape[0]
-    PAIRS: gl.constexpr = TILES // _SLOTS // 2
+    PAIRS: gl.constexpr = TILES // ring.full.shape[0] // 2
     COLUMNS: gl.constexpr = ring.tiles.v.shape[2]
     result = gl.zeros([2 * GROUP, COLUMNS], gl.float32, PRODUCT)
-    result = (result, result) if ring.tiles.v.dtype == gl.int16 else (result,)
     sums, step = gl.zeros([GROUP, SUM_PARTS], gl.float32, RESULT), gl.to_tensor(0)
     for first in range(start, end, TILES):
         each = gl.arange(0, 32, FLAT)  # the ring has so many tiles at most
@@ -133,12 +160,11 @@ def sum_runs(ring, source, start, end):
             await_full(ring, step)
             for pair in range(first_pair, gl.minimum(first_pair + PAIRS, pairs)):
                 if not is_given(source.tiles.seen) or bits >> 2 * pair & 3 != 0:
-                    result, sums = add_two_tiles(result, sums, ring.tiles, pair)
+                    result, sums = add_two_tiles(result, sums, ring.tiles, pair, SIDE)
             thread_barrier()
             release(ring, step)
             step += 1
-    row_sums = gl.convert_layout(whole_sums(sums), RESULT_ROWS)
-    return gl.convert_layout(without_padding(in_one_tile(result), GROUP), RESULT), row_sums
+    return without_padding(result, GROUP), gl.convert_layout(whole_sums(sums), RESULT_ROWS)
 
 
 @gluon.jit
@@ -175,7 +201,7 @@ def copy_runs(ring, source, start, end):
         own = gl.convert_layout(gl.where(seen, places, -1), gl.SliceLayout(1, LAYOUT))
         first_row = source.v + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
         await_empty(ring, step)
-        copy_rows(run_in(ring.tiles.v, slot_of(ring, step)), first_row, own[:, None], True)
+        copy_rows(run_in(ring, ring.tiles.v, step), first_row, own[:, None], True)
         arrive_after_copies(ring.full.index(slot_of(ring, step)), increment_count=False)
         places, seen = following
 
@@ -192,20 +218,20 @@ def scores_of(source, first, end, TILE: gl.constexpr):
 
 
 @gluon.jit
-def weigh_runs(ring, maxima, source, start, end, MODS):
+def weigh_runs(ring, source, start, end, maxima, MODS):
     """It leaves each row's largest score in `maxima`."""
     TILE: gl.constexpr = ring.tiles.v.shape[1]
     scores, seen = scores_of(source, start, end, TILE)
     largest = gl.full([RUN // TILE * GROUP], float("-inf"), gl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
     for step in range(gl.cdiv(end - start, RUN // TILE)):
-        following, slot = scores_of(source, start + (step + 1) * (RUN // TILE), end, TILE), slot_of(ring, step)
+        following = scores_of(source, start + (step + 1) * (RUN // TILE), end, TILE)
         weights, rescale, largest = find_weights(scores, seen, largest, source.gain, MODS)
         await_empty(ring, step)
-        run_in(ring.tiles.rescales, slot).store(rescale)
-        run_in(ring.tiles.weights, slot).store(weights.to(ring.tiles.weights.dtype))
-        run_in(ring.tiles.sums, slot).store(partial_sums(weights))
+        run_in(ring, ring.tiles.rescales, step).store(rescale)
+        run_in(ring, ring.tiles.weights, step).store(weights.to(ring.tiles.weights.dtype))
+        run_in(ring, ring.tiles.sums, step).store(partial_sums(weights))
         thread_barrier()
-        mbarrier.arrive(ring.full.index(slot))
+        mbarrier.arrive(ring.full.index(slot_of(ring, step)))
         scores, seen = following
     maxima.store(gl.max(largest.reshape([RUN // TILE, GROUP]), 0))
 
@@ -232,12 +258,14 @@ def largest_of(maxima):
 
 
 @gluon.jit
-def add_two_tiles(result, sums, shared, pair):
+def add_two_tiles(result, sums, shared, pair, SIDE: gl.constexpr):
     """A product has twice a `GROUP` of rows, so each tile's weights pad the other's. The result starts on top."""
     weights, rescales = shared.weights.index(pair).load(LEFT), shared.rescales.index(pair)
     for half in gl.static_range(2):
         values = shared.v.index(2 * pair + half).load(RIGHT)
-        result = with_halves_swapped(add_products(result, rescales.load(SCORE_ROWS), weights, values))
+        if values.dtype == gl.int16:
+            values = one_of_each(values, SIDE, weights.dtype)
+        result = with_halves_swapped(mma_v2(weights, values, result * rescales.load(SCORE_ROWS)[:, None]))
         rescale = rescales.slice(half * GROUP, GROUP).load(RESULT_ROWS)
         sums = gl.fma(sums, rescale[:, None], shared.sums.index(2 * pair + half).load(RESULT))
     return result, sums
@@ -245,12 +273,9 @@ def add_two_tiles(result, sums, shared, pair):
 
 @gluon.jit
 def with_halves_swapped(result):
-    swapped = ()
-    for side in gl.static_range(len(result)):
-        top, bottom = gl.split(gl.permute(result[side].reshape([2, GROUP, result[side].shape[1]]), (1, 2, 0)))
-        both = gl.permute(gl.join(bottom, top), (2, 0, 1)).reshape(result[side].shape)
-        swapped += (gl.convert_layout(both, PRODUCT, assert_trivial=True),)
-    return swapped
+    top, bottom = gl.split(gl.permute(result.reshape([2, GROUP, result.shape[1]]), (1, 2, 0)))
+    both = gl.permute(gl.join(bottom, top), (2, 0, 1)).reshape(result.shape)
+    return gl.convert_layout(both, PRODUCT, assert_trivial=True)
 
 
 @gluon.jit
