@@ -115,7 +115,8 @@ def attend(
     v_scale = head_scale(v_scales, share.kv_h)
     if HOW[INVARIANT]:
         part, first, end = no_part(ROWS, out[PADDED_DIM]), chunk_of(low, TILE), chunk_count(high, TILE)
-        for chunk in range(first + share.split, end, share.splits):
+        for turn in range(tl.cdiv(end - first - share.split, share.splits)):
+            chunk = first + share.split + turn * share.splits
             start, stop = tiles_of_chunk(chunk, low, high, TILE)
             tiles = start, stop, 1
             part = merged(
