@@ -335,6 +335,15 @@ def test_an_invariant_step_keeps_its_loops_in_registers_and_overlaps_their_produ
             assert kernel is not step or sum("NOP" in instructions[at] for at in loop) < 8  # each waits for a product
 
 
+@pytest.mark.parametrize("mask_mod", [causal, lambda b, h, q, kv: kv // 100 % 4 > 0], ids=["causal", "stripes"])
+def test_a_portable_invariant_step_copies_its_tiles_in_wide_pieces(mask_mod):
+    cache, table = torch.zeros(4, 16, 8, 64).bfloat16(), torch.zeros(32, 512, dtype=torch.int32)
+    keywords = {"mask_mod": mask_mod, **invariance.INVARIANT}
+    with offline.compiling("sm80", "TRITON") as kernels:
+        flex_attention_paged(torch.zeros(32, 8, 1, 64).bfloat16(), cache, cache, table, table[:, 0], **keywords)
+    assert "LDGSTS.E.BYPASS.128" in sass.disassemble(kernels[0])
+
+
 def test_an_invariant_step_of_long_drafts_overlaps_its_wgmma():
     cache, table = torch.zeros(4, 16, 2, 128).bfloat16(), torch.zeros(32, 512, dtype=torch.int32)
     with offline.compiling("sm90", "HOPPER") as kernels:

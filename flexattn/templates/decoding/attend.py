@@ -115,6 +115,7 @@ def attend(
     v_scale = head_scale(v_scales, share.kv_h)
     if HOW[INVARIANT]:
         part, first, end = no_part(ROWS, out[PADDED_DIM]), chunk_of(low, TILE), chunk_count(high, TILE)
+        # With `splits` for its step, Triton 3.9 may lose the pointers' alignment inside this loop.
         for turn in range(tl.cdiv(end - first - share.split, share.splits)):
             chunk = first + share.split + turn * share.splits
             start, stop = tiles_of_chunk(chunk, low, high, TILE)

@@ -85,7 +85,8 @@ def take_range(state, first, end, distance, cache, saved, own, site, context, HO
     if is_given(saved):
         tl.static_assert(is_given(saved.seen) == MAY_HIDE)
     if MAY_HIDE:
-        for start in range(first, end, distance * ROUND):
+        for number in range(tl.cdiv(end - first, distance * ROUND)):  # see `attend.attend` for why it counts
+            start = first + number * distance * ROUND
             seen = visible_tiles(start, distance, end, own, site, context, MODS, HOW[TILE_KEYS])
             if is_given(saved):
                 tiles = start + tl.arange(0, ROUND) * distance
