@@ -99,7 +99,7 @@ def invariant_paged(
 
 
 #: Sequences, and thousands of keys
-_STEPS = [(32, 8), (8, 2), (1, 128), (17, 8), (9, 8), (6, 6), (1, 34), (1, 9), (1, 3), (1, 1)]
+_STEPS = [(32, 8), (8, 2), (1, 128), (17, 8), (9, 8), (32, 2), (6, 6), (1, 34), (1, 9), (1, 3), (1, 1)]
 
 _WINDOW = flexattn.masks.sliding_window(4096)
 _WINDOWS = {"window": _WINDOW, "window-and-first-keys": flexattn.or_masks(_WINDOW, lambda b, h, q, kv: kv < 4)}
@@ -138,7 +138,7 @@ PAIRS: dict[str, Callable[[str], Pair]] = {
         )
         for name in ("step", "float8-step")
         for spread, fills in _SPREADS.items()
-        for n, k in _STEPS[:6]
+        for n, k in _STEPS
         if n > 1
     },
     **{

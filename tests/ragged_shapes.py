@@ -160,7 +160,7 @@ def two_stages(backend):
             lengths, offsets = (torch.tensor(row, dtype=torch.int32).cuda() for row in (lengths, offsets))
             out = flex_attention_paged(q, k, v, table, lengths, cu_seqlens_q=offsets, mask_mod=mask_mod, **keywords)
             assert out.isfinite().all()
-    for dtype, rows in ((narrow, 1), (q.dtype, 7)):  # so many sequences have one group of warps, or tall tiles
+    for dtype, rows in ((narrow, 1), (q.dtype, 1), (q.dtype, 7)):  # so many have one group of warps, or tall tiles
         many = q[:rows].transpose(0, 1).expand(210, -1, -1, -1), k.to(dtype), v.to(dtype), table.repeat(70, 1)
         assert flex_attention_paged(*many, lengths.repeat(70), mask_mod=stripes, **keywords).isfinite().all()
     keywords["kernel_options"] = {"BACKEND": backend}

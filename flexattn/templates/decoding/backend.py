@@ -182,8 +182,8 @@ def _suits_groups(problem: Problem, rows: int, tiling: tiles.Tiling) -> bool:
 
 
 def _most_in_groups(problem: Problem, tiling: tiles.Tiling) -> int:
-    """Tiles of rows. More would leave no processor to share a long sequence's keys, and take a second wave if short.
-    One group is too slow at a taller tile to be left alone with it."""
+    """Tiles of rows. More would leave a long sequence no processors to share its keys, and short ones would take a
+    second wave. A taller tile gains so much from the groups that this matters less."""
     return problem.target.processors * (8 if tiling.rows <= PRODUCT_ROWS.value else 15) // 10
 
 

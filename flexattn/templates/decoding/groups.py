@@ -12,7 +12,14 @@ from flexattn.templates.common.scores import GAIN, MASK, RunningMaximum, no_scor
 from flexattn.templates.decoding.copying import KEYS, VALUES, copy_tile, leave_places, pages_at
 from flexattn.templates.decoding.layouts import LEFT, PRODUCT, RIGHT, SCORE_ROWS, ones_in, zeros_beside
 from flexattn.templates.decoding.queries import arranged, own_rows
-from flexattn.templates.decoding.scoring import no_result, short_product, short_scores, weights_of, whole_result
+from flexattn.templates.decoding.scoring import (
+    add_products,
+    no_result,
+    short_product,
+    short_scores,
+    weights_of,
+    whole_result,
+)
 from flexattn.templates.decoding.searching import visible_among
 from flexattn.templates.decoding.slots import (
     NO_TILE,
@@ -25,7 +32,6 @@ from flexattn.templates.decoding.slots import (
     tile_in,
 )
 from flexattn.templates.decoding.tiles import ROUND, may_hide
-from flexattn.templates.decoding.values import add_products
 from flexattn.templates.hopper.ring import await_empty, slot_of
 from flexattn.triton_private import gl, gluon
 

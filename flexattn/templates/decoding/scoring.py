@@ -48,7 +48,6 @@ from flexattn.templates.decoding.tiles import (
     modified_scores,
     without_padding,
 )
-from flexattn.templates.decoding.values import add_products, in_one_tile
 from flexattn.templates.hopper.products import left_layout
 from flexattn.templates.hopper.ring import FOR_WGMMA
 from flexattn.templates.hopper.softmax import for_rows
@@ -137,6 +136,24 @@ def no_result(source, own):
     HEIGHT: gl.constexpr = max(own.q.whole.shape[0], PRODUCT_ROWS)
     zeros = gl.full([HEIGHT, source.caches[VALUES][PADDED_DIM]], 0, gl.float32, own.q.whole.type.layout)
     return (zeros, zeros) if is_in_pairs(source.caches[VALUES]) else (zeros,)
+
+
+@gluon.jit
+def add_products(result, rescale, weights, values):
+    """`result` is one tile, or two if the values are in pairs: see `float8`."""
+    added = ()
+    for side in gl.static_range(len(result)):
+        own = one_of_each(values, side, weights.dtype) if len(result) == 2 else values
+        added += (mma_v2(weights, own, result[side] * rescale[:, None]),)
+    return added
+
+
+@gluon.jit
+def in_one_tile(result):
+    if len(result) == 2:
+        return gl.join(*result).reshape([result[0].shape[0], 2 * result[0].shape[1]])
+    else:
+        return result[0]
 
 
 @gluon.jit

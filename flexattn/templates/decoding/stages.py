@@ -26,8 +26,11 @@ _SHARED = ("out", "stats", "parts", "saved", "scales", "sizes", "ROWS", "PACKED"
 #: The key heads of all sequences. With more, no step is short.
 _MOST_HEADS = 1024
 
-#: So few leave each sequence several programs. Their rows may then be so many groups, and else two for each head.
-_FEW_HEADS, _MOST_GROUPS = 32, 64
+#: So few key heads leave each sequence several programs. More gain only if their lengths differ.
+_FEW_HEADS = 32
+
+#: Of rows, in all, once a key head has more than four
+_MOST_GROUPS = 64
 
 #: That there is room for, where a mask may leave a few tiles of a long range
 _MOST_SCORES = 1 << 23
@@ -42,8 +45,10 @@ def may_stage(problem: Problem, rows: int) -> bool:
     if problem.backend != "HOPPER" or larger(dim, problem.key.shape[3]) > 256:
         return False
     heads, groups = problem.extent.batch * problem.key.shape[1], count_blocks(rows, saving.GROUP.value)
-    may_differ = (problem.is_paged or problem.is_packed) and heads <= _MOST_HEADS and groups <= 2
-    are_few = heads * groups > 0 and (may_differ or (has_few_heads(problem) and heads * groups <= _MOST_GROUPS))
+    if has_few_heads(problem):
+        are_few = heads * groups > 0 and (groups <= 4 or heads * groups <= _MOST_GROUPS)
+    else:
+        are_few = (problem.is_paged or problem.is_packed) and heads <= _MOST_HEADS and 0 < groups <= 2
     suits = problem.query.element_size() == 2 and value.dtype in (problem.query.dtype, torch.float8_e4m3fn)
     return bool(suits and are_few and dim % _NARROWEST_SLICE == 0 and has_places(value))
 
@@ -82,8 +87,9 @@ def new_saved(
     by_key = Aligned(new((keys * height,), torch.float32)), Aligned(new((keys,), torch.int32))
     seen = new((programs * held,), torch.int32) if rule.may_hide else ()
     by_tile = Aligned(new((count,), torch.int32)), new((count, saving.RECORD.value), torch.int64)
-    has_spare = rule.alone and height == saving.GROUP.value and problem.value.element_size() > 1  # processors
-    slices = dim // math.gcd(dim, _SLICE // 2 if has_spare else _SLICE)
+    # Half a slice of 16 bits arrives sooner, where twice the tasks are still one wave.
+    is_halved = rule.alone and height == saving.GROUP.value and problem.value.element_size() > 1
+    slices = dim // math.gcd(dim, _SLICE // 2 if is_halved else _SLICE)
     return *by_key, seen, *by_tile, held, *map(Literal, (tiling.columns, height, slices, scored))
 
 

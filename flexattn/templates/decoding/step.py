@@ -1,8 +1,8 @@
 """The decoding kernel in Gluon, for a step under `batch_invariant` on Hopper.
 
-Such a step is bound by its instructions where a program has its processor to itself, converts float8, or has a `TALL`
-tile. Here no tile but the weights changes its layout. Its loops are in `scoring`, or with `IN_GROUPS` in `groups`. It
-takes the same arguments, with float8 caches in pairs and a program for each share.
+Such a step waits for its longest chunk, which one program takes, so the time of each tile counts. Here no tile but the
+weights changes its layout. Its loops are in `scoring`, or with `IN_GROUPS` in `groups`. It takes the same arguments,
+with float8 caches in pairs and a program for each share.
 """
 
 import triton.language as tl

@@ -65,7 +65,7 @@ class Shared(NamedTuple):
 
 class Source(NamedTuple):
     tiles: Any  # `SavedTiles`
-    v: Any  # points to the program's columns of the cache's first row
+    v: Any  # points to the task's columns of the cache's first row
     first_row: Any
     rows: Any  # that are real, from there on
     gain: Any
@@ -82,9 +82,8 @@ def new_ring(source, TILE: gl.constexpr, COLUMNS: gl.constexpr, WEIGHTS: gl.cons
         gl.allocate_shared_memory(gl.float32, [TILES, GROUP, SUM_PARTS], _PLAIN_TILE),
         gl.allocate_shared_memory(gl.float32, [TILES // 2, 2 * GROUP], PLAIN),
     )
-    return Ring(
-        shared, new_barriers(SLOTS, 1 + 32 * GROUP_WARPS), new_barriers(SLOTS, 2 if shared.v.dtype == gl.int16 else 1)
-    )
+    READERS: gl.constexpr = 2 if shared.v.dtype == gl.int16 else 1
+    return Ring(shared, new_barriers(SLOTS, 1 + 32 * GROUP_WARPS), new_barriers(SLOTS, READERS))
 
 
 @gluon.jit
@@ -121,7 +120,7 @@ def take_chunk(source, start, end, TILE: gl.constexpr, COLUMNS: gl.constexpr, WE
             [GROUP_WARPS, GROUP_WARPS, GROUP_WARPS],
             [_WEIGHING_REGISTERS, _COPYING_REGISTERS, _SUMMING_REGISTERS],
         )
-        result = in_one_tile((even, odd.load(even.type.layout)))
+        result = gl.join(even, odd.load(even.type.layout)).reshape([GROUP, 2 * COLUMNS])
     else:
         result, row_sums = gl.warp_specialize(
             [
@@ -276,21 +275,3 @@ def with_halves_swapped(result):
     top, bottom = gl.split(gl.permute(result.reshape([2, GROUP, result.shape[1]]), (1, 2, 0)))
     both = gl.permute(gl.join(bottom, top), (2, 0, 1)).reshape(result.shape)
     return gl.convert_layout(both, PRODUCT, assert_trivial=True)
-
-
-@gluon.jit
-def add_products(result, rescale, weights, values):
-    """`result` is one tile, or two if the values are in pairs: see `float8`."""
-    added = ()
-    for side in gl.static_range(len(result)):
-        own = one_of_each(values, side, weights.dtype) if len(result) == 2 else values
-        added += (mma_v2(weights, own, result[side] * rescale[:, None]),)
-    return added
-
-
-@gluon.jit
-def in_one_tile(result):
-    if len(result) == 2:
-        return gl.join(*result).reshape([result[0].shape[0], 2 * result[0].shape[1]])
-    else:
-        return result[0]
