@@ -13,7 +13,7 @@ from flexattn.templates.decoding import saving
 from flexattn.templates.decoding.dues import Rule
 from flexattn.templates.decoding.layouts import WARPS
 from flexattn.templates.decoding.second_stage import attention_values
-from flexattn.templates.decoding.values import LAUNCH_REGISTERS, LAUNCH_REGISTERS_FOR_PAIRS
+from flexattn.templates.decoding.values import LAUNCH_REGISTERS
 from flexattn.templates.hopper.descriptors import is_aligned
 from flexattn.templates.problem import Problem
 from flexattn.templates.triton.tiles import Tiling
@@ -99,14 +99,14 @@ def tasks_of(saved: tuple[Any, ...]) -> tuple[torch.Tensor, int]:
 
 
 def finish(problem: Problem, source: ModSource, arguments: dict[str, Any]) -> None:
-    value, programs, in_pairs = problem.value, problem.target.processors, problem.value.element_size() == 1
+    value, programs = problem.value, problem.target.processors
     _VALUES.launch(
         problem.steps,
         programs,
         source,
         # As a dependent launch it would fetch its instructions as it went, which takes 10 µs unless they are cached.
-        {"num_warps": WARPS, "maxnreg": LAUNCH_REGISTERS_FOR_PAIRS if in_pairs else LAUNCH_REGISTERS},
-        value=value.view(torch.int16) if in_pairs else value,
+        {"num_warps": WARPS, "maxnreg": LAUNCH_REGISTERS},
+        value=value.view(torch.int16) if value.element_size() == 1 else value,
         walk=(problem.key.shape[1], 0, 0, 0, tasks_of(arguments["saved"])[1], programs),
         **{name: arguments[name] for name in _SHARED},
     )

@@ -1,8 +1,7 @@
 """How `second_stage` sums a slice of the values for a `GROUP` of rows, from the scores that `saving` describes.
 
 Only the products must be summed in order, so one group of warps does nothing else. A second copies the values and a
-third finds the weights, a `RUN` of keys at a time. Values in float8 come in pairs, and a fourth group then sums the odd
-columns, since one warp cannot convert both as fast as it multiplies.
+third finds the weights, a `RUN` of keys at a time. Values in float8 come in pairs.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +17,6 @@ from flexattn.templates.common.invariance import (
 from flexattn.templates.common.records import is_given
 from flexattn.templates.common.scores import no_scores_yet, raise_maximum
 from flexattn.templates.decoding.copying import copy_rows
-from flexattn.templates.decoding.float8 import one_of_each
 from flexattn.templates.decoding.layouts import (
     FLAT,
     GROUP_WARPS,
@@ -32,13 +30,14 @@ from flexattn.templates.decoding.layouts import (
     swizzled,
 )
 from flexattn.templates.decoding.saving import GROUP, score_pointers
+from flexattn.templates.decoding.scoring import add_products, in_one_tile
 from flexattn.templates.decoding.tiles import without_padding
 from flexattn.templates.hopper.ring import Ring, await_empty, await_full, new_barriers, release, slot_of
-from flexattn.triton_private import arrive_after_copies, gl, gluon, mbarrier, mma_v2, reinterpreted, thread_barrier
+from flexattn.triton_private import arrive_after_copies, gl, gluon, mbarrier, reinterpreted, thread_barrier
 
-#: A thread's registers, with three groups and with four. The first group has the rest.
-LAUNCH_REGISTERS, LAUNCH_REGISTERS_FOR_PAIRS = 168, 128
-_WEIGHING_REGISTERS, _COPYING_REGISTERS, _SUMMING_REGISTERS = gl.constexpr(144), gl.constexpr(72), gl.constexpr(128)
+#: A thread's registers. The group that sums has the rest.
+LAUNCH_REGISTERS = 168
+_WEIGHING_REGISTERS, _COPYING_REGISTERS = gl.constexpr(160), gl.constexpr(96)
 
 #: The keys in each slot of the ring, and the values' elements of 16 bits in all of them, at most
 RUN, _ELEMENTS = gl.constexpr(512), gl.constexpr(64 * 1024)
@@ -50,8 +49,6 @@ RESULT_ROWS, RESULT_COLUMNS = (gl.constexpr(gl.SliceLayout(axis, RESULT.value)) 
 #: (tiles times rows, keys), and the same with the tiles apart. A warp has whole tiles, and folds a row within threads.
 SCORE_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [WARPS, 1], [1, 0]))
 BY_TILE = gl.constexpr(gl.BlockedLayout([1, 1, 4], [1, 8, 4], [WARPS, 1, 1], [2, 1, 0]))
-
-_PLAIN_TILE = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
 class Shared(NamedTuple):
@@ -79,11 +76,10 @@ def new_ring(source, TILE: gl.constexpr, COLUMNS: gl.constexpr, WEIGHTS: gl.cons
     shared = Shared(
         gl.allocate_shared_memory(source.v.dtype.element_ty, [TILES, TILE, COLUMNS], swizzled(COLUMNS)),
         gl.allocate_shared_memory(WEIGHTS, [TILES // 2, 2 * GROUP, TILE], swizzled(TILE)),
-        gl.allocate_shared_memory(gl.float32, [TILES, GROUP, SUM_PARTS], _PLAIN_TILE),
+        gl.allocate_shared_memory(gl.float32, [TILES, GROUP, SUM_PARTS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])),
         gl.allocate_shared_memory(gl.float32, [TILES // 2, 2 * GROUP], PLAIN),
     )
-    READERS: gl.constexpr = 2 if shared.v.dtype == gl.int16 else 1
-    return Ring(shared, new_barriers(SLOTS, 1 + 32 * GROUP_WARPS), new_barriers(SLOTS, READERS))
+    return Ring(shared, new_barriers(SLOTS, 1 + 32 * GROUP_WARPS), new_barriers(SLOTS, 1))
 
 
 @gluon.jit
@@ -108,48 +104,30 @@ def run_in(ring, tiles, step):
 def take_chunk(source, start, end, TILE: gl.constexpr, COLUMNS: gl.constexpr, WEIGHTS: gl.constexpr, MODS):
     """Returns its result, the softmax's `running`, and the rows' sums. `COLUMNS` counts pairs, if there are any."""
     ring, maxima = new_ring(source, TILE, COLUMNS, WEIGHTS), gl.allocate_shared_memory(gl.float32, [GROUP], PLAIN)
-    if ring.tiles.v.dtype == gl.int16:
-        odd = gl.allocate_shared_memory(gl.float32, [GROUP, COLUMNS], _PLAIN_TILE)
-        even, row_sums = gl.warp_specialize(
-            [
-                (sum_runs, (ring, source, start, end)),
-                (weigh_runs, (ring, source, start, end, maxima, MODS)),
-                (copy_runs, (ring, source, start, end)),
-                (sum_odd, (ring, source, start, end, odd)),
-            ],
-            [GROUP_WARPS, GROUP_WARPS, GROUP_WARPS],
-            [_WEIGHING_REGISTERS, _COPYING_REGISTERS, _SUMMING_REGISTERS],
-        )
-        result = gl.join(even, odd.load(even.type.layout)).reshape([GROUP, 2 * COLUMNS])
-    else:
-        result, row_sums = gl.warp_specialize(
-            [
-                (sum_runs, (ring, source, start, end)),
-                (weigh_runs, (ring, source, start, end, maxima, MODS)),
-                (copy_runs, (ring, source, start, end)),
-            ],
-            [GROUP_WARPS, GROUP_WARPS],
-            [_WEIGHING_REGISTERS, _COPYING_REGISTERS],
-        )
+    result, row_sums = gl.warp_specialize(
+        [
+            (sum_runs, (ring, source, start, end)),
+            (weigh_runs, (ring, source, start, end, maxima, MODS)),
+            (copy_runs, (ring, source, start, end)),
+        ],
+        [GROUP_WARPS, GROUP_WARPS],
+        [_WEIGHING_REGISTERS, _COPYING_REGISTERS],
+    )
     SLOTS: gl.constexpr = ring.full.shape[0]
     for slot in gl.static_range(SLOTS):
         mbarrier.invalidate(ring.full.index(slot))
         mbarrier.invalidate(ring.empty.index(slot))
-    return gl.convert_layout(result, RESULT), running_at(maxima.load(RESULT_ROWS), source.gain, MODS), row_sums
+    return result, running_at(maxima.load(RESULT_ROWS), source.gain, MODS), row_sums
 
 
 @gluon.jit
-def sum_odd(ring, source, start, end, result):
-    result.store(sum_runs(ring, source, start, end, 1)[0])
-
-
-@gluon.jit
-def sum_runs(ring, source, start, end, SIDE: gl.constexpr = 0):
-    """Returns the result, of that `SIDE` of any pairs, and the rows' sums."""
+def sum_runs(ring, source, start, end):
+    """Returns the result and the rows' sums."""
     TILES: gl.constexpr = ring.tiles.v.shape[0]
     PAIRS: gl.constexpr = TILES // ring.full.shape[0] // 2
     COLUMNS: gl.constexpr = ring.tiles.v.shape[2]
     result = gl.zeros([2 * GROUP, COLUMNS], gl.float32, PRODUCT)
+    result = (result, result) if ring.tiles.v.dtype == gl.int16 else (result,)
     sums, step = gl.zeros([GROUP, SUM_PARTS], gl.float32, RESULT), gl.to_tensor(0)
     for first in range(start, end, TILES):
         each = gl.arange(0, 32, FLAT)  # the ring has so many tiles at most
@@ -159,11 +137,12 @@ def sum_runs(ring, source, start, end, SIDE: gl.constexpr = 0):
             await_full(ring, step)
             for pair in range(first_pair, gl.minimum(first_pair + PAIRS, pairs)):
                 if not is_given(source.tiles.seen) or bits >> 2 * pair & 3 != 0:
-                    result, sums = add_two_tiles(result, sums, ring.tiles, pair, SIDE)
+                    result, sums = add_two_tiles(result, sums, ring.tiles, pair)
             thread_barrier()
             release(ring, step)
             step += 1
-    return without_padding(result, GROUP), gl.convert_layout(whole_sums(sums), RESULT_ROWS)
+    row_sums = gl.convert_layout(whole_sums(sums), RESULT_ROWS)
+    return gl.convert_layout(without_padding(in_one_tile(result), GROUP), RESULT), row_sums
 
 
 @gluon.jit
@@ -257,14 +236,12 @@ def largest_of(maxima):
 
 
 @gluon.jit
-def add_two_tiles(result, sums, shared, pair, SIDE: gl.constexpr):
+def add_two_tiles(result, sums, shared, pair):
     """A product has twice a `GROUP` of rows, so each tile's weights pad the other's. The result starts on top."""
     weights, rescales = shared.weights.index(pair).load(LEFT), shared.rescales.index(pair)
     for half in gl.static_range(2):
         values = shared.v.index(2 * pair + half).load(RIGHT)
-        if values.dtype == gl.int16:
-            values = one_of_each(values, SIDE, weights.dtype)
-        result = with_halves_swapped(mma_v2(weights, values, result * rescales.load(SCORE_ROWS)[:, None]))
+        result = with_halves_swapped(add_products(result, rescales.load(SCORE_ROWS), weights, values))
         rescale = rescales.slice(half * GROUP, GROUP).load(RESULT_ROWS)
         sums = gl.fma(sums, rescale[:, None], shared.sums.index(2 * pair + half).load(RESULT))
     return result, sums
@@ -272,6 +249,9 @@ def add_two_tiles(result, sums, shared, pair, SIDE: gl.constexpr):
 
 @gluon.jit
 def with_halves_swapped(result):
-    top, bottom = gl.split(gl.permute(result.reshape([2, GROUP, result.shape[1]]), (1, 2, 0)))
-    both = gl.permute(gl.join(bottom, top), (2, 0, 1)).reshape(result.shape)
-    return gl.convert_layout(both, PRODUCT, assert_trivial=True)
+    swapped = ()
+    for side in gl.static_range(len(result)):
+        top, bottom = gl.split(gl.permute(result[side].reshape([2, GROUP, result[side].shape[1]]), (1, 2, 0)))
+        both = gl.permute(gl.join(bottom, top), (2, 0, 1)).reshape(result[side].shape)
+        swapped += (gl.convert_layout(both, PRODUCT, assert_trivial=True),)
+    return swapped
