@@ -335,6 +335,15 @@ def test_an_invariant_step_keeps_its_loops_in_registers_and_overlaps_their_produ
             assert kernel is not step or sum("NOP" in instructions[at] for at in loop) < 8  # each waits for a product
 
 
+def test_an_invariant_steps_second_stage_starts_late_and_waits_before_it_reads():
+    tokens = invariance.draw(Backend("HOPPER", "cpu", torch.bfloat16), 1, 600, dim=128)
+    with offline.compiling("sm90", "HOPPER") as kernels:
+        invariance.paged([tokens], mask_mod=causal, **invariance.INVARIANT)
+    step, values = (kernel for kernel in kernels if kernel.name.endswith(("attention_step", "attention_values")))
+    assert values.metadata.launch_pdl and "griddepcontrol" not in step.asm["ptx"]
+    assert re.findall(r"grid_?dep\w*[._]wait|tt\.load", values.asm["ttgir"])[0].endswith("wait")  # by either version
+
+
 @pytest.mark.parametrize("mask_mod", [causal, lambda b, h, q, kv: kv // 100 % 4 > 0], ids=["causal", "stripes"])
 def test_a_portable_invariant_step_copies_its_tiles_in_wide_pieces(mask_mod):
     cache, table = torch.zeros(4, 16, 8, 64).bfloat16(), torch.zeros(32, 512, dtype=torch.int32)

@@ -7,6 +7,7 @@ out the tasks that there are.
 from typing import Any, NamedTuple
 
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 from flexattn.templates.common.invariance import (
     chunk_count,
@@ -93,6 +94,7 @@ def attention_values(
     value, out, stats, parts, saved, scales, sizes, walk, ROWS: gl.constexpr, PACKED: gl.constexpr, HOW, MODS
 ):
     """`walk` has the number of records for its `shares`."""
+    gdc_wait()  # a dependent launch may start before the first stage's stores are visible
     stats, parts, sizes, walk = Statistics(*stats), Parts(*parts), Sizes(*sizes), SplitWalk(*walk)
     number, total = gl.program_id(0), walk.programs
     while number < total:

@@ -104,8 +104,8 @@ def finish(problem: Problem, source: ModSource, arguments: dict[str, Any]) -> No
         problem.steps,
         programs,
         source,
-        # As a dependent launch it would fetch its instructions as it went, which takes 10 µs unless they are cached.
-        {"num_warps": WARPS, "maxnreg": LAUNCH_REGISTERS},
+        # The first stage sends no early signal: started sooner, this one loses 10 µs unless its code is cached.
+        {"num_warps": WARPS, "maxnreg": LAUNCH_REGISTERS, "launch_pdl": True},
         value=value.view(torch.int16) if value.element_size() == 1 else value,
         walk=(problem.key.shape[1], 0, 0, 0, tasks_of(arguments["saved"])[1], programs),
         **{name: arguments[name] for name in _SHARED},
