@@ -268,6 +268,23 @@ def test_long_sequences_among_many_short_ones(count, rows, dims, cached, mask_mo
     judge_paged(results, query, cache, keywords | {"sink": query.new_ones(32).float()})
 
 
+@pytest.mark.hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("room", [2048, 4096])
+@pytest.mark.parametrize("count", [7, 10, 12])
+def test_a_narrow_page_table_leaves_no_share_without_a_program(count, room):
+    """The table's width bounds the launch."""
+    gpu = on("cuda", torch.bfloat16)
+    cache = make_cache(gpu, [room] * count, 64, 8, (128, 128), dtype=torch.float8_e4m3fn)
+    cache[2] = cache[2][:, : room // 64]
+    query, keywords = queries(gpu, count, 32, 1, 128), {"mask_mod": causal, **INVARIANT}
+    graph, results = captured(lambda: flex_attention_paged(query, *cache, **keywords))
+    for lengths in ([room] * count, [1] * (count - 1) + [room], [room * (n + 1) // count for n in range(count)]):
+        cache[3].copy_(torch.tensor(lengths))
+        graph.replay()
+        judge_paged(results, query, cache, keywords)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("count", [17, 34])
 def test_a_dense_step_in_several_waves(count):

@@ -7,8 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
+from flexattn.templates.common.invariance import most_chunks
 from flexattn.templates.decoding.dues import Rule, is_too_long, splits_for
-from flexattn.templates.decoding.sharing import most_programs
+from flexattn.templates.decoding.sharing import most_capped_programs, most_programs
 
 pytestmark = pytest.mark.interpreted
 
@@ -22,6 +23,7 @@ RULES = {
     "stages and waves": IN_STAGES._replace(waves=3),
     "stages and a mask": IN_STAGES._replace(in_stages=2, may_skip=True, waves=3),
     "stages side by side": IN_STAGES._replace(alone=False),
+    "waves side by side": IN_STAGES._replace(in_stages=4, alone=False, waves=3),
 }
 
 
@@ -46,11 +48,13 @@ def test_the_programs_and_the_split_tiles_are_within_the_hosts_bounds(rule):
     chooser = random.Random(0)
     for _ in range(400):
         rows, budget = chooser.choices([0, 1, 1, 3], k=chooser.randrange(1, 17)), chooser.choice([1, 4, 16, 132])
-        limits = chooser.choice([[1, 40, 3000], [2, 2, 2, 80], [20]])
+        limits = chooser.choice([[1, 40, 3000], [2, 2, 2, 80], [20], [2, 33]])
         columns = [chooser.randrange(chooser.choice(limits)) for _ in rows]
         pairs = list(zip(rows, splits_of(rows, columns, budget, rule), strict=True))
-        most = rule.waves * budget
-        assert sum(tiles * splits for tiles, splits in pairs) <= most_programs(sum(rows), budget, rule)
+        most, programs = rule.waves * budget, sum(tiles * splits for tiles, splits in pairs)
+        assert programs <= most_programs(sum(rows), budget, rule)
+        chunks = most_chunks(128 * max(columns))
+        assert not rule.capped or programs <= most_capped_programs(sum(rows), chunks, budget, rule)
         assert sum(tiles for tiles, splits in pairs if splits > 1) <= most // 2
         assert rule.in_chunks or sum(tiles * splits for tiles, splits in pairs if splits > 1) <= most
 

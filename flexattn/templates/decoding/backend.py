@@ -39,6 +39,9 @@ _ROLE = codegen.Kernel(key_rows=False)
 #: The most rows of a tile of `step` that is not `TALL`
 _TALLEST_SHORT = 32
 
+#: Key tiles. Two programs of one group share a processor, and with more each, two stages take longer than one.
+_MOST_SCORED_IN_ONE_GROUP = 4
+
 #: Of programs, where one would leave some far longer than the rest.
 _WAVES = 3
 
@@ -166,7 +169,9 @@ def _choose(problem: Problem, rows: int, tiling: tiles.Tiling, in_pairs: bool, r
         return _DECODE, rule._replace(capped=rule.capped or (rule.in_chunks and not _has_few_tiles(problem, rows)))
     if tiling.rows == TALL.value:
         return _STEP, rule._replace(capped=True, in_stages=0, checks_apart=True)
-    return _STEP, rule._replace(capped=True, alone=_suits_groups(problem, rows, tiling))
+    if _suits_groups(problem, rows, tiling):
+        return _STEP, rule._replace(capped=True, alone=True)
+    return _STEP, rule._replace(capped=True, in_stages=min(rule.in_stages, _MOST_SCORED_IN_ONE_GROUP))
 
 
 def _resident(problem: Problem, template: Template, rule: Rule) -> int:
@@ -183,8 +188,9 @@ def _suits_groups(problem: Problem, rows: int, tiling: tiles.Tiling) -> bool:
 
 def _most_in_groups(problem: Problem, tiling: tiles.Tiling) -> int:
     """Tiles of rows. More would leave a long sequence no processors to share its keys, and short ones would take a
-    second wave. A taller tile gains so much from the groups that this matters less."""
-    return problem.target.processors * (8 if tiling.rows <= PRODUCT_ROWS.value else 15) // 10
+    second wave, which shows sooner in float8. A taller tile gains so much from the groups that this matters less."""
+    percent = 150 if tiling.rows > PRODUCT_ROWS.value else 65 if problem.key.element_size() == 1 else 80
+    return problem.target.processors * percent // 100
 
 
 def _may_take_waves(problem: Problem, mods: CallMods, rows: int, tiling: tiles.Tiling, rule: Rule) -> bool:

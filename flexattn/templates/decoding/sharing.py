@@ -110,7 +110,8 @@ def share(
     if rule.in_chunks:  # each tile of rows that is split has taken at least 2 of the budget
         chunks = most_chunks(room)
         parts = smaller(budgets // 2, row_tiles) * chunks * (bool(rule.in_stages) or chunks > 1)
-        programs = programs if rule.capped else row_tiles + parts + (rule.in_stages and budget)
+        for_each_chunk = row_tiles + parts + (rule.in_stages and budget)
+        programs = most_capped_programs(row_tiles, chunks, budget, rule) if rule.capped else for_each_chunk
     counts, sides = (height, row_tiles, programs, parts, 2), packing.sides_of_problem(problem)
     saved = stages.new_saved(problem, row_tiles, programs, height, tiling, rule)
     if not problem.is_packed and not rule.checks_apart and sequences <= FEW.value:
@@ -130,6 +131,12 @@ def most_programs(row_tiles: int, budget: int, rule: Rule) -> int:
     if not rule.alone:
         return row_tiles + budgets * (budgets > 1)
     return larger(budgets, row_tiles + budget if rule.in_stages and row_tiles > budget // 4 else row_tiles)
+
+
+def most_capped_programs(row_tiles: int, chunks: int, budget: int, rule: Rule) -> int:
+    """Further waves add at most a program for each chunk after a sequence's first, and a spare one takes time."""
+    in_one_wave = most_programs(row_tiles, budget, rule._replace(waves=1))
+    return smaller(most_programs(row_tiles, budget, rule), in_one_wave + row_tiles * larger(chunks - 1, 0))
 
 
 def _dense_due(keys: int, row_tiles: int, budget: int, rule: Rule) -> int:
